@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PROTOC_VENV := .venv-protoc
+PROTOS := $(wildcard proto/pserver_proto/*.proto)
+
+.PHONY: demo test lint stubs check-stubs
+
+demo: $(VENV)/.demo
+	$(BIN)/pserver run --shards 2 --trainers 2 examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+# Generated code must not be newer than the protobuf runtime, so the generator is old and pinned.
+$(PROTOC_VENV)/.ready:
+	$(PYTHON) -m venv $(PROTOC_VENV)
+	$(PROTOC_VENV)/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	touch $@
+
+PROTOC = $(PROTOC_VENV)/bin/python -W ignore -m grpc_tools.protoc -Iproto
+generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) $(PROTOS) && \
+	$(PROTOC) --grpc_python_out=$(1) proto/pserver_proto/service.proto
+
+stubs: $(PROTOC_VENV)/.ready
+	$(call generate,proto)
+
+check-stubs: $(PROTOC_VENV)/.ready
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call generate,build/stubs)
+	for stub in build/stubs/pserver_proto/*; do diff -q $$stub proto/pserver_proto || exit 1; done

@@ -1,0 +1,72 @@
+"""The errors that cross the wire, each with its gRPC status code."""
+
+from typing import ClassVar
+
+# Error text travels in gRPC metadata, percent-encoded, and that is limited to 8 KB.
+_MAX_MESSAGE_BYTES = 2000
+
+
+class PServerError(Exception):
+    """Any failure that pserver reports."""
+
+    code: ClassVar[int] = 2
+
+
+class InvalidArgumentError(PServerError, ValueError):
+    """A wrong argument. Nothing has changed."""
+
+    code = 3
+
+
+class DeadlineError(PServerError, TimeoutError):
+    code = 4
+
+
+class UnknownNameError(PServerError, KeyError):
+    code = 5
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would add quotes
+
+
+class ExhaustedError(PServerError):
+    """Past a limit, or out of memory or disk."""
+
+    code = 8
+
+
+class StateError(PServerError):
+    """The job is in no state for this call."""
+
+    code = 9
+
+
+class EvictedError(PServerError):
+    """The shard has dropped this identity."""
+
+    code = 10
+
+
+class UnavailableError(PServerError):
+    """The shard cannot be reached just now. Callers retry until their deadline."""
+
+    code = 14
+
+
+class DeniedError(PServerError):
+    code = 16
+
+
+_BY_CODE = {kind.code: kind for kind in PServerError.__subclasses__()}
+
+
+def unknown_parameter(name: object) -> UnknownNameError:
+    return UnknownNameError(f"parameter: {name} does not exist")
+
+
+def from_wire(code: int, message: str) -> PServerError:
+    return _BY_CODE.get(code, PServerError)(message)
+
+
+def wire_message(error: Exception) -> str:
+    return str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")

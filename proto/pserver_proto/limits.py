@@ -1,0 +1,10 @@
+"""Limits well above real use. Past one, a request is refused before anything is allocated."""
+
+MAX_NAME_BYTES = 1024
+MAX_DIMENSIONS = 32
+MAX_VALUES = 1 << 40  # in one parameter
+MAX_PARAMETERS = 100_000
+MAX_TRAINERS = 1024
+MAX_SHARDS = 1024
+MAX_LANES = 4096  # on one shard: one for each trainer and reader
+MAX_MESSAGE_BYTES = 256 << 20  # a gRPC message, or a frame
