@@ -1,0 +1,1 @@
+"""Job-wide checkpoints. docs/checkpoint-format.md describes what is on disk."""

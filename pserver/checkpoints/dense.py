@@ -1,0 +1,100 @@
+"""A shard's parameters in a checkpoint: copying, writing and reading them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from pserver.checkpoints.manifest import DamagedError
+from pserver.checkpoints.store import Checkpoint
+from pserver.model import Model
+from pserver.slab import Slab
+from pserver_proto.placement import Block, Place, shard_of
+from pserver_proto.specs import STEP, ParameterSpec
+from pserver_proto.tensor_files import Shapes, TensorFile, create_tensor_file, open_tensor_file
+from pserver_proto.tensors import BYTE, Array
+
+
+def _tensor_name(spec: ParameterSpec, slot: str) -> str:
+    return f"{slot or 'weights'}/{spec.name}"
+
+
+def _extent(block: Block, slot: str, place: Place) -> tuple[int, int]:
+    """Where a block lies in its tensor, which has that shard's blocks end to end."""
+    if slot == STEP:
+        return block.number // place.shards, block.number // place.shards + 1
+    return place.offset(block), place.offset(block) + block.size
+
+
+def _shapes(specs: dict[str, ParameterSpec], place: Place) -> Shapes:
+    return {
+        _tensor_name(spec, slot): (dtype, (len(numbers) if slot == STEP else place.size(spec),))
+        for spec in specs.values()
+        if (numbers := place.block_numbers(spec))
+        for slot, dtype in spec.slots.items()
+    }
+
+
+class DenseCopy:
+    """Room for one copy of a model. `take` is all that needs training to pause."""
+
+    def __init__(self, model: Model, place: Place) -> None:
+        self._model, self._place = model, place
+        arrays = [
+            (slab, slot, dtype, slab.size(slab.whole[0], slot) * dtype.itemsize)
+            for slab in model.slabs
+            for slot, dtype in slab.spec.slots.items()
+        ]
+        # One allocation goes back to the system when freed, which many small ones would not.
+        room = np.empty(sum(size + -size % 8 for *_, size in arrays), BYTE)
+        room[::4096] = 0  # take the page faults now
+        self._copies: list[tuple[Slab, str, Array]] = []
+        for slab, slot, dtype, size in arrays:
+            self._copies.append((slab, slot, room[:size].view(dtype)))
+            room = room[size + -size % 8 :]
+
+    def take(self) -> None:
+        for slab, slot, values in self._copies:
+            slab.read(slab.whole, values, slot)
+
+    def write(self, path: Path) -> None:
+        with create_tensor_file(path, _shapes(self._model.specs, self._place)) as file:
+            for slab, slot, values in self._copies:
+                for block in slab.blocks:
+                    start, stop = _extent(block, slot, self._place)
+                    file.write(_tensor_name(block.spec, slot), start, values[: stop - start])
+                    values = values[stop - start :]
+
+
+class DenseReader:
+    """Reads any block of a checkpoint, however many shards wrote it."""
+
+    def __init__(self, files: list[TensorFile]) -> None:
+        self._files = files
+
+    def read(self, block: Block, slot: str) -> Array:
+        shards = len(self._files)
+        place = Place(shard_of(block.spec.name, block.number, shards), shards)
+        name = _tensor_name(block.spec, slot)
+        return self._files[place.shard].read(name, *_extent(block, slot, place))
+
+    def fill(self, slab: Slab) -> None:
+        for slot in slab.spec.slots:  # the master copy comes after the weights, and so wins
+            values = np.concatenate([self.read(block, slot) for block in slab.blocks])
+            slab.write(slab.whole, values, slot)
+
+
+@contextmanager
+def open_dense(checkpoint: Checkpoint) -> Iterator[DenseReader]:
+    manifest = checkpoint.manifest
+    with ExitStack() as stack:
+        files = []
+        for index, entry in enumerate(manifest.shards):
+            path = checkpoint.folder / entry.dense.name
+            file = stack.enter_context(open_tensor_file(path))
+            found = {name: (tensor.dtype, tensor.shape) for name, tensor in file.entries.items()}
+            if found != _shapes(manifest.parameters, Place(index, len(manifest.shards))):
+                raise DamagedError(f"{path} does not hold the tensors that the manifest lists")
+            files.append(file)
+        yield DenseReader(files)

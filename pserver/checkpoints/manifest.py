@@ -1,0 +1,158 @@
+"""The file that makes a checkpoint complete, and says what belongs to it."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from google.protobuf import json_format
+
+from pserver.logic.members import Cursor
+from pserver_proto import model_pb2
+from pserver_proto.errors import PServerError
+from pserver_proto.specs import ParameterSpec, Policy, in_order
+from pserver_proto.tensor_files import replace_durably
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_PLAIN_FILE_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
+
+
+class DamagedError(PServerError):
+    """A checkpoint cannot be used. The message names the file."""
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    bytes: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        if not _PLAIN_FILE_NAME.fullmatch(self.name):
+            raise ValueError(f"{self.name!r} is not a plain file name")
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(
+                path.name, path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()
+            )
+
+    def verify(self, folder: Path) -> None:
+        path = folder / self.name
+        try:
+            found = self.of(path)
+        except OSError as error:
+            raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
+        if found.bytes != self.bytes:
+            raise DamagedError(f"{path} has {found.bytes} bytes instead of {self.bytes}")
+        if found != self:
+            raise DamagedError(f"{path} does not match its checksum")
+
+
+@dataclass(frozen=True)
+class ShardEntry:
+    """One shard's part of a checkpoint."""
+
+    boot: str
+    version: int
+    cursors: dict[str, Cursor]
+    dense: FileRecord
+
+    def files(self) -> list[FileRecord]:
+        return [self.dense]
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Self:
+        cursors = {
+            trainer: Cursor(_count(round), rest if rest is None else list(rest))
+            for trainer, (round, rest) in fields["cursors"].items()
+        }
+        return cls(
+            fields["boot"], _count(fields["version"]), cursors, FileRecord(**fields["dense"])
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    job: str
+    policy: Policy
+    final: bool  # taken because a shard was shutting down
+    parameters: dict[str, ParameterSpec]
+    shards: list[ShardEntry]
+
+    @property
+    def version(self) -> int:
+        return max(entry.version for entry in self.shards)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "job": self.job,
+            "policy": asdict(self.policy),
+            "final": self.final,
+            "parameters": [
+                json_format.MessageToDict(spec.to_proto(), preserving_proto_field_name=True)
+                for spec in self.parameters.values()
+            ],
+            "shards": [asdict(entry) for entry in self.shards],
+        }
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Self:
+        parameters = in_order(
+            ParameterSpec.from_proto(json_format.ParseDict(parameter, model_pb2.Parameter()))
+            for parameter in fields["parameters"]
+        )
+        shards = [ShardEntry.from_json(entry) for entry in fields["shards"]]
+        if not shards or not isinstance(fields["job"], str):
+            raise ValueError("it names no job or no shard")
+        return cls(fields["job"], Policy(**fields["policy"]), fields["final"], parameters, shards)
+
+    def write(self, folder: Path) -> None:
+        body = self.to_json()
+        document = {"format": FORMAT, "sha256": checksum(body), "checkpoint": body}
+        with replace_durably(folder / MANIFEST) as file:
+            file.write(json.dumps(document, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            document = json.loads(path.read_bytes())
+            if document["format"] != FORMAT:
+                raise ValueError(
+                    f"it has format {document['format']!r}, and this pserver reads format {FORMAT}"
+                )
+            if document["sha256"] != checksum(document["checkpoint"]):
+                raise ValueError("it does not match its checksum")
+            return cls.from_json(document["checkpoint"])
+        except OSError as error:
+            raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
+        except _MALFORMED as error:
+            reason = error if isinstance(error, ValueError) else repr(error)
+            raise DamagedError(f"{path} is not a usable manifest: {reason}") from None
+
+
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RecursionError,
+    json_format.ParseError,
+)
+
+
+def checksum(body: Any) -> str:
+    return hashlib.sha256(
+        json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
+    ).hexdigest()
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 63:
+        raise ValueError(f"{value!r} is not a count")
+    return value

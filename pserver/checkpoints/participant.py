@@ -1,0 +1,130 @@
+"""What every shard does for a checkpoint: hold a round, copy its state, write it."""
+
+import errno
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pserver.checkpoints.dense import DenseCopy
+from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest, ShardEntry
+from pserver.checkpoints.store import Store
+from pserver.logic.members import Cursor, Member
+from pserver.shard import Shard
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import DeadlineError, ExhaustedError, PServerError, StateError
+
+_ROUND_SECONDS = 300.0  # for rounds that have begun to end
+
+
+@contextmanager
+def disk_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise (ExhaustedError if full else PServerError)(f"{what}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Instant:
+    """The shard, at a copy."""
+
+    version: int
+    changes: int
+    cursors: dict[str, Cursor]
+    trainers: int
+
+
+class Participant:
+    def __init__(self, shard: Shard, store: Store | None) -> None:
+        self._shard, self._gate, self._store = shard, shard.gate, store
+        self.stopping = False
+        self._frozen = False
+        self._last: tuple[_Instant, ShardEntry] | None = None
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise StateError(f"{self._shard.place} was started without --checkpoint-dir")
+        return self._store
+
+    def hold(self, request: pb.HoldRequest) -> pb.HoldResponse:
+        shard, _ = self._shard, self.store
+        if request.index != shard.place.shard:
+            raise StateError(f"the address of shard {request.index} leads to {shard.place}")
+        if self._frozen:
+            raise StateError(f"{shard.place} is shutting down")
+        shard.require_job(request.job)
+        with self._gate.locked() as job:
+            guest = job.host(request.hold, "a checkpoint", time.monotonic() + job.lease)
+            copied = self._last[0].changes if self._last else 0
+            return pb.HoldResponse(round=guest.round, changed=self._gate.changes != copied)
+
+    def snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotResponse:
+        shard = self._shard
+        with self._gate.locked() as job:
+            guest = job.members.get(request.hold)
+            if guest is None or guest.is_trainer:
+                raise StateError(f"the checkpoint's hold on {shard.place} has run out")
+            guest.expires = math.inf
+            job.advance(guest, request.round)
+        try:
+            folder = self.store.partial(request.folder)
+            copy = DenseCopy(shard.model, shard.place)
+            instant = self._take(copy, guest, freeze=request.final and self.stopping)
+        except MemoryError:
+            raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
+        finally:
+            self._gate.drop(guest, "it was taken")
+        # The boot keeps a daemon that has been replaced from writing over its successor's file.
+        path = folder / f"shard-{shard.place.shard}-{shard.boot}.safetensors"
+        with disk_errors(f"{shard.place} cannot write its checkpoint"):
+            copy.write(path)
+            entry = ShardEntry(shard.boot, instant.version, instant.cursors, FileRecord.of(path))
+        self._last = instant, entry
+        part = Manifest(shard.job_id, job.policy, request.final, shard.model.specs, [entry])
+        return pb.SnapshotResponse(manifest=json.dumps(part.to_json()))
+
+    def _take(self, copy: DenseCopy, guest: Member, *, freeze: bool) -> _Instant:
+        gate = self._gate
+        with gate.locked() as job:
+            if not gate.wait(lambda: job.has_reached(guest.round), _ROUND_SECONDS):
+                raise DeadlineError(f"a checkpoint waited too long for {job.waiting_for()}")
+        gate.pause()
+        try:
+            with gate.locked():
+                instant = _Instant(job.version, gate.changes, job.cursors(), job.trainer_count)
+            copy.take()
+            self._frozen = freeze
+        finally:
+            if not self._frozen:
+                gate.unpause()
+        return instant
+
+    def is_saved(self) -> bool:
+        """Whether the newest checkpoint has all that this shard has acknowledged.
+
+        After a final checkpoint the shard that asked for it acknowledges nothing, so each trainer
+        can get at most one more push here, and that one never completes.
+        """
+        gate = self._gate
+        if not gate.changes and gate.job.was_restored:
+            return True
+        try:
+            manifest = self.store.newest_manifest()
+        except (DamagedError, OSError):
+            return False
+        if (
+            not manifest
+            or not self._last
+            or self._last[1].dense not in (entry.dense for entry in manifest.shards)
+        ):
+            return False
+        instant = self._last[0]
+        unfinished = 1 if gate.job.policy.mode == "sync" else instant.trainers
+        return gate.changes == instant.changes or (
+            manifest.final and gate.job.version - instant.version <= unfinished
+        )

@@ -1,0 +1,77 @@
+"""The `pserver` command. Each subcommand imports only what it needs, so that it starts quickly."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pserver import settings
+from pserver_proto.errors import InvalidArgumentError, PServerError
+from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
+
+_RUN_FLAGS = ("device", "lease", "checkpoint_dir", "checkpoint_every", "keep", "restore")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        return int(arguments.action(arguments))
+    except (PServerError, OSError) as error:
+        print(f"pserver: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidArgumentError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pserver", description="A sharded parameter server.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    # Abbreviated flags would stop working whenever a flag is added.
+    def command(name: str, summary: str, action: object) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    serve = command("serve", "Run one shard.", _serve)
+    serve.epilog = "Each flag is also a variable: --checkpoint-dir is PSERVER_CHECKPOINT_DIR."
+    settings.add_flags(serve)
+
+    run = command("run", "Run shards and trainers on this machine.", _run)
+    shard_count, trainer_count = (settings.number(int, 1, n) for n in (MAX_SHARDS, MAX_TRAINERS))
+    run.add_argument("--shards", type=shard_count, default=1, metavar="N", help="(default: 1)")
+    run.add_argument("--trainers", type=trainer_count, default=1, metavar="N", help="(default: 1)")
+    settings.add_flags(run, _RUN_FLAGS)
+    run.add_argument("script", help="a Python script, or a program")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to it")
+
+    export = command("export", "Write a checkpoint's weights as one safetensors file.", _export)
+    export.add_argument(
+        "source", type=Path, metavar="CHECKPOINT_DIR", help="or one checkpoint in it"
+    )
+    export.add_argument("target", type=Path, metavar="FILE")
+    return parser
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from pserver.daemon import serve
+
+    return serve(settings.Settings(**settings.given_flags(arguments)))
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from pserver.launcher import run
+
+    flags = {name: getattr(arguments, name) for name in _RUN_FLAGS}
+    command = [arguments.script, *arguments.arguments]
+    return run(command, shards=arguments.shards, trainers=arguments.trainers, flags=flags)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from pserver.checkpoints.restore import export
+
+    folder, manifest = export(arguments.source, arguments.target)
+    print(f"wrote {arguments.target} from {folder}, at version {manifest.version}")
+    return 0

@@ -1,0 +1,185 @@
+"""The shard's end of direct lanes: TCP, and a Unix socket with a ring in shared memory."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+
+from pserver.session import Session
+from pserver.shard import Shard
+from pserver_proto import frames
+from pserver_proto.addresses import Address
+from pserver_proto.errors import ExhaustedError, PServerError
+from pserver_proto.limits import MAX_LANES
+from pserver_proto.tensors import Array
+
+log = logging.getLogger(__name__)
+
+_TICKET_SECONDS = 10.0
+_KEEPALIVE_SECONDS = 60
+
+
+def listen_tcp(address: Address) -> socket.socket:
+    family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(
+        where, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address.host == "::"
+    )
+
+
+class LaneServer:
+    """Each lane has a thread. Only a ticket, which gRPC hands out, opens one."""
+
+    def __init__(self, tcp: socket.socket | None) -> None:
+        self.tcp_port: int = tcp.getsockname()[1] if tcp else 0
+        self.unix_name = ""
+        self._listeners = [tcp] if tcp else []
+        if sys.platform == "linux":
+            self.unix_name = f"pserver-{secrets.token_hex(12)}"
+            unix = socket.socket(socket.AF_UNIX)
+            unix.bind(f"\0{self.unix_name}")
+            unix.listen(socket.SOMAXCONN)
+            self._listeners.append(unix)
+        self._lock = threading.Lock()
+        self._tickets: dict[bytes, float] = {}  # with their deadlines, oldest first
+        self._connections: set[socket.socket] = set()
+        self._closed = False
+
+    def start(self, shard: Shard) -> None:
+        for listener in self._listeners:
+            threading.Thread(target=self._accept, args=(listener, shard), daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for open_socket in (*self._listeners, *self._connections):
+                with contextlib.suppress(OSError):
+                    open_socket.shutdown(socket.SHUT_RDWR)
+        for listener in self._listeners:
+            listener.close()
+
+    def issue_ticket(self) -> bytes:
+        ticket, now = secrets.token_bytes(frames.TICKET_BYTES), time.monotonic()
+        with self._lock:
+            self._tickets = {old: end for old, end in self._tickets.items() if end > now}
+            if len(self._tickets) + len(self._connections) >= MAX_LANES:
+                raise ExhaustedError(f"this shard has reached the limit of {MAX_LANES} lanes")
+            self._tickets[ticket] = now + _TICKET_SECONDS
+        return ticket
+
+    def _accept(self, listener: socket.socket, shard: Shard) -> None:
+        while not self._closed:
+            try:
+                connection, _ = listener.accept()
+            except OSError as error:
+                if not self._closed:
+                    log.warning("cannot accept a lane: %s", error)
+                    time.sleep(0.1)
+                continue
+            with self._lock:
+                if not self._tickets or len(self._connections) >= MAX_LANES:
+                    connection.close()
+                    continue
+                self._connections.add(connection)
+            threading.Thread(target=self._serve, args=(connection, shard), daemon=True).start()
+
+    def _serve(self, connection: socket.socket, shard: Shard) -> None:
+        try:
+            connection.settimeout(_TICKET_SECONDS)
+            ticket = bytearray(frames.TICKET_BYTES)
+            _receive(connection, [memoryview(ticket)])
+            with self._lock:
+                if self._tickets.pop(bytes(ticket), 0) < time.monotonic():
+                    return
+            connection.settimeout(None)
+            _Lane(connection).serve(Session(shard))
+        except (OSError, EOFError):
+            pass  # the client reconnects, or its membership ends by other means
+        finally:
+            with self._lock:
+                self._connections.discard(connection)
+            connection.close()
+
+
+class _Lane:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._ring: list[Array] = []
+        self._slot: Array | None = None  # of the request at hand
+        self._scratch = frames.Scratch()
+        self._prefix = bytearray(frames.PREFIX.size)
+        if connection.family == socket.AF_UNIX:
+            self._share_ring()
+        else:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+            connection.sendall(b"\1")
+
+    def _share_ring(self) -> None:
+        """A memfd has no name to leak. Sealed, it cannot be shrunk under the shard's feet."""
+        import fcntl
+
+        descriptor = os.memfd_create("pserver-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.posix_fallocate(descriptor, 0, frames.RING_BYTES)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            self._ring = frames.map_ring(descriptor)
+            socket.send_fds(self._socket, [b"\1"], [descriptor])
+        finally:
+            os.close(descriptor)
+
+    def serve(self, session: Session) -> None:
+        answered = 0
+        while not session.failed:
+            if self._ring:
+                self._slot = self._ring[answered % frames.RING_SLOTS]
+            try:
+                message, payload = self._receive_frame()
+            except PServerError as error:
+                self._send_frame(session.refuse(error), frames.NO_BYTES)
+                break
+            self._send_frame(*session.answer(message, payload, self._buffer))
+            answered += 1
+        # Closing with requests unread would reset the connection, and lose the error.
+        while self._socket.recv(1 << 16):
+            pass
+
+    def _in_ring(self, size: int) -> bool:
+        return self._slot is not None and size <= frames.SLOT_BYTES
+
+    def _buffer(self, size: int) -> Array:
+        if self._slot is not None and self._in_ring(size):
+            return self._slot[:size]
+        return self._scratch.take(size)
+
+    def _receive_frame(self) -> tuple[memoryview, Array]:
+        _receive(self._socket, [memoryview(self._prefix)])
+        message_size, size, in_ring = frames.decode_prefix(self._prefix, bool(self._ring))
+        message = memoryview(bytearray(message_size))
+        payload = self._buffer(size) if in_ring else self._scratch.take(size)
+        _receive(self._socket, [message] if in_ring else [message, payload.data])
+        return message, payload
+
+    def _send_frame(self, message: bytes, payload: Array) -> None:
+        in_ring = self._in_ring(len(payload))
+        head = frames.encode_head(message, len(payload), in_ring)
+        if in_ring or not len(payload):
+            self._socket.sendall(head)
+            return
+        buffers = [memoryview(head), payload.data]
+        while buffers:
+            frames.skip_bytes(buffers, self._socket.sendmsg(buffers))
+
+
+def _receive(connection: socket.socket, buffers: list[memoryview]) -> None:
+    frames.skip_bytes(buffers, 0)
+    while buffers:
+        count = connection.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+        if not count:
+            raise EOFError
+        frames.skip_bytes(buffers, count)

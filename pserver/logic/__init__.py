@@ -1,0 +1,1 @@
+"""A shard's decisions: plain objects with no I/O, no threads and no clock. Callers pass `now`."""

@@ -1,0 +1,62 @@
+"""Who initialises, and which attempt's values a shard keeps."""
+
+from pserver_proto.errors import StateError
+
+
+class Election:
+    """Every shard has one. Only the arbiter's, on shard 0, chooses a leader.
+
+    Attempts rise. The arbiter finishes last, so its finish is the commit, and a finish elsewhere
+    can be undone by a later attempt until the shard is `permanent`. Attempt 0 has no election.
+    """
+
+    def __init__(self, *, arbiter: bool) -> None:
+        self._arbiter = arbiter
+        self.leader: str | None = None
+        self.attempt = 0
+        self.finished = False
+        self.permanent = False
+
+    def is_open_to(self, trainer: str) -> bool:
+        """Whether `elect` has an answer other than "wait"."""
+        return self.finished or self.leader in (None, trainer)
+
+    def elect(self, trainer: str, now_ns: int) -> int:
+        """The trainer's attempt if it leads, else 0. Wall time keeps attempts rising over boots."""
+        if not self._arbiter:
+            raise StateError("only shard 0 holds elections")
+        if self.finished or not self.is_open_to(trainer):
+            return 0
+        if self.leader is None:
+            self.leader, self.attempt = trainer, max(self.attempt + 1, now_ns)
+        return self.attempt
+
+    def vacate(self, trainer: str) -> None:
+        if self.leader == trainer:
+            self.leader = None
+
+    def admit(self, attempt: int) -> None:
+        """Let `attempt` change the initial values, or raise. It supersedes earlier attempts."""
+        if self.finished and (self.permanent or attempt <= self.attempt):
+            raise StateError("pserver already initialized")
+        if self._arbiter and attempt == 0:
+            if self.leader is not None:
+                raise StateError("another trainer was elected to initialise this job")
+        elif attempt < self.attempt or (
+            self._arbiter and (self.leader is None or attempt != self.attempt)
+        ):
+            raise StateError(
+                "this trainer is no longer the initialiser: it lost touch, or another took over"
+            )
+        self.attempt, self.finished = attempt, False
+
+    def has_finished(self, attempt: int) -> bool:
+        """Whether a finish under `attempt` would only repeat one that succeeded."""
+        return self.finished and attempt == self.attempt != 0
+
+    def finish(self, attempt: int) -> None:
+        self.admit(attempt)
+        self.finished, self.permanent = True, self._arbiter
+
+    def restore(self) -> None:
+        self.finished = self.permanent = True

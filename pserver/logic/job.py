@@ -1,0 +1,235 @@
+"""A job as one shard sees it: members, leases, rounds, and the way back from a rollback."""
+
+from collections.abc import Iterable, Mapping
+
+from pserver.logic.election import Election
+from pserver.logic.members import Applicant, Cursor, Member, Progress
+from pserver.logic.pacing import Bounded, Lockstep, Pacing
+from pserver.logic.quorum import Quorum
+from pserver.logic.round import Round, Unit
+from pserver_proto.errors import EvictedError, ExhaustedError, InvalidArgumentError, StateError
+from pserver_proto.limits import MAX_TRAINERS
+from pserver_proto.specs import Policy
+
+_STALL_SECONDS = 0.25  # a longer gap between ticks means that the shard itself stood still
+
+
+class Job:
+    """Shards agree on rounds without talking to each other.
+
+    A newcomer is expected at the next round that has not started, which keeps that round from
+    starting. Once it has heard from every shard, it takes its seat at the highest of those rounds.
+    A checkpoint does the same as a guest.
+    """
+
+    def __init__(self, *, arbiter: bool, lease: float) -> None:
+        self.lease = lease
+        self.election = Election(arbiter=arbiter)
+        self.policy = Policy()
+        self.members: dict[str, Member] = {}
+        self.trainer_count = 0
+        self._pacing: Pacing = Bounded(self.members.values(), 0, None)
+        self._quorum = Quorum()
+        self._restored_version: int | None = None
+        self._restored_cursors: dict[str, Cursor] = {}
+        self._first_version: int | None = None  # at the first push of this boot
+        self._last_tick: float | None = None
+
+    # Initialisation
+
+    def finish_init(self, attempt: int, policy: Policy) -> None:
+        self.election.finish(attempt)
+        self._begin(policy, 0)
+
+    def restore(self, policy: Policy, version: int, cursors: Mapping[str, Cursor]) -> None:
+        self.election.restore()
+        self._restored_version, self._restored_cursors = version, dict(cursors)
+        self._begin(policy, version)
+
+    def _begin(self, policy: Policy, version: int) -> None:
+        self.policy = policy
+        members = self.members.values()
+        if policy.mode == "sync":
+            for member in members:
+                member.round = max(member.round, version)
+            self._pacing = Lockstep(members, version)
+        else:
+            self._pacing = Bounded(members, version, policy.staleness)
+
+    def require_initialized(self) -> None:
+        if not self.election.finished:
+            raise StateError("pserver not fully initialized")
+
+    # Membership
+
+    def join(self, applicant: Applicant, now: float) -> Member:
+        """Accept a new identity. It is expected at `member.round` until it takes its seat."""
+        if applicant.trainer in self.members:
+            return self.reconnect(applicant.trainer, now)
+        if self.election.permanent and applicant.policy != self.policy:
+            raise InvalidArgumentError(
+                f"this job's mode is {self.policy}, but the trainer asked for {applicant.policy}"
+            )
+        if self.trainer_count >= MAX_TRAINERS:
+            raise ExhaustedError(f"the job has reached the limit of {MAX_TRAINERS} trainers")
+        self._quorum.arrive(applicant.client, applicant.policy, applicant.trainers)
+        member = Member(applicant.trainer, applicant.name, self._pacing.first_round(), True)
+        member.renew(now, self.lease)
+        self.trainer_count += 1
+        return self._add(member)
+
+    def reconnect(self, trainer: str, now: float) -> Member:
+        member = self.member(trainer)
+        member.connection += 1
+        member.renew(now, self.lease)
+        return member
+
+    def resume(
+        self, applicant: Applicant, round: int, seniority: int, seen: Progress | None, now: float
+    ) -> Member:
+        """Take back a trainer that an earlier boot had seated, and catch up with what it saw."""
+        if applicant.trainer in self.members:
+            return self.reconnect(applicant.trainer, now)
+        sync = self.policy.mode == "sync"
+        if not self._quorum.started:
+            reached = round if sync else seen.version if seen else 0
+            self._begin(self.policy, max(self.version, reached))
+        elif sync and round < self._pacing.first_round():
+            raise EvictedError(f"{applicant.name} came back after its round had gone by")
+        member = self.join(applicant, now)
+        if not sync:
+            # The checkpoint may hold a push whose acknowledgement died with the shard.
+            member.round, member.rest = self._restored_cursors.pop(member.id, Cursor(round))
+        self.seat(member, round, seniority, seen, now)
+        return member
+
+    def seat(
+        self, member: Member, round: int, seniority: int, running: Progress | None, now: float
+    ) -> None:
+        self.require_initialized()
+        self.election.permanent = True
+        member.seniority = seniority
+        if running:
+            self._quorum.reconvene(running.trainers, now)
+        self.advance(member, round)
+        self._pacing.changed(member)
+
+    def host(self, guest: str, name: str, expires: float) -> Member:
+        """Accept a guest. Like a newcomer, it keeps a sync job's next round from starting."""
+        self.require_initialized()
+        if guest in self.members:
+            return self.members[guest]
+        return self._add(Member(guest, name, self._pacing.first_round(), False, expires=expires))
+
+    def _add(self, member: Member) -> Member:
+        self.members[member.id] = member
+        self._pacing.changed(member)
+        return member
+
+    def member(self, trainer: str) -> Member:
+        if trainer not in self.members:
+            raise EvictedError("this trainer was dropped from the job: it lost touch with a shard")
+        return self.members[trainer]
+
+    def drop(self, member: Member, reason: str) -> None:
+        if member.dropped:
+            return
+        member.dropped = reason
+        del self.members[member.id]
+        self.trainer_count -= member.is_trainer
+        self.election.vacate(member.id)
+        if member.open:
+            member.open.withdraw(member.id)
+        self._pacing.changed(member)
+
+    def tick(self, now: float) -> list[Member]:
+        """Drop and return those whose time is up. Call it several times a second."""
+        gap = 0.0 if self._last_tick is None else now - self._last_tick
+        self._last_tick = now
+        if gap > _STALL_SECONDS:
+            for member in self.members.values():
+                member.expires = max(member.expires, min(member.expires + gap, now + self.lease))
+        self._quorum.tick(now)
+        expired = [member for member in self.members.values() if member.expires <= now]
+        for member in expired:
+            silent = now - member.last_seen >= self.lease
+            self.drop(member, "its lease ran out" if silent else "its connection closed")
+        return expired
+
+    # Rounds
+
+    def advance(self, member: Member, round: int) -> None:
+        """Note that the member will push no round before `round`."""
+        if round > member.round:
+            if member.open:
+                raise InvalidArgumentError(f"{member.name} has not finished round {member.round}")
+            member.round, member.rest = round, None
+            self._pacing.changed(member)
+
+    def has_reached(self, round: int) -> bool:
+        return self._pacing.has_reached(round)
+
+    def may_open(self, member: Member, round: int) -> bool:
+        if member.open:
+            return True
+        if self._quorum.shortfall(self.policy, self.trainer_count):
+            return False
+        return round < member.round or self._pacing.admits(member)
+
+    def open(self, member: Member, round: int, weight: float, units: Iterable[Unit]) -> Round:
+        """Start a push once `may_open`. A retry gets the same Round, or one with nothing to do."""
+        if not self._quorum.started:
+            self._quorum.start()
+            self._first_version = self.version
+            self.election.permanent = True
+        if round < member.round - 1:
+            raise EvictedError(f"{member.name} pushed round {round} after it had gone by")
+        if round < member.round:
+            return Round(sealed=True)
+        if member.open:
+            return member.open
+        opened = member.open = self._pacing.round_for(member)
+        owed = units if member.rest is None else member.rest
+        opened.enter(member.id, member.seniority, weight, owed)
+        self._pacing.changed(member)
+        return opened
+
+    def settle(self, member: Member, round: Round, unit: Unit, failure: Exception | None) -> None:
+        round.settle(unit, failure)
+        self._pacing.settled(member)
+
+    # Reports
+
+    @property
+    def version(self) -> int:
+        return self._pacing.version
+
+    @property
+    def was_restored(self) -> bool:
+        return self._restored_version is not None
+
+    @property
+    def lost(self) -> int:
+        """Updates that the job had made, and the restored checkpoint lacks."""
+        if self._restored_version is None:
+            return 0
+        caught_up = self.version if self._first_version is None else self._first_version
+        return caught_up - self._restored_version
+
+    def progress(self) -> Progress | None:
+        return Progress(self.version, self.trainer_count) if self._quorum.started else None
+
+    def cursors(self) -> dict[str, Cursor]:
+        """For a checkpoint, taken while no update runs. In a sync job the version says it all."""
+        if self.policy.mode == "sync":
+            return {}
+        present = {m.id: m.cursor() for m in self.members.values() if m.is_trainer}
+        return present if self._quorum.started else self._restored_cursors | present
+
+    def waiting_for(self) -> list[str]:
+        if not self.election.finished:
+            leader = self.members.get(self.election.leader or "")
+            return [f"{leader.name if leader else 'a trainer'} to initialise the job"]
+        if shortfall := self._quorum.shortfall(self.policy, self.trainer_count):
+            return [f"{shortfall} more trainer{'s' * (shortfall > 1)} to join"]
+        return [member.name for member in self._pacing.laggards()]

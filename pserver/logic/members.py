@@ -1,0 +1,61 @@
+"""Who belongs to a job, and for how long."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pserver.logic.round import Round, Unit
+from pserver_proto.errors import EvictedError
+from pserver_proto.specs import Policy
+
+RECONNECT_SECONDS = 0.5
+
+
+class Applicant(NamedTuple):
+    trainer: str
+    client: str
+    name: str
+    policy: Policy
+    trainers: int
+
+
+class Progress(NamedTuple):
+    version: int
+    trainers: int
+
+
+class Cursor(NamedTuple):
+    """What a shard has taken from a trainer: all before `round`, and of that all but `rest`."""
+
+    round: int
+    rest: list[Unit] | None = None
+
+
+@dataclass(eq=False)
+class Member:
+    """A trainer, or a guest: a checkpoint that holds a round, or a push with no identity."""
+
+    id: str
+    name: str
+    round: int  # the one that it pushes next
+    is_trainer: bool
+    seniority: int = 0
+    last_seen: float = 0.0
+    expires: float = float("inf")
+    connection: int = 0  # counts its Attend streams, so that an old one's end is ignored
+    open: Round | None = None
+    rest: list[Unit] | None = None  # from a restored Cursor
+    dropped: str | None = None  # why
+
+    def renew(self, now: float, lease: float) -> None:
+        self.last_seen, self.expires = now, now + lease
+
+    def disconnect(self, connection: int, now: float) -> None:
+        if connection == self.connection:
+            self.expires = min(self.expires, now + RECONNECT_SECONDS)
+
+    def require_present(self) -> None:
+        if self.dropped:
+            raise EvictedError(f"{self.name} was dropped from the job: {self.dropped}")
+
+    def cursor(self) -> Cursor:
+        return Cursor(self.round, self.open.unsettled() if self.open else self.rest)

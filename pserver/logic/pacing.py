@@ -1,0 +1,128 @@
+"""When a push may start, and with whom: the difference between the modes."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from pserver.logic.members import Member
+from pserver.logic.round import Round
+
+
+class Pacing(Protocol):
+    """`version` is the job's count of updates. A pacing reads the job's members, and is told of
+    every change among them."""
+
+    version: int
+
+    def first_round(self) -> int:
+        """The round that a newcomer can push."""
+
+    def has_reached(self, round: int) -> bool:
+        """Whether the weights are those that a push of `round` builds on."""
+
+    def admits(self, member: Member) -> bool: ...
+
+    def round_for(self, member: Member) -> Round:
+        """The Round that the member's next push enters."""
+
+    def changed(self, member: Member) -> None:
+        """The member has joined, moved to a later round, pushed or been dropped."""
+
+    def settled(self, member: Member) -> None:
+        """A unit of the member's push has been updated."""
+
+    def laggards(self) -> list[Member]:
+        """Whom others wait for."""
+
+
+def _complete(member: Member) -> None:
+    member.round, member.open, member.rest = member.round + 1, None, None
+
+
+class Lockstep:
+    """Sync: all members share one round at a time, and `version` is its number."""
+
+    def __init__(self, members: Collection[Member], version: int) -> None:
+        self._members = members
+        self._begin(version)
+
+    def _begin(self, version: int) -> None:
+        self.version = version
+        self._round = Round()
+        self._missing = {member for member in self._members if member.round == version}
+
+    def first_round(self) -> int:
+        return self.version + self._round.sealed
+
+    def has_reached(self, round: int) -> bool:
+        return self.version >= round
+
+    def admits(self, member: Member) -> bool:
+        return member.round == self.version
+
+    def round_for(self, member: Member) -> Round:
+        return self._round
+
+    def changed(self, member: Member) -> None:
+        if member.round == self.version and not member.open and not member.dropped:
+            self._missing.add(member)
+        else:
+            self._missing.discard(member)
+        self.settled(member)
+
+    def settled(self, member: Member) -> None:
+        if self._round.pushes and not self._missing:
+            self._round.sealed = True
+        if self._round.done:
+            for other in self._members:
+                if other.open:
+                    _complete(other)
+            self._begin(self.version + 1)
+        if self._members and not self._missing and not self._round.sealed:
+            # Other shards ran rounds that never came here, for trainers that have died since.
+            self._begin(min(other.round for other in self._members))
+
+    def laggards(self) -> list[Member]:
+        if not self._round.pushes:
+            return []
+        debtors = self._round.debtors() if self._round.sealed else ()
+        return [m for m in self._members if m in self._missing or m.id in debtors]
+
+
+class Bounded:
+    """Ssp and async: each push is a round of its own, and `version` counts them."""
+
+    def __init__(self, members: Collection[Member], version: int, staleness: int | None) -> None:
+        self._members = members
+        self.version = version
+        self._staleness = staleness
+        self._slowest: int | None = None  # cached
+
+    def first_round(self) -> int:
+        if self._slowest is None:
+            self._slowest = min((m.round for m in self._members if m.is_trainer), default=0)
+        return self._slowest
+
+    def has_reached(self, round: int) -> bool:
+        return True
+
+    def admits(self, member: Member) -> bool:
+        return self._staleness is None or member.round - self.first_round() <= self._staleness
+
+    def round_for(self, member: Member) -> Round:
+        return Round(sealed=True)
+
+    def changed(self, member: Member) -> None:
+        self._slowest = None
+        self.settled(member)
+
+    def settled(self, member: Member) -> None:
+        if member.open and member.open.done and not member.dropped:
+            _complete(member)
+            self.version += 1
+            self._slowest = None
+
+    def laggards(self) -> list[Member]:
+        trainers = [member for member in self._members if member.is_trainer]
+        if all(map(self.admits, trainers)):
+            return []
+        return [member for member in trainers if member.round == self.first_round()]

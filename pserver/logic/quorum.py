@@ -1,0 +1,49 @@
+"""Whom a shard waits for before it takes its first push."""
+
+from pserver_proto.specs import Policy
+
+# Trainers notice a restarted shard within a fraction of this, also during a slow step.
+RETURN_SECONDS = 2.0
+
+
+class Quorum:
+    """A new sync job waits until `trainers` have joined, whether or not they stayed.
+
+    A shard that finds the job already running, because it was restored, instead gives the job's
+    trainers a moment to return.
+    """
+
+    def __init__(self) -> None:
+        self.started = False
+        self._arrivals: dict[str, tuple[Policy, int]] = {}
+        self._returning: int | None = None
+        self._deadline = 0.0
+
+    def arrive(self, client: str, policy: Policy, trainers: int) -> None:
+        if not self.started:
+            self._arrivals[client] = policy, trainers
+
+    def reconvene(self, trainers: int, now: float) -> None:
+        if self._returning is None:
+            self._returning, self._deadline = trainers, now + RETURN_SECONDS
+        elif now < self._deadline:
+            self._returning = max(self._returning, trainers)
+
+    def tick(self, now: float) -> None:
+        if self._returning and now >= self._deadline:
+            self._returning = 0
+
+    def shortfall(self, policy: Policy, present: int) -> int:
+        """How many more trainers must come."""
+        if self.started:
+            return 0
+        if self._returning is not None:
+            return max(0, self._returning - present)
+        if policy.mode != "sync":
+            return 0
+        expected = [trainers for asked, trainers in self._arrivals.values() if asked == policy]
+        return max(0, max(expected, default=0) - len(expected))
+
+    def start(self) -> None:
+        self.started = True
+        self._arrivals.clear()

@@ -1,0 +1,95 @@
+"""One update of a shard: from one push in an async job, or from one push per trainer."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+# What is updated as a whole, such as a slab.
+Unit: TypeAlias = Hashable
+
+
+class Update(NamedTuple):
+    """The gradients for one unit with their weights, from the longest-serving trainer first.
+
+    `total_weight` is the mean's divisor. It also counts trainers that left the unit out.
+    """
+
+    gradients: list[tuple[float, Any]]
+    total_weight: float
+
+
+class _Push(NamedTuple):
+    rank: tuple[int, str]
+    weight: float
+
+
+class Round:
+    """Tracks, for each unit, who still owes a gradient. It never looks into one.
+
+    Gradients wait where they arrived until all are there, so their sum has a fixed order and a
+    trainer that dies leaves no part of one behind. Every method may be repeated without harm.
+    """
+
+    def __init__(self, *, sealed: bool = False) -> None:
+        self.sealed = sealed  # no further trainer can enter
+        self.failures: dict[Unit, Exception] = {}
+        self.pushes: dict[str, _Push] = {}
+        self._owing: dict[Unit, set[str]] = {}  # has every unit that is not settled
+        self._offers: dict[Unit, dict[str, Any]] = {}  # has every unit that is not yet claimed
+
+    def enter(self, trainer: str, seniority: int, weight: float, units: Iterable[Unit]) -> None:
+        self.pushes[trainer] = _Push((seniority, trainer), weight)
+        for unit in units:
+            self._owing.setdefault(unit, set()).add(trainer)
+            self._offers.setdefault(unit, {})
+
+    def owes(self, trainer: str, unit: Unit) -> bool:
+        return trainer in self._owing.get(unit, ())
+
+    def owes_any(self, trainer: str) -> bool:
+        return any(trainer in owing for owing in self._owing.values())
+
+    def offer(self, trainer: str, unit: Unit, gradient: Any) -> None:
+        """The gradient must stay untouched until the unit is settled."""
+        if self.owes(trainer, unit):
+            self._owing[unit].remove(trainer)
+            self._offers[unit][trainer] = gradient
+
+    def is_ready(self, unit: Unit) -> bool:
+        return self.sealed and unit in self._offers and not self._owing[unit]
+
+    def claim(self, unit: Unit) -> Update:
+        """Take a ready unit's update. The caller applies it, then calls `settle`."""
+        offers = self._offers.pop(unit)
+        pushes = sorted(self.pushes.values())
+        return Update(
+            [(weight, offers[trainer]) for (_, trainer), weight in pushes if trainer in offers],
+            sum(push.weight for push in pushes),
+        )
+
+    def settle(self, unit: Unit, failure: Exception | None = None) -> None:
+        del self._owing[unit]
+        if failure:
+            self.failures[unit] = failure
+
+    def is_settled(self, unit: Unit) -> bool:
+        return self.sealed and unit not in self._owing
+
+    @property
+    def done(self) -> bool:
+        return self.sealed and not self._owing
+
+    def withdraw(self, trainer: str) -> None:
+        """Units that are already claimed keep the trainer's gradient, and the others lose it."""
+        self.pushes.pop(trainer, None)
+        for unit, offers in list(self._offers.items()):
+            offers.pop(trainer, None)
+            self._owing[unit].discard(trainer)
+            if not offers and not self._owing[unit]:
+                del self._offers[unit], self._owing[unit]
+
+    def debtors(self) -> set[str]:
+        """Who holds up the first unit that is not settled."""
+        return next((set(owing) for owing in self._owing.values() if owing), set())
+
+    def unsettled(self) -> list[Unit]:
+        return list(self._owing)
