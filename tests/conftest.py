@@ -1,0 +1,53 @@
+import os
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.harness import Cluster
+from trainer_client import Client
+
+for variable in list(os.environ):
+    if variable in ("RANK", "WORLD_SIZE") or (
+        variable.startswith("PSERVER_") and not variable.startswith("PSERVER_TEST_")
+    ):
+        del os.environ[variable]
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start_cluster(stack):
+    """start_cluster(shards, **flags): a Cluster that lasts until the test ends."""
+
+    def start(shards=2, **flags):
+        cluster = Cluster(shards, **{"device": "cpu"} | flags).__enter__()
+        stack.callback(cluster._group.kill)
+        return cluster
+
+    return start
+
+
+@pytest.fixture
+def connect(stack):
+    """connect(cluster or address, **options): a Client that is closed when the test ends."""
+
+    def connect(where, **options):
+        address = getattr(where, "address", where)
+        return stack.enter_context(Client(address, **{"timeout": 60} | options))
+
+    return connect
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_is_left_behind():
+    yield
+    children = psutil.Process().children(recursive=True)
+    _, alive = psutil.wait_procs(children, timeout=1)
+    commands = [" ".join(child.cmdline()) for child in alive]
+    # multiprocessing's own helpers end with this process.
+    assert not [command for command in commands if command and "multiprocessing" not in command]

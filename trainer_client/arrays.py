@@ -1,0 +1,152 @@
+"""Arrays as people have them, turned into the flat and contiguous ones that lanes move."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.specs import ParameterSpec
+from pserver_proto.tensors import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    Array,
+    DType,
+    all_finite,
+    require_finite,
+)
+
+# The least magnitudes that round to infinity.
+_OVERFLOWS: dict[DType, float] = {FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+
+
+def as_array(value: Any, what: str) -> Array:
+    """A host array of real numbers in native byte order. It shares memory where it can."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{what} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
+        raise InvalidArgumentError(f"{what} must hold real numbers, not {array.dtype}")
+    if array.dtype.kind == "f" and isinstance(value, list | tuple):
+        # NumPy makes floats of a list whose integers lie on both sides of 2**63.
+        exact = np.array(value, object)
+        if exact.size and all(type(item) is int and item >= 0 for item in exact.flat):
+            return exact.astype(np.uint64)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def cast(array: Array, dtype: DType, what: str) -> Array:
+    """Flat and contiguous. Floats may round; all else must keep its exact value."""
+    flat = array.ravel()
+    if flat.dtype == dtype:
+        return flat
+    with np.errstate(all="ignore"):
+        result = flat.astype(dtype)
+        if dtype in FLOATS and (flat.dtype in FLOATS or flat.dtype.kind == "f"):
+            if all_finite(result):
+                return result
+            kept = np.isfinite(result) == np.isfinite(flat)
+        else:
+            kept = (result.astype(flat.dtype) == flat) & ((result < 0) == (flat < 0))
+    if not kept.all():
+        raise InvalidArgumentError(
+            f"{what} has the {flat.dtype} value {flat[np.argmin(kept)]}, which {dtype} cannot hold"
+        )
+    return result
+
+
+def as_values(value: Any, spec: ParameterSpec, slot: str) -> Array:
+    """New weights or optimizer state, checked."""
+    what = f"the {slot or 'value'} of parameter {spec.name}"
+    array = as_array(value, what)
+    spec.check_shape(array.shape, slot or "new value")
+    flat = cast(array, spec.slots[slot], what)
+    spec.check_values(flat, slot)
+    return flat
+
+
+def as_gradient(value: Any, spec: ParameterSpec, compression: DType | None) -> Array:
+    """A checked gradient. For a half type it is float32, unless it came as that half type."""
+    if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape:
+        flat = value.ravel()
+    else:
+        what = f"the gradient of parameter {spec.name}"
+        array = as_array(value, what)
+        spec.check_shape(array.shape, "gradient")
+        widen = spec.dtype in HALVES and array.dtype != spec.dtype
+        flat = cast(array, FLOAT32 if widen else spec.dtype, what)
+    if compression is None:
+        if not all_finite(flat):
+            require_finite(flat, f"the gradient of parameter {spec.name}")
+    elif flat.dtype in FLOATS:
+        _require_compressible(flat, compression, f"the gradient of parameter {spec.name}")
+    return flat
+
+
+def _require_compressible(flat: Array, compression: DType, what: str) -> None:
+    limit = _OVERFLOWS[compression]
+    if flat.dtype not in HALVES and float(np.vdot(flat, flat)) < limit * limit / 4:
+        return
+    require_finite(flat, what)
+    if flat.size and (largest := max(float(flat.max()), -float(flat.min()))) >= limit * (1 - 1e-7):
+        raise InvalidArgumentError(
+            f"{what} reaches {largest:g}, which is infinity in {compression}"
+        )
+
+
+def as_destination(
+    value: Any, spec: ParameterSpec
+) -> tuple[Array, Array, Callable[[], None] | None]:
+    """For an array in `out`: its memory, a flat array to pull into, and what must then be called
+    if those two differ."""
+    if not isinstance(value, np.ndarray):
+        raise InvalidArgumentError(
+            f"out[{spec.name!r}] must be an array, not {type(value).__name__}"
+        )
+    flags = value.flags
+    if value.shape != spec.shape:
+        spec.check_shape(value.shape, "array in out")
+    if not flags.writeable:
+        raise InvalidArgumentError(f"out[{spec.name!r}] is read-only")
+    if value.dtype == spec.dtype and flags.c_contiguous:
+        return value, np.asarray(value).ravel(), None
+    if not np.can_cast(spec.dtype, value.dtype):
+        raise InvalidArgumentError(
+            f"parameter {spec.name} has type {spec.dtype}, which out's {value.dtype} cannot hold"
+        )
+    flat = np.empty(spec.size, spec.dtype)
+    return value, flat, lambda: np.copyto(value, flat.reshape(spec.shape))
+
+
+def refuse_overlap(gradients: Mapping[str, Array], outs: Mapping[str, Array]) -> None:
+    """Weights arrive while gradients are still leaving, and a retry sends those again."""
+    sent, written = _owners(gradients), _owners(outs)
+    if not outs or (sent is not None and written is not None and sent.isdisjoint(written)):
+        return
+    extents = sorted(
+        (start := array.__array_interface__["data"][0], start + array.nbytes, side, name)
+        for side, arrays in enumerate((gradients, outs))
+        for name, array in arrays.items()
+        if array.size and array.flags.c_contiguous  # others are written only at the end
+    )
+    furthest = [(0, ""), (0, "")]
+    for start, end, side, name in extents:
+        other_end, other = furthest[not side]
+        if start < other_end:
+            gradient, out = (other, name) if side else (name, other)
+            raise InvalidArgumentError(
+                f"out[{out!r}] overlaps the gradient of parameter {gradient}"
+            )
+        furthest[side] = max(furthest[side], (end, name))
+
+
+def _owners(arrays: Mapping[str, Array]) -> set[int] | None:
+    """The arrays that own this memory, if NumPy owns all of it. Far cheaper than addresses."""
+    owners = [array if array.base is None else array.base for array in arrays.values()]
+    if all(type(owner) is np.ndarray and owner.base is None for owner in owners):
+        return set(map(id, owners))
+    return None

@@ -1,0 +1,326 @@
+"""The client's public face. It checks arguments, and leaves the work to the modules beside it."""
+
+import atexit
+import math
+import operator
+import os
+import socket
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pserver_optimizers import Optimizer
+from pserver_proto import service_pb2 as pb
+from pserver_proto.channels import TLS, Credentials
+from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.limits import MAX_TRAINERS
+from pserver_proto.specs import WEIGHTS, ParameterSpec, Policy, check_name
+from pserver_proto.tensors import BFLOAT16, FLOAT16
+from trainer_client import forks, model_files
+from trainer_client import state as optimizer_state
+from trainer_client.arrays import as_values, refuse_overlap
+from trainer_client.catalog import Catalog, Route, calls_for
+from trainer_client.exchange import Strand, exchange
+from trainer_client.initialiser import Initialiser
+from trainer_client.link import TRANSPORTS
+from trainer_client.params import Destinations, Params
+from trainer_client.payload import Call
+from trainer_client.pushes import Push, require_mapping
+from trainer_client.shards import Shards
+from trainer_client.trainer import Trainer
+
+_COMPRESSIONS = {None: None, "float16": FLOAT16, "bfloat16": BFLOAT16}
+
+Names = str | Iterable[str] | None
+SettingsByName = Mapping[str, Mapping[str, float]] | None
+
+
+class Client:
+    """A connection to all shards of a job. Calls from several threads take turns.
+
+    `address` lists the shards, and defaults to $PSERVER_ADDRESS. `name` stands for this trainer in
+    logs and errors. `timeout` bounds every wait, in seconds. `transport` is "shm", "tcp" or "grpc",
+    which fail if they cannot be had, or "auto" for the best. `compression`, "float16" or
+    "bfloat16", rounds what `send_grads` and `step` move. `token` defaults to $PSERVER_TOKEN.
+    """
+
+    def __init__(
+        self,
+        address: str | Iterable[str] | None = None,
+        *,
+        name: str | None = None,
+        timeout: float = 300.0,
+        transport: str = "auto",
+        compression: str | None = None,
+        token: str | None = None,
+        tls: TLS | bool | None = None,
+    ) -> None:
+        forks.require_usable_grpc()
+        address = os.environ.get("PSERVER_ADDRESS") if address is None else address
+        if address is None:
+            raise InvalidArgumentError(
+                "pass the shards' address, set PSERVER_ADDRESS, or start this with `pserver run`"
+            )
+        if transport not in TRANSPORTS:
+            raise InvalidArgumentError(f"transport must be one of {TRANSPORTS}, not {transport!r}")
+        if compression not in _COMPRESSIONS:
+            raise InvalidArgumentError(
+                f"compression must be one of {tuple(_COMPRESSIONS)}, not {compression!r}"
+            )
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise InvalidArgumentError(f"timeout must be a number of seconds, not {timeout!r}")
+        self._name = check_name(_default_name() if name is None else name)
+        self._compression = _COMPRESSIONS[compression]
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._trainer: Trainer | None = None
+        self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
+        self._initialiser = Initialiser(self._shards)
+        forks.watch(self._shards)
+        atexit.register(self._close, finished=False)
+        try:
+            self._shards.connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def begin_init_params(
+        self, *, mode: str = "sync", trainers: int | None = None, staleness: int | None = None
+    ) -> bool:
+        """Join the job as a trainer. One trainer gets True, and must then call `init_param` and
+        `finish_init_params`; the others wait here for that, and get False.
+
+        A sync job's first round waits until `trainers` (default: $WORLD_SIZE, else 1) have joined.
+        """
+        policy, count = Policy(mode, staleness), _trainer_count(trainers)
+        with self._turn():
+            if self._trainer and self._trainer.policy != policy:
+                raise InvalidArgumentError(
+                    f"this client has joined in mode {self._trainer.policy}, not {policy}"
+                )
+            trainer = self._trainer or Trainer(self._shards, self._name, policy, count)
+            attempt = trainer.begin()
+            self._trainer = trainer
+            if attempt != self._initialiser.attempt:
+                self._initialiser = Initialiser(self._shards, attempt)
+            return attempt != 0
+
+    def init_param(self, name: str, value: Any, optimizer: Optimizer | None = None) -> None:
+        """Create a parameter of `value`'s type and shape. With no optimizer, only `set_params`
+        changes it."""
+        with self._turn():
+            self._initialiser.add(name, value, optimizer)
+
+    def finish_init_params(self) -> None:
+        """End initialisation, which lets the other trainers go on."""
+        with self._turn():
+            self._initialiser.finish(self._trainer.policy if self._trainer else Policy())
+            self._initialiser = Initialiser(self._shards)
+            if self._trainer:
+                self._trainer.ensure_seated()
+
+    def send_grads(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        weight: float = 1.0,
+        lr: float | None = None,
+        settings: SettingsByName = None,
+    ) -> bool:
+        """Push gradients by name, and return once the update is applied.
+
+        `weight` is this trainer's share of a sync mean, usually its batch size; `{}` with weight 0
+        sits a round out. `lr` and `settings` (name -> {setting: value}) replace the optimizers' own
+        for this update. Returns False, with a warning, if the push was dropped because the trainer
+        had been evicted; it has then joined again.
+        """
+        return self.step(grads, out={}, weight=weight, lr=lr, settings=settings).applied
+
+    def step(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        weight: float = 1.0,
+        lr: float | None = None,
+        settings: SettingsByName = None,
+    ) -> Params:
+        """`send_grads`, then `get_params` of every parameter in `out` (all, without it), in one
+        round trip."""
+        with self._turn():
+            catalog = self._shards.catalog(wait=False)
+            push = Push(
+                catalog,
+                grads,
+                weight=weight,
+                lr=lr,
+                settings=settings,
+                compression=self._compression,
+            )
+            pulled = Destinations(_choose(catalog, None, out), out)
+            refuse_overlap(push.flats, pulled.given)
+            plan = catalog.plan(push.route._replace(received=tuple(pulled.flats)))
+            calls = calls_for(plan, push.flats, pulled.flats)
+            version = self._as_trainer(catalog).push(calls, push.announcements(plan))
+            if version is None:
+                return pulled.finish(self._pull_into(catalog, pulled), applied=False)
+            return pulled.finish(version)
+
+    def _as_trainer(self, catalog: Catalog) -> Trainer:
+        if self._trainer is None:
+            if catalog.policy != Policy():
+                raise StateError(
+                    f"this job's mode is {catalog.policy}: call begin_init_params before pushing"
+                )
+            self._trainer = Trainer(self._shards, self._name, Policy(), 1)
+        return self._trainer
+
+    def get_params(
+        self,
+        names: Names = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        newer_than: int | None = None,
+    ) -> Params:
+        """Pull `names`; by default those in `out`, or else all. It fills `out`'s arrays in place.
+
+        It waits for initialisation to end and, with `newer_than`, for a later `.version`.
+        """
+        catalog = self._catalog()
+        pulled = Destinations(_choose(catalog, names, out), out)
+        if newer_than is not None and _whole(newer_than, "newer_than") >= 0:
+            self._shards.wait_for_version(operator.index(newer_than))
+        with self._turn():
+            return pulled.finish(self._pull_into(catalog, pulled))
+
+    def _pull_into(self, catalog: Catalog, pulled: Destinations) -> int:
+        plan = catalog.plan(Route(received=tuple(pulled.flats)))
+        return self._run(calls_for(plan, {}, pulled.flats))
+
+    def set_params(self, values: Mapping[str, Any]) -> None:
+        """Replace weights, and leave optimizer state as it is. The last writer wins."""
+        require_mapping(values, "values")
+        with self._turn():
+            catalog = self._shards.catalog(wait=False)
+            flats = {s.name: as_values(values[s.name], s, WEIGHTS) for s in catalog.lookup(values)}
+            self._run(calls_for(catalog.plan(Route(sent=tuple(flats))), flats, {}))
+
+    def get_state(self, names: Names = None) -> dict[str, dict[str, Any]]:
+        """Optimizer state by parameter: "step", its count of updates, and arrays under torch's
+        names, such as "exp_avg". A half type also has "master", its float32 weights."""
+        catalog = self._catalog()
+        with self._turn():
+            return optimizer_state.read(catalog, _choose(catalog, names, None), self._run)
+
+    def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        """Replace all or part of what `get_state` returns. The last writer wins."""
+        with self._turn():
+            optimizer_state.write(self._shards.catalog(wait=False), state, self._run)
+
+    def save_model(self, path: str | os.PathLike[str]) -> None:
+        """Write all weights to one safetensors file on this machine, whole or not at all."""
+        catalog = self._catalog()
+        with self._turn():
+            model_files.save(catalog, Path(path).expanduser(), self._run)
+
+    def load_model(self, path: str | os.PathLike[str]) -> None:
+        """Replace all weights with those of a file such as `save_model` writes.
+
+        The initialiser may call it before `finish_init_params`, so that nobody sees other values.
+        """
+        file = Path(path).expanduser()
+        with self._turn():
+            if specs := self._initialiser.specs:
+                with model_files.checked_values(specs, file) as fetch:
+                    for spec in specs.values():
+                        self._initialiser.upload(spec, fetch)
+            else:
+                model_files.load(self._shards.catalog(wait=False), file, self._run)
+
+    def save_checkpoint(self, name: str | None = None) -> str:
+        """Have the shards write their whole state, and return its folder within --checkpoint-dir.
+
+        A checkpoint with a name stays until the next of that name.
+        """
+        if name is not None:
+            check_name(name)
+        self._catalog()
+        request = pb.SaveRequest(name=name, addresses=self._shards.addresses)
+        return str(
+            self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True).name
+        )
+
+    def close(self) -> None:
+        """Leave the job. It is safe to call twice, and ends other threads' waits."""
+        self._close(finished=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(finished=kind is None)
+
+    def _close(self, *, finished: bool) -> None:
+        if os.getpid() != self._pid or self._shards.closed.is_set():
+            return
+        self._shards.closed.set()
+        atexit.unregister(self._close)
+        with self._lock:
+            if self._trainer:
+                self._trainer.leave(finished=finished)
+            self._shards.close()
+
+    def _turn(self) -> threading.RLock:
+        """The lock that a call holds while it uses the lanes."""
+        if os.getpid() != self._pid:
+            raise StateError(
+                f"this Client belongs to process {self._pid}, and a forked child cannot use it"
+            )
+        if self._shards.closed.is_set():
+            raise StateError("the client is closed")
+        return self._lock
+
+    def _catalog(self) -> Catalog:
+        """Waits for initialisation without the lock, which the initialising thread may need."""
+        self._turn()
+        return self._shards.catalog(wait=True)
+
+    def _run(self, calls: Sequence[list[Call]]) -> int:
+        """Reads and writes. A trainer's come after its last round, and before its next."""
+        if self._trainer:
+            return self._trainer.pull(calls)
+        links = self._shards.links
+        strands = [Strand(link, own) for link, own in zip(links, calls, strict=True) if own]
+        return exchange(strands or [Strand(links[0], [])], self._shards.deadline())
+
+
+def _choose(catalog: Catalog, names: Names, out: Mapping[str, Any] | None) -> list[ParameterSpec]:
+    if out is not None:
+        require_mapping(out, "out")
+    if names is None:
+        return catalog.lookup(catalog.specs if out is None else out)
+    return catalog.lookup([names] if isinstance(names, str) else names)
+
+
+def _whole(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{what} must be a whole number, not {value!r}") from None
+
+
+def _trainer_count(trainers: int | None) -> int:
+    what, value = "trainers", trainers
+    if trainers is None:
+        what, text = "WORLD_SIZE", os.environ.get("WORLD_SIZE", "").strip() or "1"
+        value = int(text) if text.isdecimal() else text  # type: ignore[assignment]
+    count = _whole(value, what)
+    if not 1 <= count <= MAX_TRAINERS:
+        raise InvalidArgumentError(f"{what} must be from 1 to {MAX_TRAINERS}, not {count}")
+    return count
+
+
+def _default_name() -> str:
+    rank = os.environ.get("RANK")
+    return f"trainer {rank}" if rank else f"{socket.gethostname()}:{os.getpid()}"

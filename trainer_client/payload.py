@@ -1,0 +1,56 @@
+"""A frame's payload, as pieces of the trainer's own arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pserver_proto.errors import PServerError
+from pserver_proto.tensors import BYTE, Array, DType
+
+# For more pieces than this, one copy is cheaper than handing each to a socket.
+_MAX_DIRECT_PARTS = 16
+
+
+class Payload(NamedTuple):
+    """`parts` are flat and contiguous. They lie end to end on the wire, cast to `dtype`."""
+
+    parts: list[Array]
+    dtype: DType
+    size: int  # in bytes, on the wire
+
+    def direct_buffers(self) -> list[memoryview] | None:
+        """The parts' own memory, if a socket can use it as it is."""
+        if len(self.parts) > _MAX_DIRECT_PARTS or any(p.dtype != self.dtype for p in self.parts):
+            return None
+        return [part.view(BYTE).data for part in self.parts]
+
+    def gather(self, data: Array) -> Array:
+        if self.parts:
+            np.concatenate(self.parts, out=data.view(self.dtype), casting="unsafe")
+        return data
+
+    def expect(self, size: int) -> None:
+        if size != self.size:
+            raise PServerError(f"a shard sent {size} bytes where {self.size} were due")
+
+    def scatter(self, data: Array) -> None:
+        values, start = data.view(self.dtype), 0
+        for part in self.parts:
+            stop = start + len(part)
+            part[:] = values[start:stop]
+            start = stop
+
+
+NOTHING = Payload([], BYTE, 0)
+
+
+def payload_of(array: Array) -> Payload:
+    return Payload([array], array.dtype, array.nbytes)
+
+
+class Call(NamedTuple):
+    """One request, and where its reply's payload goes."""
+
+    message: bytes
+    sent: Payload = NOTHING
+    received: Payload = NOTHING

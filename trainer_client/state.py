@@ -1,0 +1,76 @@
+"""Optimizer state as users see it: name -> {"step": count, slot: array}."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.placement import block_count
+from pserver_proto.specs import STEP, WEIGHTS, ParameterSpec
+from pserver_proto.tensors import INT64, Array
+from trainer_client.arrays import as_values
+from trainer_client.catalog import Catalog, Route, calls_for
+from trainer_client.model_files import Run
+from trainer_client.payload import Call
+from trainer_client.pushes import require_mapping
+
+State = dict[str, dict[str, Any]]
+_BySlot = dict[str, dict[str, Array]]  # slot -> name -> flat
+
+
+def read(catalog: Catalog, specs: Iterable[ParameterSpec], pull: Run) -> State:
+    state: State = {}
+    flats: _BySlot = {}
+    for spec in specs:
+        state[spec.name] = {}
+        for slot, dtype in spec.slots.items():
+            if slot != WEIGHTS:
+                array = np.empty(block_count(spec) if slot == STEP else spec.shape, dtype)
+                state[spec.name][slot] = array
+                flats.setdefault(slot, {})[spec.name] = array.reshape(-1)
+    pull(_calls(catalog, flats, writing=False))
+    for name, counts in flats.get(STEP, {}).items():
+        state[name][STEP] = int(counts.max())
+    return state
+
+
+def write(catalog: Catalog, state: Mapping[str, Mapping[str, Any]], run: Run) -> None:
+    require_mapping(state, "state")
+    flats: _BySlot = {}
+    for spec, values in zip(catalog.lookup(state), state.values(), strict=True):
+        require_mapping(values, f"the state of parameter {spec.name}")
+        for slot, value in values.items():
+            if slot == WEIGHTS or slot not in spec.slots:
+                known = ", ".join(filter(None, spec.slots)) or "none"
+                raise InvalidArgumentError(
+                    f"parameter {spec.name} has no state {slot!r}; it has {known}"
+                )
+            flat = _counts(spec, value) if slot == STEP else as_values(value, spec, slot)
+            flats.setdefault(slot, {})[spec.name] = flat
+    run(_calls(catalog, flats, writing=True))
+
+
+def _counts(spec: ParameterSpec, value: Any) -> Array:
+    try:
+        count = operator.index(value) if hasattr(value, "__index__") else None
+    except TypeError:
+        count = None
+    if count is None and hasattr(value, "__float__") and float(value).is_integer():
+        count = int(value)  # torch counts in floats
+    if count is None or not 0 <= count < 1 << 62:
+        raise InvalidArgumentError(
+            f"the step of parameter {spec.name} must be a whole number from 0, not {value!r}"
+        )
+    return np.full(block_count(spec), count, INT64)
+
+
+def _calls(catalog: Catalog, flats: _BySlot, *, writing: bool) -> list[list[Call]]:
+    calls: list[list[Call]] = [[] for _ in catalog.plan(Route())]
+    for slot, arrays in flats.items():
+        names = tuple(arrays)
+        route = Route(sent=names, slot=slot) if writing else Route(received=names, slot=slot)
+        for own, more in zip(calls, calls_for(catalog.plan(route), arrays, arrays), strict=True):
+            own += more
+    return calls

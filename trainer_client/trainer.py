@@ -1,0 +1,208 @@
+"""A client's life as a trainer: joining, the election, rounds, and joining again."""
+
+import secrets
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+from pserver_proto import lane_pb2
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import EvictedError, InvalidArgumentError, PServerError
+from pserver_proto.specs import Policy
+from trainer_client.deadline import Deadline
+from trainer_client.exchange import Strand, exchange
+from trainer_client.link import POLL_SECONDS
+from trainer_client.payload import Call
+from trainer_client.presence import Presence
+from trainer_client.shards import Shards
+
+_PARTLY_APPLIED = "each block has all of this push's gradient or none"
+
+
+class PServerWarning(UserWarning):
+    """Training goes on, but something was lost: a push, or a shard's latest updates."""
+
+
+class Trainer:
+    """Not thread-safe. After an eviction or a failed push it joins again under a new identity."""
+
+    def __init__(self, shards: Shards, name: str, policy: Policy, trainers: int) -> None:
+        self.policy = policy
+        self._shards, self._name, self._trainers = shards, name, trainers
+        self._client = secrets.token_hex(8)
+        self._identity = ""
+        self._presences: list[Presence] = []
+        self._first_seat = pb.SeatRequest()
+        self._seated = False
+        self._round = 0
+        self._boots: dict[int, str] = {}  # by shard, at its last acknowledgement
+
+    def begin(self) -> int:
+        """Join. Returns the attempt under which to initialise, or 0 once another has."""
+        deadline = self._shards.deadline()
+        try:
+            while True:
+                try:
+                    self._shards.describe(deadline)
+                    self._join(deadline)
+                    if attempt := self._stand_for_election(deadline):
+                        return attempt
+                    self._take_seat()
+                    return 0
+                except EvictedError:
+                    self.leave()
+                    if not deadline.remaining():
+                        raise
+        except BaseException:
+            self.leave()
+            raise
+
+    def _join(self, deadline: Deadline) -> None:
+        if self._presences:
+            return
+        self._identity = secrets.token_hex(8)
+        hello = pb.Heartbeat(
+            trainer=self._identity,
+            client=self._client,
+            name=self._name,
+            policy=self.policy.to_proto(),
+            trainers=self._trainers,
+            addresses=self._shards.addresses,
+        )
+        first, *others = self._shards.links
+        self._presences = [Presence(link, hello) for link in others]
+        replies = [presence.wait_until_joined(deadline) for presence in self._presences]
+        # Shard 0 comes last, so whoever counts towards its quorum counts everywhere.
+        self._presences.insert(0, Presence(first, hello))
+        replies.insert(0, self._presences[0].wait_until_joined(deadline))
+        running = [reply.progress for reply in replies if reply.HasField("progress")]
+        self._first_seat = pb.SeatRequest(
+            trainer=self._identity,
+            round=max(reply.round for reply in replies),
+            seniority=replies[0].seniority,
+            progress=max(running, key=lambda progress: progress.trainers, default=None),
+        )
+
+    def _stand_for_election(self, deadline: Deadline) -> int:
+        link = self._shards.links[0]
+        while True:
+            wait = deadline.remaining(POLL_SECONDS)
+            reply = link.call(
+                "Elect", pb.ElectRequest(trainer=self._identity, wait_seconds=wait), deadline
+            )
+            if reply.attempt or reply.initialized:
+                return int(reply.attempt)
+            if not deadline.remaining():
+                raise link.timed_out(deadline, "the initialiser")
+
+    def _take_seat(self) -> None:
+        """Join if need be, and agree with all shards on the first round."""
+        if self._seated:
+            return
+        policy, deadline = self._shards.catalog(wait=True).policy, self._shards.deadline()
+        try:
+            if policy != self.policy:
+                raise InvalidArgumentError(
+                    f"this job's mode is {policy}, but the trainer asked for {self.policy}"
+                )
+            self._join(deadline)
+            seat = self._first_seat
+            seat.job, self._round = self._shards.links[0].job or "", seat.round
+            for presence in self._presences:
+                presence.link.call("Seat", seat, deadline)
+                presence.round, presence.seat = seat.round, seat
+                self._boots.setdefault(presence.link.index, presence.boot)
+        except BaseException:
+            self.leave()
+            raise
+        self._seated = True
+
+    def ensure_seated(self) -> None:
+        deadline = self._shards.deadline()
+        while not self._seated:
+            try:
+                self._take_seat()
+            except EvictedError:
+                if not deadline.remaining():
+                    raise
+
+    def leave(self, *, finished: bool = False) -> None:
+        presences, self._presences, self._seated = self._presences, [], False
+        for presence in presences:
+            presence.leave(finished=finished)
+
+    def push(self, calls: Sequence[list[Call]], pushes: Sequence[lane_pb2.Push]) -> int | None:
+        """One call list and one Push for each shard. Returns the version, or None if the trainer
+        had been evicted: its gradient is then stale, and goes into no later round."""
+        if not self._seated:
+            self.ensure_seated()
+        try:
+            for presence in self._presences:
+                presence.require_alive()
+            strands = [
+                Strand(
+                    presence.link,
+                    shard_calls,
+                    partial(self._header, presence, push),
+                    partial(self._acknowledged, presence),
+                )
+                for presence, shard_calls, push in zip(self._presences, calls, pushes, strict=True)
+            ]
+            version = exchange(strands, self._shards.deadline())
+            self._round += 1
+        except EvictedError as error:
+            self._rejoin(
+                f"{error}. Its push of round {self._round} was dropped ({_PARTLY_APPLIED})"
+            )
+            return None
+        except BaseException as error:
+            self.leave()  # or the others would wait for the rest of the push
+            if isinstance(error, PServerError):
+                error.args = (f"{error}; {_PARTLY_APPLIED}",)
+            else:
+                error.add_note(f"pserver: {_PARTLY_APPLIED}")
+            raise
+        self._warn_of_losses(strands)
+        return version
+
+    def pull(self, calls: Sequence[list[Call]]) -> int:
+        """In a sync job, this reads exactly the trainer's last round."""
+        while True:
+            self.ensure_seated()
+            strands = [
+                Strand(presence.link, shard_calls, partial(self._header, presence, None))
+                for presence, shard_calls in zip(self._presences, calls, strict=True)
+                if shard_calls or (presence.link.index == 0 and not any(calls))
+            ]
+            try:
+                return exchange(strands, self._shards.deadline())
+            except EvictedError as error:
+                self._rejoin(str(error))
+
+    def _rejoin(self, news: str) -> None:
+        self.leave()
+        warnings.warn(f"{news}; joining again", PServerWarning, stacklevel=2)
+        self.ensure_seated()
+
+    def _header(self, presence: Presence, push: lane_pb2.Push | None) -> bytes:
+        presence.require_alive()
+        header = lane_pb2.Header(
+            trainer=self._identity, boot=presence.boot, round=self._round, push=push
+        )
+        return lane_pb2.Request(header=header).SerializeToString()
+
+    def _acknowledged(self, presence: Presence, reply: lane_pb2.Reply) -> None:
+        presence.round = self._round + 1
+        presence.note_progress(reply.version, reply.trainers)
+
+    def _warn_of_losses(self, strands: Sequence[Strand]) -> None:
+        for strand in strands:
+            link = strand.link
+            if self._boots[link.index] != link.lane_boot and strand.reply is not None:
+                self._boots[link.index] = link.lane_boot
+                warnings.warn(
+                    f"{link} restarted from a checkpoint and lost {strand.reply.lost} updates; "
+                    f"training goes on from version {strand.reply.version}",
+                    PServerWarning,
+                    stacklevel=2,
+                )
