@@ -1,69 +1,134 @@
-"""What all optimizers share: valid settings, and the way a push replaces them."""
+"""What all optimizers share: how a rule is declared, and how a push replaces its settings."""
 
-import dataclasses
-import math
-import numbers
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-# (weight, gradient, *state, *coefficients) -> (weight, *state), on scalars.
-Rule = Callable[..., tuple[Any, ...]]
+from pserver_optimizers.schedules import OptionalSchedule
+from pserver_optimizers.settings import BETA, Amount, Flag, Penalty, Settings
+from pserver_optimizers.symbols import Names, Program, Scalar, sign, trace
 
-_BELOW_ONE = {"beta1", "beta2"}
+_BETAS = ("beta1", "beta2")
+_programs: dict[tuple[object, ...], Program] = {}
 
 
 @dataclass(frozen=True)
-class Optimizer:
-    """An update rule with its settings. Immutable, and valid once built."""
+class Optimizer(Settings):
+    """An update rule with its settings. Immutable, equal by value, and valid once built.
+
+    Subclasses define `state_names`, `coefficients` and `rule`. These, like all else here but the
+    settings, are for the server's use and not public.
+    """
 
     averages: ClassVar[bool] = True
-    state_names: ClassVar[tuple[str, ...]] = ()
 
-    def __post_init__(self) -> None:
-        if hasattr(self, "betas"):
-            object.__setattr__(self, "betas", tuple(self.betas))
-        for name, value in self._numeric_settings().items():
-            limit = 1 if name in _BELOW_ONE else math.inf
-            if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
-                raise ValueError(
-                    f"{type(self).__name__}'s {name} must be in [0, {limit}), not {value!r}"
-                )
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        """The arrays that are kept beside the weights. No push changes them."""
+        return ()
 
-    def _numeric_settings(self) -> dict[str, Any]:
-        fields = dataclasses.fields(self)
-        settings = {
-            field.name: getattr(self, field.name) for field in fields if field.type is float
-        }
-        if hasattr(self, "betas"):
-            settings["beta1"], settings["beta2"] = self.betas
-        return settings
+    def initial_value(self, state_name: str) -> float:
+        return 0.0
+
+    def imported_state(self, state_name: str, values: NDArray[Any]) -> NDArray[Any]:
+        """What to store for a parameter's whole state array that comes from a user."""
+        return values
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        """The numbers that `rule` needs after `count` updates, always in the same order."""
+        return {}
+
+    def row_coefficients(self, count: int) -> dict[str, float]:
+        return self.coefficients(count)
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        """Assign the new state, and return the new weight.
+
+        It runs once, on symbols. So it takes numbers only from `c`, the coefficients, and branches
+        only on flags, on strings and on whether `momentum` is 0.
+        """
+        raise NotImplementedError
 
     def accepts(self, dtype: np.dtype[Any]) -> bool:
         return dtype.kind not in "iub"
 
+    @cached_property
+    def program(self) -> Program:
+        switches = [value for value in self._settings().values() if isinstance(value, bool | str)]
+        key = (type(self), bool(getattr(self, "momentum", 0)), *switches)
+        if key not in _programs:
+            _programs.setdefault(key, trace(self.rule, self.state_names, self.coefficients(0)))
+        return _programs[key]
+
+    @cached_property
+    def programs(self) -> tuple[Program, ...]:
+        """Every program that a push can choose by replacing settings."""
+        if not hasattr(self, "momentum"):
+            return (self.program,)
+        return tuple(self.for_push(None, (("momentum", value),)).program for value in (0, 1))
+
     def for_push(self, lr: float | None, settings: tuple[tuple[str, float], ...]) -> Self:
-        """A copy with numeric settings replaced. A rule with no rate ignores `lr`."""
-        values = self._numeric_settings()
+        """A copy with numeric settings replaced. A rule with no rate ignores `lr`.
+
+        As in a torch parameter group, each setting is checked alone, not against the others.
+        """
+        values, checks = self._settings(), self._checks
         if lr is not None and "lr" in values:
-            values["lr"] = lr
+            settings = (("lr", lr), *settings)
         for name, value in settings:
-            if name not in values:
+            if type(values.get(name)) is float:
+                values[name] = checks[name].apply(self, name, value)
+            elif name in _BETAS and "betas" in values:
+                betas = list(values["betas"])
+                betas[_BETAS.index(name)] = BETA.apply(self, name, value)
+                values["betas"] = tuple(betas)
+            else:
+                known = [known for known in values if type(values[known]) is float]
+                known += _BETAS if "betas" in values else ()
                 raise ValueError(
                     f"{type(self).__name__} has no numeric setting {name!r}; "
-                    f"it has {', '.join(values) or 'none'}"
+                    f"it has {', '.join(known) or 'none'}"
                 )
-            values[name] = value
-        if "beta1" in values:
-            values["betas"] = values.pop("beta1"), values.pop("beta2")
-        return dataclasses.replace(self, **values)
+        changed = object.__new__(type(self))
+        vars(changed).update(values)
+        return changed
 
-    def rules(self) -> tuple[Rule, ...]:
-        """Every rule that `plan` can choose, whatever a push replaces."""
-        return (self.plan(0)[0],)
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._checks}
 
-    def plan(self, count: int) -> tuple[Rule, tuple[float, ...]]:
-        """The rule and its coefficients, for a block that has had `count` updates."""
-        raise NotImplementedError
+    def __getstate__(self) -> dict[str, Any]:
+        return self._settings()  # a copy of a cached program would have no kernel
+
+
+@dataclass(frozen=True)
+class Descent(Optimizer):
+    """The settings that the rules from torch.optim have in common."""
+
+    lr: Amount = 1e-3
+    _: KW_ONLY
+    weight_decay: Amount = 0.0
+    maximize: Flag = False
+    regularization: Penalty = "l2"
+    lr_mult: Amount = 1.0
+    decay_mult: Amount = 1.0
+    schedule: OptionalSchedule = None
+
+    def rate(self, count: int) -> float:
+        return self.lr * self.lr_mult * (self.schedule(count) if self.schedule else 1.0)
+
+    @cached_property
+    def decay(self) -> float:
+        return self.weight_decay * self.decay_mult
+
+    def penalty(self, w: Scalar) -> Scalar:
+        """The regularisation's gradient."""
+        return w if self.regularization == "l2" else sign(w)
+
+    def directed(self, g: Scalar) -> Scalar:
+        return -g if self.maximize else g
+
+    def regularized(self, w: Scalar, g: Scalar, decay: Scalar) -> Scalar:
+        return self.directed(g) + decay * self.penalty(w)

@@ -1,32 +1,117 @@
-"""Rules as fused, vectorised Numba loops that release the GIL."""
+"""The host as a device. LLVM is loaded when the first kernel is needed."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import struct
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from pserver_optimizers.base import Rule
+from pserver_optimizers import llvm_source
+from pserver_optimizers.arena import Arena
+from pserver_optimizers.device import Device
+from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32, WORKING, Array, DType
+from pserver_optimizers.symbols import Program, trace
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+# Sums and casts are programs too. KEEP changes nothing, and is launched for its echo.
+ADD = trace(lambda w, g, state, c: w + g)
+ASSIGN = trace(lambda w, g, state, c: g)
+KEEP = trace(lambda w, g, state, c: w)
+
+BRIEF_VALUES = 1 << 14  # so few take less time than a handover of the GIL
 
 
-@functools.cache
-def kernel(rule: Rule, dtype: np.dtype[Any], states: int, coefficients: int) -> Callable[..., None]:
-    """Compile (weights, *state, gradient, scale, *coefficients) -> None."""
-    arrays = ["w", *(f"s{i}" for i in range(states))]
-    scalars = "".join(f", c{i}" for i in range(coefficients))
-    cells = [f"{array}[i]" for array in arrays]
-    source = (
-        f"def loop({', '.join(arrays)}, g, scale{scalars}):\n"
-        f"    for i in range(len(g)):\n"
-        f"        {', '.join(cells)}, = "
-        f"rule({', '.join([cells[0], 'scale * g[i]', *cells[1:]])}{scalars})\n"
-    )
-    namespace = {"rule": numba.njit(inline="always", **_OPTIONS)(rule)}
-    exec(source, namespace)
-    scalar = numba.from_dtype(dtype)
-    signature = numba.void(*[scalar[::1]] * (states + 2), *[scalar] * (coefficients + 1))
-    compiled: Callable[..., None] = numba.njit(signature, **_OPTIONS)(namespace["loop"])
-    return compiled
+class Kernel(NamedTuple):
+    pack: Callable[..., bytes]
+    brief: Callable[..., None]
+    long: Callable[..., None]
+
+
+def build_kernel(program: Program, source: str, arrays: int) -> Kernel:
+    """`source` defines a function named "kernel", as llvm_source describes."""
+    from pserver_optimizers import jit
+
+    pack = struct.Struct(f"3q{program.coefficients}d").pack
+    return Kernel(pack, *jit.compile_function(source, "kernel", arrays))
+
+
+def _wire_types(dtype: DType) -> set[DType]:
+    """The types that kernels read and write beside arrays of `dtype`. NumPy casts any other."""
+    from pserver_optimizers import jit
+
+    return {dtype, FLOAT32, BFLOAT16, *([FLOAT16] if jit.CONVERTS_FLOAT16 else [])}
+
+
+class Cpu(Device):
+    """Its buffers are NumPy arrays, of any type."""
+
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[Program, DType], dict[DType, Kernel]] = {}
+        self._compiling = threading.Lock()
+        # Buffers that may stay unused share no huge page with the others, and so take no memory.
+        self._arenas = {True: Arena(), False: Arena()}
+
+    def reserve(self, size: int) -> object:
+        return None  # the system grants memory when it is first written
+
+    def compile(self, programs: Iterable[Program], dtype: DType) -> None:
+        if dtype in WORKING:
+            for program in (*programs, ADD, ASSIGN, KEEP):
+                if (program, dtype) not in self._kernels:
+                    self._compile(program, dtype)
+
+    def _compile(self, program: Program, dtype: DType) -> dict[DType, Kernel]:
+        arrays = 2 + len(program.states)
+        with self._compiling:
+            if (program, dtype) not in self._kernels:
+                self._kernels[program, dtype] = {
+                    wire: build_kernel(
+                        program, llvm_source.dense("kernel", program, dtype, wire), arrays
+                    )
+                    for wire in _wire_types(dtype)
+                }
+        return self._kernels[program, dtype]
+
+    def allocate(self, dtype: DType, size: int, used: Sequence[bool]) -> list[Array]:
+        return [self._arenas[use].zeros(dtype, size, stream) for stream, use in enumerate(used)]
+
+    def write(self, buffer: Array, start: int, values: Array) -> None:
+        if values.dtype != buffer.dtype and buffer.dtype in WORKING:
+            self.launch(ASSIGN, (buffer,), start, values, (1.0,), False)
+        else:
+            buffer[start : start + len(values)] = values
+
+    def read(self, buffer: Array, start: int, out: Array) -> None:
+        if out.dtype != buffer.dtype and buffer.dtype in WORKING:
+            self.launch(KEEP, (buffer,), start, out, (1.0,), True)
+        else:
+            out[:] = buffer[start : start + len(out)]
+
+    def launch(
+        self,
+        program: Program,
+        buffers: Sequence[Array],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+        echo: bool,
+    ) -> None:
+        dtype, size, flags = buffers[0].dtype, gradient.size, gradient.flags
+        if echo and not flags.writeable:
+            raise ValueError("the array that is to take the weights is read-only")
+        kernels = self._kernels.get((program, dtype)) or self._compile(program, dtype)
+        kernel = kernels.get(gradient.dtype)
+        if kernel and flags.c_contiguous:
+            call = kernel.brief if size < BRIEF_VALUES else kernel.long
+            call(*buffers, gradient, kernel.pack(start, size, echo, *coefficients))
+            return
+        with np.errstate(all="ignore"):  # kernels do not warn either
+            plain = gradient.astype(dtype, order="C")
+            self.launch(program, buffers, start, plain, coefficients, echo)
+            if echo:
+                gradient[...] = plain
+
+
+HOST = Cpu()

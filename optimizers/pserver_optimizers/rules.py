@@ -1,88 +1,262 @@
-"""The update rules, each a function on scalars that reads like its equations."""
+"""The update rules. Each `rule` is a function on scalars that reads like its equations."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
-from math import sqrt
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pserver_optimizers.base import Optimizer, Rule
-
-
-def add(w: float, g: float) -> tuple[float]:
-    return (w + g,)
+from pserver_optimizers.base import Descent, Optimizer
+from pserver_optimizers.settings import Amount, Betas, Flag, Fraction
+from pserver_optimizers.symbols import Names, Scalar, is_blank, is_zero, maximum, sign, sqrt, where
 
 
 @dataclass(frozen=True)
 class Sum(Optimizer):
-    """Adds what is pushed, and never averages."""
+    """Adds what is pushed, and never averages. The only rule for integers."""
 
     averages = False
 
     def accepts(self, dtype: np.dtype[Any]) -> bool:
         return dtype.kind != "b"
 
-    def plan(self, count: int) -> tuple[Rule, tuple[float, ...]]:
-        return add, ()
-
-
-def sgd(
-    w: float, g: float, buffer: float, rate: float, momentum: float, of_g: float, of_buffer: float
-) -> tuple[float, float]:
-    buffer = momentum * buffer + g
-    return w - rate * (of_g * g + of_buffer * buffer), buffer
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        return w + g
 
 
 @dataclass(frozen=True)
-class SGD(Optimizer):
-    lr: float = 1e-3
+class SGD(Descent):
+    """torch.optim.SGD. A push may give it momentum at any time."""
+
     _: KW_ONLY
-    momentum: float = 0.0
-    nesterov: bool = False
+    momentum: Amount = 0.0
+    dampening: Fraction = 0.0
+    nesterov: Flag = False
 
     state_names = ("momentum_buffer",)
 
-    def plan(self, count: int) -> tuple[Rule, tuple[float, ...]]:
-        direction = (1.0, self.momentum) if self.nesterov else (0.0, 1.0)
-        return sgd, (self.lr, self.momentum, *direction)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ValueError(
+                "SGD's nesterov needs a momentum and no dampening, "
+                f"not momentum={self.momentum} and dampening={self.dampening}"
+            )
 
+    def coefficients(self, count: int) -> dict[str, float]:
+        return {
+            "rate": self.rate(count),
+            "decay": self.decay,
+            "momentum": self.momentum,
+            "undamped": 1 - self.dampening,
+        }
 
-def adagrad(w: float, g: float, total: float, rate: float, eps: float) -> tuple[float, float]:
-    total = total + g * g
-    return w - rate * g / (sqrt(total) + eps), total
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        g = self.regularized(w, g, c.decay)
+        if self.momentum:
+            # The first gradient enters whole, however late momentum begins. Until then the buffer
+            # is blank; from then on its zeros are -0.0. So checkpoints and rows need no flag.
+            old = state.momentum_buffer
+            new = where(is_blank(old), g, c.momentum * old + c.undamped * g)
+            state.momentum_buffer = where(is_zero(new), -0.0, new)
+            g = g + c.momentum * new if self.nesterov else new
+        return w - c.rate * g
+
+    def imported_state(self, state_name: str, values: NDArray[Any]) -> NDArray[Any]:
+        has_begun = state_name == "momentum_buffer" and values.any()
+        return np.where(values == 0, values.dtype.type(-0.0), values) if has_begun else values
 
 
 @dataclass(frozen=True)
-class Adagrad(Optimizer):
-    lr: float = 1e-2
+class Adagrad(Descent):
+    """torch.optim.Adagrad, which is also Caffe's."""
+
+    lr: Amount = 1e-2
     _: KW_ONLY
-    eps: float = 1e-10
+    lr_decay: Amount = 0.0
+    initial_accumulator_value: Amount = 0.0
+    eps: Amount = 1e-10
 
     state_names = ("sum",)
 
-    def plan(self, count: int) -> tuple[Rule, tuple[float, ...]]:
-        return adagrad, (self.lr, self.eps)
+    def initial_value(self, state_name: str) -> float:
+        return self.initial_accumulator_value
 
+    def coefficients(self, count: int) -> dict[str, float]:
+        rate = self.rate(count) / (1 + count * self.lr_decay)
+        return {"rate": rate, "decay": self.decay, "eps": self.eps}
 
-def adam(
-    w: float, g: float, m: float, v: float, rate: float, mix1: float, mix2: float, eps: float
-) -> tuple[float, float, float]:
-    m = m + mix1 * (g - m)
-    v = v + mix2 * (g * g - v)
-    return w - rate * m / (sqrt(v) + eps), m, v
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        g = self.regularized(w, g, c.decay)
+        state.sum += g * g
+        return w - c.rate * g / (sqrt(state.sum) + c.eps)
 
 
 @dataclass(frozen=True)
-class Adam(Optimizer):
-    lr: float = 1e-3
+class RMSprop(Descent):
+    """torch.optim.RMSprop. A push may give it momentum at any time."""
+
+    lr: Amount = 1e-2
     _: KW_ONLY
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
+    alpha: Fraction = 0.99
+    eps: Amount = 1e-8
+    momentum: Amount = 0.0
+    centered: Flag = False
 
-    state_names = ("exp_avg", "exp_avg_sq")
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("square_avg", "momentum_buffer", *(["grad_avg"] if self.centered else []))
 
-    def plan(self, count: int) -> tuple[Rule, tuple[float, ...]]:
+    def coefficients(self, count: int) -> dict[str, float]:
+        return {
+            "rate": self.rate(count),
+            "decay": self.decay,
+            "alpha": self.alpha,
+            "mix": 1 - self.alpha,
+            "eps": self.eps,
+            "momentum": self.momentum,
+        }
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        g = self.regularized(w, g, c.decay)
+        variance = state.square_avg = c.alpha * state.square_avg + c.mix * g * g
+        if self.centered:
+            state.grad_avg += c.mix * (g - state.grad_avg)
+            # Under a steady gradient, rounding can make the difference negative.
+            variance = maximum(variance - state.grad_avg * state.grad_avg, 0)
+        step = g / (sqrt(variance) + c.eps)
+        if self.momentum:
+            step = state.momentum_buffer = c.momentum * state.momentum_buffer + step
+        return w - c.rate * step
+
+
+@dataclass(frozen=True)
+class Adadelta(Descent):
+    """torch.optim.Adadelta."""
+
+    lr: Amount = 1.0
+    _: KW_ONLY
+    rho: Fraction = 0.9
+    eps: Amount = 1e-6
+
+    state_names = ("square_avg", "acc_delta")
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        return {
+            "rate": self.rate(count),
+            "decay": self.decay,
+            "rho": self.rho,
+            "mix": 1 - self.rho,
+            "eps": self.eps,
+        }
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        g = self.regularized(w, g, c.decay)
+        state.square_avg = c.rho * state.square_avg + c.mix * g * g
+        delta = sqrt(state.acc_delta + c.eps) / sqrt(state.square_avg + c.eps) * g
+        state.acc_delta = c.rho * state.acc_delta + c.mix * delta * delta
+        return w - c.rate * delta
+
+
+@dataclass(frozen=True)
+class _AdamFamily(Descent):
+    _: KW_ONLY
+    betas: Betas = (0.9, 0.999)
+    eps: Amount = 1e-8
+    amsgrad: Flag = False
+
+    @property
+    def _decoupled(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
+
+    def coefficients(self, count: int) -> dict[str, float]:
         beta1, beta2 = self.betas
-        root = sqrt(1 - beta2 ** (count + 1))
-        rate = self.lr * root / (1 - beta1 ** (count + 1))
-        return adam, (rate, 1 - beta1, 1 - beta2, self.eps * root)
+        rate = self.rate(count)
+        root = math.sqrt(1 - beta2 ** (count + 1))
+        return {
+            "rate": rate * root / (1 - beta1 ** (count + 1)),  # with both bias corrections
+            "eps": self.eps * root,
+            "decay": self.decay,
+            "shrink": rate * self.decay,
+            "beta1": beta1,
+            "mix1": 1 - beta1,
+            "beta2": beta2,
+            "mix2": 1 - beta2,
+        }
+
+    def row_coefficients(self, count: int) -> dict[str, float]:
+        return self.coefficients(count) | {"eps": self.eps}  # as torch.optim.SparseAdam has it
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        if self._decoupled:
+            g = self.directed(g)
+            w = w * (1 - c.shrink) if self.regularization == "l2" else w - c.shrink * sign(w)
+        else:
+            g = self.regularized(w, g, c.decay)
+        state.exp_avg = c.beta1 * state.exp_avg + c.mix1 * g
+        square = state.exp_avg_sq = c.beta2 * state.exp_avg_sq + c.mix2 * g * g
+        if self.amsgrad:
+            square = state.max_exp_avg_sq = maximum(square, state.max_exp_avg_sq)
+        return w - c.rate * state.exp_avg / (sqrt(square) + c.eps)
+
+
+@dataclass(frozen=True)
+class Adam(_AdamFamily):
+    """torch.optim.Adam."""
+
+    _: KW_ONLY
+    decoupled_weight_decay: Flag = False
+
+    @property
+    def _decoupled(self) -> bool:
+        return self.decoupled_weight_decay
+
+
+@dataclass(frozen=True)
+class AdamW(_AdamFamily):
+    """torch.optim.AdamW. Either regularisation acts on the weights, not on the gradient."""
+
+    _: KW_ONLY
+    weight_decay: Amount = 1e-2
+
+    _decoupled = True
+
+
+@dataclass(frozen=True)
+class Ftrl(Optimizer):
+    """FTRL-Proximal (McMahan et al., 2013), where `lr` is α. `l1` makes weights exactly 0.
+
+    `sum` is the paper's n. `linear` is its z times α, so that a push may change the rate, even
+    to 0, without rescaling what has been learnt.
+    """
+
+    lr: Amount = 0.1
+    _: KW_ONLY
+    beta: Amount = 1.0
+    l1: Amount = 0.0
+    l2: Amount = 0.0
+    initial_accumulator_value: Amount = 0.0
+
+    state_names = ("linear", "sum")
+
+    def initial_value(self, state_name: str) -> float:
+        return self.initial_accumulator_value if state_name == "sum" else 0.0
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        return {"rate": self.lr, "l1": self.lr * self.l1, "offset": self.beta + self.lr * self.l2}
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        g = where(c.rate > 0, g, 0)
+        old_root = sqrt(state.sum)
+        state.sum += g * g
+        root = sqrt(state.sum)
+        growth = where(root > 0, g * g / (root + old_root), 0)  # root - old_root, with all digits
+        state.linear += c.rate * g - growth * w
+        excess, divisor = abs(state.linear) - c.l1, c.offset + root
+        new = where(excess > 0, where(divisor > 0, -sign(state.linear) * excess / divisor, 0), 0)
+        return where(c.rate > 0, new, w)

@@ -1,73 +1,117 @@
 """A flat run of weights with its optimizer state, on a device."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from pserver_optimizers.base import Optimizer
-from pserver_optimizers.devices import Device
+from pserver_optimizers.cpu import ADD, ASSIGN, HOST
+from pserver_optimizers.device import Device
+from pserver_optimizers.dtypes import FLOAT32, HALVES, WORKING, Array, DType
 
-Array = NDArray[Any]
 
-
-def working_dtype(dtype: np.dtype[Any], optimizer: Optimizer | None) -> np.dtype[Any]:
+def working_dtype(dtype: DType, optimizer: Optimizer | None) -> DType:
     """The type that is stored and computed in: half types train on float32."""
-    is_half = dtype.itemsize == 2 and dtype.kind not in "iu"
-    return np.dtype(np.float32) if is_half and optimizer else dtype
+    return FLOAT32 if optimizer and dtype in HALVES else dtype
 
 
-def bytes_per_value(dtype: np.dtype[Any], optimizer: Optimizer | None) -> int:
+def bytes_per_value(dtype: DType, optimizer: Optimizer | None) -> int:
     arrays = 1 + len(optimizer.state_names if optimizer else ())
     return arrays * working_dtype(dtype, optimizer).itemsize
 
 
-def prepare(device: Device, dtype: np.dtype[Any], optimizer: Optimizer | None) -> None:
+def _home(device: Device, dtype: DType, optimizer: Optimizer | None) -> Device:
+    """Constants and counters would gain nothing from a GPU, so they stay on the host."""
+    return device if optimizer and device.computes_in(dtype) else HOST
+
+
+def prepare(device: Device, dtype: DType, optimizer: Optimizer | None) -> None:
     """Compile all that weights of this kind can need, so that training never waits for it."""
-    if optimizer:
-        _kernel(optimizer, working_dtype(dtype, optimizer))
-
-
-def _kernel(optimizer: Optimizer, dtype: np.dtype[Any]) -> Callable[..., None]:
-    from pserver_optimizers import cpu
-
-    rule, coefficients = optimizer.plan(0)
-    return cpu.kernel(rule, dtype, len(optimizer.state_names), len(coefficients))
+    dtype = working_dtype(dtype, optimizer)
+    _home(device, dtype, optimizer).compile(optimizer.programs if optimizer else (), dtype)
 
 
 def add_scaled(total: Array, gradient: Array, scale: float, *, fresh: bool) -> None:
     """total = scale * gradient, plus what it held unless `fresh`. On the host."""
-    term = gradient.astype(total.dtype, copy=False) * total.dtype.type(scale)
-    total[:] = term if fresh else total + term
+    if total.shape != gradient.shape or not total.flags.carray:
+        raise ValueError("the total must be contiguous, writable and of the gradient's shape")
+    if total.dtype in WORKING:
+        HOST.launch(ASSIGN if fresh else ADD, (total,), 0, gradient, (scale,), False)
+    elif scale != 1:
+        raise ValueError(f"values of {total.dtype} cannot be scaled by {scale}")
+    elif fresh:
+        total[:] = gradient
+    else:
+        total += gradient
 
 
 class Weights:
-    """Not thread-safe. Arrays passed in are flat, contiguous, aligned and writable host arrays.
+    """Not thread-safe. Arrays passed in are flat host arrays, and free for reuse on return.
 
-    They may be of any float type if the weights are floats, and are free for reuse on return.
+    They may be of any float type if the weights are floats, and read-only unless they are written.
     `state` names an array of optimizer state; None is the weights themselves.
+    Raises MemoryError if the device is full.
     """
 
     def __init__(
-        self, device: Device, dtype: np.dtype[Any], optimizer: Optimizer | None, size: int
+        self, device: Device, dtype: DType, optimizer: Optimizer | None, size: int
     ) -> None:
-        self.dtype = working_dtype(dtype, optimizer)
-        names = (None, *(optimizer.state_names if optimizer else ()))
-        self._arrays = {name: np.zeros(size, self.dtype) for name in names}
-        if optimizer:
-            self._kernel = _kernel(optimizer, self.dtype)
+        self.dtype, self._size = working_dtype(dtype, optimizer), size
+        self._device = _home(device, self.dtype, optimizer)
+        self._has_kernel = self.dtype in WORKING
+        states = optimizer.state_names if optimizer else ()
+        stores = optimizer.program.stores if optimizer else {}
+        used = [True, *(array in stores for array in range(1, 1 + len(states)))]
+        self._buffers = self._device.allocate(self.dtype, size, used)
+        self._named = dict(zip((None, *states), self._buffers, strict=True))
+        self._unused = {state for state, use in zip(states, used[1:], strict=True) if not use}
+        for state in states:
+            if optimizer and (value := optimizer.initial_value(state)):
+                self.write(0, np.full(size, value, self.dtype), state)
 
     def read(self, start: int, out: Array, state: str | None = None) -> None:
-        out[:] = self._arrays[state][start : start + len(out)]
+        self._check(start, out)
+        self._device.read(self._named[state], start, out)
 
     def write(self, start: int, values: Array, state: str | None = None) -> None:
-        self._arrays[state][start : start + len(values)] = values
+        self._check(start, values)
+        if state in self._unused and self._holds(start, values, state):
+            return  # so that restoring plain SGD does not make its momentum buffer resident
+        self._device.write(self._named[state], start, values)
 
     def update(
-        self, start: int, gradient: Array, scale: float, optimizer: Optimizer, count: int
+        self,
+        start: int,
+        gradient: Array,
+        scale: float,
+        optimizer: Optimizer,
+        count: int,
+        *,
+        echo: bool = False,
     ) -> None:
-        """Apply scale * gradient to weights that have had `count` updates."""
-        arrays = [array[start : start + len(gradient)] for array in self._arrays.values()]
-        gradient = gradient.astype(self.dtype, copy=False)
-        self._kernel(*arrays, gradient, self.dtype.type(scale), *optimizer.plan(count)[1])
+        """Apply scale * gradient to weights that have had `count` updates.
+
+        `optimizer` is the weights' own, or comes from its `for_push`. With `echo`, the new weights
+        are also left in `gradient`, in its type.
+        """
+        self._check(start, gradient)
+        program = optimizer.program
+        if len(program.states) + 1 != len(self._buffers):
+            raise ValueError(f"these weights were not made for {optimizer}")
+        if self._has_kernel:
+            coefficients = (scale, *optimizer.coefficients(count).values())
+            self._device.launch(program, self._buffers, start, gradient, coefficients, echo)
+        else:  # integers, whose only rule is Sum
+            add_scaled(
+                self._buffers[0][start : start + len(gradient)], gradient, scale, fresh=False
+            )
+            if echo:
+                self.read(start, gradient)
+
+    def _check(self, start: int, array: Array) -> None:
+        """Kernels check no bounds."""
+        if not 0 <= start <= self._size - array.size:
+            raise IndexError(f"values {start} to {start + array.size} are not among {self._size}")
+
+    def _holds(self, start: int, values: Array, state: str | None) -> bool:
+        held = np.empty(len(values), self.dtype)
+        self.read(start, held, state)
+        return held.tobytes() == values.tobytes()

@@ -1,0 +1,54 @@
+"""All that a device offers: allocate, copy in, copy out and launch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pserver_optimizers.dtypes import WORKING, Array, DType
+from pserver_optimizers.symbols import Program
+
+
+class Device(ABC):
+    """Thread-safe, as long as each allocation is used by one thread at a time.
+
+    A buffer is whatever `allocate` returns. Host arrays are flat, and free for reuse on return.
+    Callers check bounds.
+    """
+
+    name: str
+
+    def computes_in(self, dtype: DType) -> bool:
+        return dtype in WORKING
+
+    @abstractmethod
+    def reserve(self, size: int) -> object:
+        """Set `size` bytes aside for as long as the result lives, or raise MemoryError."""
+
+    @abstractmethod
+    def compile(self, programs: Iterable[Program], dtype: DType) -> None:
+        """Afterwards, nothing that is done with these programs and this type compiles."""
+
+    @abstractmethod
+    def allocate(self, dtype: DType, size: int, used: Sequence[bool]) -> list[Any]:
+        """A buffer of zeros for each of `used`, which is False for one that may never be written.
+
+        Raises MemoryError.
+        """
+
+    @abstractmethod
+    def write(self, buffer: Any, start: int, values: Array) -> None: ...
+
+    @abstractmethod
+    def read(self, buffer: Any, start: int, out: Array) -> None: ...
+
+    @abstractmethod
+    def launch(
+        self,
+        program: Program,
+        buffers: Sequence[Any],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+        echo: bool,
+    ) -> None:
+        """Update the values from `start`. With `echo`, leave the new weights in `gradient`."""

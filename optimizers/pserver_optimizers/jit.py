@@ -1,0 +1,49 @@
+"""LLVM source turned into functions that Python can call. Importing this module loads LLVM.
+
+The source is already vectorised, so only code generation runs. That takes milliseconds, and no
+cache on disk is needed.
+"""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+_CPU = llvm.get_host_cpu_name()
+try:
+    _FEATURES = llvm.get_host_cpu_features().flatten()
+except RuntimeError:  # the name of the CPU implies them
+    _FEATURES = ""
+
+# Without such instructions, LLVM would call routines that this process may lack.
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+
+_engines: list[object] = []  # they own the machine code
+
+
+class Function(NamedTuple):
+    """Two ways to call one function, with arrays and then bytes."""
+
+    brief: Callable[..., None]  # keeps the GIL, since winning it back can take milliseconds
+    long: Callable[..., None]  # releases it
+
+
+def compile_function(source: str, name: str, arrays: int) -> Function:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple = llvm.get_process_triple()
+    module.verify()
+    target = llvm.Target.from_triple(module.triple)
+    machine = target.create_target_machine(cpu=_CPU, features=_FEATURES, opt=1, jit=True)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    _engines.append(engine)
+    address = engine.get_function_address(name)
+    types: list[Any] = [*[ctypes.py_object] * arrays, ctypes.c_char_p]
+    return Function(
+        ctypes.PYFUNCTYPE(None, *types)(address), ctypes.CFUNCTYPE(None, *types)(address)
+    )

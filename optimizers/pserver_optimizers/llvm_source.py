@@ -1,0 +1,238 @@
+"""Programs printed as LLVM functions: vector loops that make one pass over memory.
+
+A function takes NumPy arrays as they are, and last the bytes of its numbers: three int64s and then
+the coefficients as doubles. The caller has checked types and bounds. Arithmetic is strict IEEE, so
+a value's result depends neither on its place in an array nor on the processor.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from pserver_optimizers.symbols import Program
+
+_TYPES = {FLOAT16: "half", BFLOAT16: "i16", FLOAT32: "float", FLOAT64: "double"}
+_OPERATIONS = {
+    "add": "fadd {T} {0}, {1}",
+    "sub": "fsub {T} {0}, {1}",
+    "mul": "fmul {T} {0}, {1}",
+    "div": "fdiv {T} {0}, {1}",
+    "neg": "fneg {T} {0}",
+    "abs": "call {T} @llvm.fabs.{suffix}({T} {0})",
+    "sqrt": "call {T} @llvm.sqrt.{suffix}({T} {0})",
+    "greater": "fcmp ogt {T} {0}, {1}",
+    "equal": "fcmp oeq {T} {0}, {1}",
+    "blank": "call {B} @llvm.is.fpclass.{suffix}({T} {0}, i32 64)",  # the class of +0.0
+    "where": "select {B} {0}, {T} {1}, {T} {2}",
+}
+_LINE_BYTES = 64
+_ROWS_AHEAD = 12
+_DATA_OFFSET = object.__basicsize__  # in NumPy's C ABI, an array's first field is its data pointer
+
+
+class _Function:
+    """A function's text, as it is written line by line."""
+
+    def __init__(self, name: str, arrays: int, program: Program, dtype: DType) -> None:
+        self.program, self.dtype = program, dtype
+        parameters = "".join(f"ptr %array{n}, " for n in range(arrays))
+        self.lines = [f"define void @{name}({parameters}ptr %numbers) nounwind {{"]
+        self.open("entry")
+        self.data = [self._field("ptr", f"%array{n}", _DATA_OFFSET) for n in range(arrays)]
+        self.integers = [self._field("i64", "%numbers", 8 * n) for n in range(3)]
+        self.constants: dict[int, str] = {}
+        for number, (operation, _, value) in enumerate(program.steps):
+            if operation == "coefficient":
+                double = self._field("double", "%numbers", 8 * (3 + int(value)))
+            elif operation == "literal":
+                double = "0x" + struct.pack(">d", value).hex()
+            else:
+                continue
+            narrowing = f"fptrunc double {double} to float"
+            self.constants[number] = self.let(narrowing) if dtype == FLOAT32 else double
+
+    def text(self) -> str:
+        return "\n".join([*self.lines, "ret void", "}", ""])
+
+    def let(self, instruction: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def open(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self.block = block
+
+    def at(self, base: str, dtype: DType, index: str) -> str:
+        return self.let(f"getelementptr {_TYPES[dtype]}, ptr {base}, i64 {index}")
+
+    def _field(self, kind: str, base: str, offset: int) -> str:
+        place = self.let(f"getelementptr i8, ptr {base}, i64 {offset}")
+        return self.let(f"load {kind}, ptr {place}, align 1")
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        label = f"if{len(self.lines)}"
+        self.lines.append(f"br i1 {condition}, label %{label}, label %{label}.end")
+        self.open(label)
+        yield
+        self.lines.append(f"br label %{label}.end")
+        self.open(f"{label}.end")
+
+    @contextmanager
+    def loop(self, start: str, stop: str, stride: int) -> Iterator[str]:
+        """Over every whole stride from `start` to `stop`. The index ends up past the last one."""
+        label, before = f"loop{len(self.lines)}", self.block
+        self.lines.append(f"br label %{label}")
+        self.open(label)
+        index = self.let(f"phi i64 [{start}, %{before}], [%{label}.next, %{label}.again]")
+        self.lines.append(f"%{label}.next = add i64 {index}, {stride}")
+        fits = self.let(f"icmp sle i64 %{label}.next, {stop}")
+        self.lines.append(f"br i1 {fits}, label %{label}.body, label %{label}.end")
+        self.open(f"{label}.body")
+        yield index
+        self.lines.append(f"br label %{label}.again")
+        self.open(f"{label}.again")
+        self.lines.append(f"br label %{label}")
+        self.open(f"{label}.end")
+
+    def prefetch(self, place: str) -> None:
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 3, i32 1)")
+
+    def sweep(
+        self, arrays: Sequence[str], gradient: str, wire: DType, size: str, echo: str | None
+    ) -> None:
+        """Update `size` values: whole cache lines first, and then what is left over."""
+        done = "0"
+        for width in (_LINE_BYTES // self.dtype.itemsize, 1):
+            lanes = _Lanes(self, width)
+            with self.loop(done, size, width) as done:
+                place = self.at(gradient, wire, done)
+                weight = lanes.update([self.at(a, self.dtype, done) for a in arrays], place, wire)
+                if echo:
+                    with self.when(echo):
+                        lanes.store(place, wire, weight)
+
+
+class _Lanes:
+    """Writes instructions that act on `width` values at once."""
+
+    def __init__(self, function: _Function, width: int) -> None:
+        self._function, self._let, self._width = function, function.let, width
+        self._dtype = function.dtype
+        self._constants = {n: self._splat(scalar) for n, scalar in function.constants.items()}
+
+    def _vector(self, kind: DType | str) -> str:
+        return f"<{self._width} x {kind if isinstance(kind, str) else _TYPES[kind]}>"
+
+    def _splat(self, scalar: str) -> str:
+        vector, indices = self._vector(self._dtype), self._vector("i32")
+        first = self._let(f"insertelement {vector} poison, {_TYPES[self._dtype]} {scalar}, i32 0")
+        return self._let(
+            f"shufflevector {vector} {first}, {vector} poison, {indices} zeroinitializer"
+        )
+
+    def update(self, arrays: Sequence[str], gradient: str, wire: DType) -> str:
+        """Run the program on the values at these addresses. Returns the new weights."""
+        program, dtype = self._function.program, self._dtype
+        types = {
+            "T": self._vector(dtype),
+            "B": self._vector("i1"),
+            "suffix": f"v{self._width}f{8 * dtype.itemsize}",
+        }
+        values: list[str] = []
+        for number, (operation, operands, value) in enumerate(program.steps):
+            if number in self._constants:
+                values.append(self._constants[number])
+            elif operation == "array":
+                values.append(self.load(arrays[int(value)], dtype))
+            elif operation == "gradient":
+                values.append(self.load(gradient, wire))
+            else:
+                arguments = [values[operand] for operand in operands]
+                values.append(self._let(_OPERATIONS[operation].format(*arguments, **types)))
+        for array, step in program.stores.items():
+            self.store(arrays[array], dtype, values[step])
+        return values[program.weight]
+
+    def load(self, place: str, stored: DType) -> str:
+        value = self._let(f"load {self._vector(stored)}, ptr {place}, align 1")
+        if stored == BFLOAT16:  # the upper half of a float32
+            bits = self._integer("shl", self._cast("zext", value, "i16", "i32"), 16)
+            value, stored = self._cast("bitcast", bits, "i32", FLOAT32), FLOAT32
+        return self._cast("fpext", value, stored, self._dtype)
+
+    def store(self, place: str, stored: DType, value: str) -> None:
+        if stored != self._dtype:
+            value = self._cast("fptrunc", value, self._dtype, FLOAT32)
+        if stored == FLOAT16:
+            value = self._cast("fptrunc", value, FLOAT32, FLOAT16)
+        elif stored == BFLOAT16:
+            value = self._round_to_bfloat16(value)
+        self._function.lines.append(f"store {self._vector(stored)} {value}, ptr {place}, align 1")
+
+    def _round_to_bfloat16(self, value: str) -> str:
+        """To the nearest, and ties to even."""
+        words = self._vector("i32")
+        bits = self._cast("bitcast", value, FLOAT32, "i32")
+        odd = self._integer("and", self._integer("lshr", bits, 16), 1)
+        rounded = self._let(f"add {words} {self._integer('add', bits, 0x7FFF)}, {odd}")
+        is_nan = self._let(f"fcmp uno {self._vector(FLOAT32)} {value}, {value}")
+        quiet = self._integer("or", bits, 0x400000)
+        bits = self._let(
+            f"select {self._vector('i1')} {is_nan}, {words} {quiet}, {words} {rounded}"
+        )
+        return self._cast("trunc", self._integer("lshr", bits, 16), "i32", "i16")
+
+    def _integer(self, operation: str, bits: str, constant: int) -> str:
+        return self._let(f"{operation} {self._vector('i32')} {bits}, splat (i32 {constant})")
+
+    def _cast(self, how: str, value: str, source: DType | str, target: DType | str) -> str:
+        old, new = self._vector(source), self._vector(target)
+        return value if old == new else self._let(f"{how} {old} {value} to {new}")
+
+
+def dense(name: str, program: Program, dtype: DType, wire: DType) -> str:
+    """name(weights, *states, gradient, [start, size, echo, *coefficients])
+
+    The gradient's type is `wire`. With `echo`, the new weights are also written over it.
+    """
+    function = _Function(name, 2 + len(program.states), program, dtype)
+    *arrays, gradient = function.data
+    start, size, echo = function.integers
+    arrays = [function.at(array, dtype, start) for array in arrays]
+    function.sweep(arrays, gradient, wire, size, function.let(f"icmp ne i64 {echo}, 0"))
+    return function.text()
+
+
+def rows(name: str, program: Program) -> str:
+    """name(storage, slots, gradients, [len(slots), dim, values in a row, *coefficients])"""
+    function = _Function(name, 3, program, FLOAT32)
+    let = function.let
+    storage, slots, gradients = function.data
+    count, dim, row_size = function.integers
+
+    def slot(index: str) -> str:
+        place = let(f"getelementptr i64, ptr {slots}, i64 {index}")
+        return let(f"load i64, ptr {place}, align 1")
+
+    def row(table: str, number: str, size: str) -> str:
+        return function.at(table, FLOAT32, let(f"mul i64 {number}, {size}"))
+
+    def arrays_of(number: str) -> list[str]:
+        first = row(storage, number, row_size)
+        return [row(first, str(array), dim) for array in range(1 + len(program.states))]
+
+    with function.loop("0", count, 1) as index:
+        ahead = let(f"add i64 {index}, {_ROWS_AHEAD}")
+        with function.when(let(f"icmp slt i64 {ahead}, {count}")):
+            coming = arrays_of(slot(ahead))  # if it is negative, no harm: a prefetch never faults
+            line = _LINE_BYTES // FLOAT32.itemsize
+            with function.loop("0", let(f"add i64 {dim}, {2 * line - 2}"), line) as offset:
+                for array in program.stores:
+                    function.prefetch(function.at(coming[array], FLOAT32, offset))
+        number = slot(index)
+        with function.when(let(f"icmp sge i64 {number}, 0")):
+            function.sweep(arrays_of(number), row(gradients, index, dim), FLOAT32, dim, None)
+    return function.text()
