@@ -1,6 +1,7 @@
 """`pserver serve`: one shard, with its listeners and its housekeeping, from start to exit."""
 
 import logging
+import secrets
 import signal
 import socket
 import threading
@@ -109,7 +110,14 @@ def _open_shard(settings: Settings) -> tuple[Shard, Store | None]:
     except ValueError as error:
         raise InvalidArgumentError(str(error)) from None
     place = Place(settings.index, settings.shards)
-    shard = Shard(place, device, Budget(), lease=settings.lease, cluster=settings.cluster)
+    shard = Shard(
+        place,
+        device,
+        Budget(),
+        boot=secrets.token_hex(8),
+        lease=settings.lease,
+        cluster=settings.cluster,
+    )
     if settings.checkpoint_dir is None:
         return shard, None
     store = Store(settings.checkpoint_dir)

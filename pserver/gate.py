@@ -28,6 +28,7 @@ class Gate:
         self._monitor = Monitor()
         self._lock = self._monitor.lock
         self.changes = 0  # rises whenever stored values may change
+        self.waiting_seconds = self.updating_seconds = 0.0  # summed over all threads
         self._updating = 0
         self._pauses = 0
 
@@ -60,7 +61,9 @@ class Gate:
 
     def _wait_as(self, member: Member, condition: Callable[[], object]) -> None:
         if not condition():
+            started = time.perf_counter()
             self._monitor.wait(lambda: member.dropped or condition())
+            self.waiting_seconds += time.perf_counter() - started
         member.require_present()
 
     def begin_pull(self, trainer: str, round: int) -> Member:
@@ -103,7 +106,7 @@ class Gate:
             update = None if round.is_settled(unit) else round.claim(unit)
             self._updating += update is not None
         if update is not None:
-            failure = None
+            failure, started = None, time.perf_counter()
             try:
                 apply(update)
             except Exception as error:  # the round's other trainers must hear of it too
@@ -111,6 +114,7 @@ class Gate:
             with self._lock:
                 self._updating -= 1
                 self.changes += 1
+                self.updating_seconds += time.perf_counter() - started
                 self.job.settle(member, round, unit, failure)
                 self._monitor.wake()
         if failure := round.failures.get(unit):

@@ -1,7 +1,6 @@
 """One shard: its identity, its model, and how the model comes to be."""
 
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -23,10 +22,10 @@ log = logging.getLogger(__name__)
 
 class Shard:
     def __init__(
-        self, place: Place, device: Device, budget: Budget, *, lease: float, cluster: str = ""
+        self, place: Place, device: Device, budget: Budget, *, boot: str, lease: float, cluster: str
     ) -> None:
         self.place, self.device, self.budget, self.cluster = place, device, budget, cluster
-        self.boot = secrets.token_hex(8)
+        self.boot = boot  # differs each time that a daemon starts
         self.job_id = self.boot
         self.gate = Gate(Job(arbiter=place.shard == 0, lease=lease))
         self.peers: list[Address] = []  # all shards by index, as a client last saw them

@@ -2,11 +2,15 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from pserver import LocalCluster
+from pserver_proto.addresses import parse_address
+from pserver_proto.channels import Channel, Credentials
+from pserver_proto.status_pb2 import StatusRequest
 
 ROOT = Path(__file__).parent.parent
 TRANSPORTS = ("shm", "tcp", "grpc")
@@ -60,3 +64,23 @@ def join(client, params, optimizer=None, **options):
 def random_arrays(shapes, seed, dtype=np.float32):
     rng = np.random.default_rng(seed)
     return {name: np.asarray(rng.standard_normal(shape), dtype) for name, shape in shapes.items()}
+
+
+def shard_status(address):
+    """One shard's own report, as a protobuf message."""
+    with closing(Channel(parse_address(address), Credentials())) as channel:
+        return channel.call("Status", StatusRequest(), 10)
+
+
+def reference_adam(params, gradients_by_step, lr):
+    """Textbook Adam in float64. A parameter that a step leaves out does not move."""
+    weights = {name: np.array(value, np.float64) for name, value in params.items()}
+    state = {name: [0, 0.0, 0.0] for name in params}
+    for gradients in gradients_by_step:
+        for name, gradient in gradients.items():
+            t, m, v = state[name]
+            gradient = np.asarray(gradient, np.float64)
+            t, m, v = t + 1, 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2
+            weights[name] -= lr * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+            state[name] = [t, m, v]
+    return weights

@@ -28,6 +28,7 @@ from trainer_client.params import Destinations, Params
 from trainer_client.payload import Call
 from trainer_client.pushes import Push, require_mapping
 from trainer_client.shards import Shards
+from trainer_client.status import read_status
 from trainer_client.trainer import Trainer
 
 _COMPRESSIONS = {None: None, "float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -250,6 +251,11 @@ class Client:
         return str(
             self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True).name
         )
+
+    def status(self) -> dict[str, Any]:
+        """What `pserver status --json` prints. It does not wait for a step in another thread."""
+        self._turn()
+        return read_status(self._shards)
 
     def close(self) -> None:
         """Leave the job. It is safe to call twice, and ends other threads' waits."""
