@@ -1,5 +1,6 @@
 """The shards of one job, found and checked against each other."""
 
+import secrets
 import threading
 from collections.abc import Iterable
 
@@ -18,6 +19,7 @@ class Shards:
     def __init__(
         self, address: str | Iterable[str], credentials: Credentials, transport: str, timeout: float
     ) -> None:
+        self.client_id = secrets.token_hex(8)  # however often it joins, a client counts once
         self.closed = threading.Event()
         self._timeout = timeout
         self._catalog: Catalog | None = None

@@ -29,7 +29,6 @@ class Trainer:
     def __init__(self, shards: Shards, name: str, policy: Policy, trainers: int) -> None:
         self.policy = policy
         self._shards, self._name, self._trainers = shards, name, trainers
-        self._client = secrets.token_hex(8)
         self._identity = ""
         self._presences: list[Presence] = []
         self._first_seat = pb.SeatRequest()
@@ -63,7 +62,7 @@ class Trainer:
         self._identity = secrets.token_hex(8)
         hello = pb.Heartbeat(
             trainer=self._identity,
-            client=self._client,
+            client=self._shards.client_id,
             name=self._name,
             policy=self.policy.to_proto(),
             trainers=self._trainers,

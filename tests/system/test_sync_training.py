@@ -65,7 +65,7 @@ def test_weights_match_one_process(start_cluster, connect, shards):
 
 def test_omitted_parameters_count_as_zero_or_stay(start_cluster, connect):
     cluster = start_cluster(2)
-    start = random_arrays({name: (5,) for name in "abcdef"} | {"big": (300_000,)}, seed=1)
+    start = random_arrays(dict.fromkeys("abcdef", (5,)) | {"big": (300_000,)}, seed=1)
     rng = np.random.default_rng(2)
     weights = rng.integers(0, 3, (12, 3))
     pushes = [
