@@ -1,6 +1,7 @@
 """Arrays as people have them, turned into the flat and contiguous ones that lanes move."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,20 @@ from pserver_proto.tensors import (
     all_finite,
     require_finite,
 )
+from trainer_client import foreign
 
 # The least magnitudes that round to infinity.
 _OVERFLOWS: dict[DType, float] = {FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+
+# What array libraries raise when they cannot hand an array over.
+_REFUSALS = (ValueError, TypeError, RuntimeError, BufferError)
 
 
 def as_array(value: Any, what: str) -> Array:
     """A host array of real numbers in native byte order. It shares memory where it can."""
     try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+        array = foreign.read(value) if foreign.is_foreign(value) else np.asarray(value)
+    except _REFUSALS as error:
         raise InvalidArgumentError(f"{what} is not an array: {error}") from None
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         raise InvalidArgumentError(f"{what} must hold real numbers, not {array.dtype}")
@@ -66,7 +71,7 @@ def as_values(value: Any, spec: ParameterSpec, slot: str) -> Array:
     spec.check_shape(array.shape, slot or "new value")
     flat = cast(array, spec.slots[slot], what)
     spec.check_values(flat, slot)
-    return flat
+    return spec.optimizer.imported_state(slot, flat) if spec.optimizer else flat
 
 
 def as_gradient(value: Any, spec: ParameterSpec, compression: DType | None) -> Array:
@@ -103,23 +108,34 @@ def as_destination(
 ) -> tuple[Array, Array, Callable[[], None] | None]:
     """For an array in `out`: its memory, a flat array to pull into, and what must then be called
     if those two differ."""
+    assign = None
     if not isinstance(value, np.ndarray):
-        raise InvalidArgumentError(
-            f"out[{spec.name!r}] must be an array, not {type(value).__name__}"
-        )
+        value, assign = _foreign_destination(value, f"out[{spec.name!r}]")
     flags = value.flags
     if value.shape != spec.shape:
         spec.check_shape(value.shape, "array in out")
     if not flags.writeable:
         raise InvalidArgumentError(f"out[{spec.name!r}] is read-only")
     if value.dtype == spec.dtype and flags.c_contiguous:
-        return value, np.asarray(value).ravel(), None
+        return value, np.asarray(value).ravel(), partial(assign, value) if assign else None
     if not np.can_cast(spec.dtype, value.dtype):
         raise InvalidArgumentError(
             f"parameter {spec.name} has type {spec.dtype}, which out's {value.dtype} cannot hold"
         )
     flat = np.empty(spec.size, spec.dtype)
-    return value, flat, lambda: np.copyto(value, flat.reshape(spec.shape))
+    return value, flat, partial(assign or partial(np.copyto, value), flat.reshape(spec.shape))
+
+
+def _foreign_destination(value: Any, what: str) -> tuple[Array, Callable[[Array], None] | None]:
+    if not foreign.is_foreign(value):
+        raise InvalidArgumentError(f"{what} must be an array, not {type(value).__name__}")
+    try:
+        array, assign = foreign.destination(value)
+    except _REFUSALS as error:
+        raise InvalidArgumentError(f"{what} cannot be written: {error}") from None
+    if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
+        raise InvalidArgumentError(f"{what} is broadcast, so its elements share memory")
+    return array, assign
 
 
 def refuse_overlap(gradients: Mapping[str, Array], outs: Mapping[str, Array]) -> None:

@@ -1,13 +1,100 @@
-"""Where weights live and rules run."""
+"""Choosing where weights live and rules run. A device's library loads only if it is tried."""
+
+import ctypes
+import logging
+import re
+import sys
+from collections.abc import Callable
+
+import numpy as np
 
 from pserver_optimizers.cpu import HOST
 from pserver_optimizers.device import Device
+from pserver_optimizers.dtypes import FLOAT32
+from pserver_optimizers.rules import Sum
+from pserver_optimizers.weights import Weights
 
 __all__ = ["Device", "open_device"]
+
+log = logging.getLogger(__name__)
+
+_CUDA_NEEDS = (
+    "It needs an NVIDIA GPU with its driver, the CUDA toolkit, and "
+    "`pip install 'pserver[cuda12]'` or `pip install 'pserver[cuda13]'`, to match that toolkit"
+)
+_OPENCL_NEEDS = (
+    "It needs `pip install 'pserver[opencl]'` and an OpenCL driver: "
+    "the GPU maker's, or PoCL for a CPU (`apt install pocl-opencl-icd`)"
+)
+
+
+class _UnusableError(Exception):
+    pass
 
 
 def open_device(name: str) -> Device:
     """Raises ValueError, saying what to do, if the device cannot be had."""
-    if name not in ("auto", "cpu"):
-        raise ValueError(f"the device must be auto or cpu, not {name!r}")
-    return HOST
+    if name == "cpu":
+        return HOST
+    if name == "auto":
+        return _best()
+    if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
+        opener, needs = (lambda: _cuda(int(cuda[1] or 0))), _CUDA_NEEDS
+    elif name == "opencl":
+        opener, needs = (lambda: _opencl(gpu_only=False)), _OPENCL_NEEDS
+    else:
+        raise ValueError(f"the device must be auto, cpu, cuda, cuda:N or opencl, not {name!r}")
+    try:
+        return _proven(opener)
+    except _UnusableError as error:
+        raise ValueError(f"device {name} cannot be used: {error}. {needs}") from None
+
+
+def _best() -> Device:
+    reasons = []
+    for kind, opener in ("CUDA", _first_cuda), ("OpenCL", lambda: _opencl(gpu_only=True)):
+        try:
+            device = _proven(opener)
+            reasons.append("it is a GPU that works")
+            break
+        except _UnusableError as error:
+            reasons.append(f"no {kind}: {error}")
+    else:
+        device = HOST
+    log.info("device auto chose %s (%s)", device.name, "; ".join(reasons))
+    return device
+
+
+def _proven(opener: Callable[[], Device]) -> Device:
+    """Drivers load and list devices that then fail, in many ways. So compile and run a kernel."""
+    values = np.arange(3, dtype=FLOAT32)
+    try:
+        device = opener()
+        Weights(device, FLOAT32, Sum(), 3).update(0, values, 2.0, Sum(), 0, echo=True)
+    except ModuleNotFoundError as error:
+        raise _UnusableError(f"{error.name} is not installed") from None
+    except Exception as error:
+        raise _UnusableError(" ".join(str(error).split()) or repr(error)) from None
+    if values.tolist() != [0, 2, 4]:
+        raise _UnusableError(f"{device.name} gave a wrong result")
+    return device
+
+
+def _first_cuda() -> Device:
+    try:  # CuPy takes long to import, so look for the driver first
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise _UnusableError("there is no NVIDIA driver") from None
+    return _cuda(0)
+
+
+def _cuda(index: int) -> Device:
+    from pserver_optimizers.cuda import Cuda
+
+    return Cuda(index)
+
+
+def _opencl(*, gpu_only: bool) -> Device:
+    from pserver_optimizers.opencl import OpenCl
+
+    return OpenCl(gpu_only=gpu_only)

@@ -1,0 +1,183 @@
+"""A device with memory of its own. All that CUDA and OpenCL have in common is here.
+
+Buffers are cut into chunks, and each chunk belongs to one queue for good, which orders all that
+happens to it. Neighbouring chunks and neighbouring allocations belong to different queues, so the
+copies of one overlap the kernel of another. A call waits only for what it must hand back.
+"""
+
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pserver_optimizers.cpu import HOST
+from pserver_optimizers.device import Device
+from pserver_optimizers.dtypes import Array, DType
+from pserver_optimizers.symbols import Program
+
+CHUNK_BYTES = 512 << 10
+_QUEUES_IN_A_PIPE = 2
+_PIPES = 4
+
+
+class Queue(ABC):
+    """Commands that run in order, some time after they are given. Offsets and sizes are bytes."""
+
+    staging: Array  # CHUNK_BYTES of pinned host memory, where all copies start or end
+    gradient: Any  # CHUNK_BYTES of device memory
+
+    @abstractmethod
+    def upload(self, memory: Any, offset: int, size: int) -> None: ...
+
+    @abstractmethod
+    def download(self, memory: Any, offset: int, size: int) -> None: ...
+
+    @abstractmethod
+    def run(self, kernel: Any, memories: list[Any], scalars: list[Any], threads: int) -> None: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+
+class _Pipe(NamedTuple):
+    lock: threading.Lock
+    queues: list[Queue]
+
+
+class _Buffer(NamedTuple):
+    dtype: DType
+    pipe: _Pipe
+    chunks: list[Any]
+
+
+class _Part(NamedTuple):
+    """Where a host array meets one chunk."""
+
+    queue: Queue
+    chunk: int
+    start: int  # within the chunk
+    staged: Array
+    host: Array
+
+    def send(self, memory: Any, start: int) -> None:
+        self.queue.wait()  # the last upload may still be reading the staging buffer
+        HOST.write(self.staged, 0, self.host)
+        self.queue.upload(memory, start * self.staged.itemsize, self.staged.nbytes)
+
+
+class Accelerator(Device):
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[Program, DType], Any] = {}
+        self._compiling = threading.Lock()
+        self._pipes = [
+            _Pipe(threading.Lock(), [self._new_queue() for _ in range(_QUEUES_IN_A_PIPE)])
+            for _ in range(_PIPES)
+        ]
+        self._allocations = itertools.count()
+
+    @abstractmethod
+    def _new_queue(self) -> Queue: ...
+
+    @abstractmethod
+    def _new_memory(self, size: int) -> Any:
+        """`size` bytes that hold anything. Raises MemoryError."""
+
+    @abstractmethod
+    def _build(self, program: Program, dtype: DType) -> Any: ...
+
+    def compile(self, programs: Iterable[Program], dtype: DType) -> None:
+        HOST.compile((), dtype)  # it converts half types on their way through the staging buffer
+        for program in programs:
+            self._kernel(program, dtype)
+
+    def _kernel(self, program: Program, dtype: DType) -> Any:
+        if (program, dtype) not in self._kernels:
+            with self._compiling:
+                if (program, dtype) not in self._kernels:
+                    self._kernels[program, dtype] = self._build(program, dtype)
+                    self._warm_up(program, dtype)
+        return self._kernels[program, dtype]
+
+    def _warm_up(self, program: Program, dtype: DType) -> None:
+        """Run the kernel on no values, since drivers leave some compiling for the first launch."""
+        lock, (queue, *_) = self._pipes[0]
+        memories = [queue.gradient] * (2 + len(program.states))
+        scalars = _scalars(0, 0, dtype, [0.0] * program.coefficients)
+        with lock:
+            queue.run(self._kernels[program, dtype], memories, scalars, 1)
+            queue.wait()
+
+    def allocate(self, dtype: DType, size: int, used: Sequence[bool]) -> list[_Buffer]:
+        pipe = self._pipes[next(self._allocations) % _PIPES]
+        total = size * dtype.itemsize
+        sizes = [min(CHUNK_BYTES, total - offset) for offset in range(0, total, CHUNK_BYTES)]
+        buffers = [_Buffer(dtype, pipe, list(map(self._new_memory, sizes))) for _ in used]
+        for buffer in buffers:
+            self.write(buffer, 0, np.broadcast_to(dtype.type(0), size))
+        return buffers
+
+    def write(self, buffer: _Buffer, start: int, values: Array) -> None:
+        def begin(part: _Part) -> None:
+            part.send(buffer.chunks[part.chunk], part.start)
+
+        _pipeline(buffer, start, values, begin, fetch=False)
+
+    def read(self, buffer: _Buffer, start: int, out: Array) -> None:
+        _pipeline(buffer, start, out, lambda part: None, fetch=True)
+
+    def launch(
+        self,
+        program: Program,
+        buffers: Sequence[_Buffer],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+        echo: bool,
+    ) -> None:
+        dtype = buffers[0].dtype
+        kernel = self._kernel(program, dtype)
+
+        def begin(part: _Part) -> None:
+            part.send(part.queue.gradient, 0)
+            memories = [*(buffer.chunks[part.chunk] for buffer in buffers), part.queue.gradient]
+            size = len(part.host)
+            part.queue.run(kernel, memories, _scalars(part.start, size, dtype, coefficients), size)
+
+        _pipeline(buffers[0], start, gradient, begin, fetch=echo)
+
+
+def _scalars(start: int, size: int, dtype: DType, coefficients: Sequence[float]) -> list[Any]:
+    """Typed exactly, because no driver converts a kernel's arguments."""
+    return [np.int32(start), np.int32(size), *map(dtype.type, coefficients)]
+
+
+def _pipeline(
+    buffer: _Buffer, start: int, host: Array, begin: Callable[[_Part], None], *, fetch: bool
+) -> None:
+    """Call `begin` for each chunk that `host` covers. With `fetch`, then copy it into `host`."""
+    if fetch and not host.flags.writeable:
+        raise ValueError("the array that is to take the weights is read-only")
+    lock, queues = buffer.pipe
+    itemsize = buffer.dtype.itemsize
+    parts, done = [], 0
+    while done < len(host):
+        chunk, within = divmod(start + done, CHUNK_BYTES // itemsize)
+        values = host[done : done + CHUNK_BYTES // itemsize - within]
+        queue = queues[chunk % len(queues)]
+        staged = queue.staging[: len(values) * itemsize].view(buffer.dtype)
+        parts.append(_Part(queue, chunk, within, staged, values))
+        done += len(values)
+    with lock:
+        for first in range(0, len(parts), len(queues)):
+            in_flight = parts[first : first + len(queues)]
+            for part in in_flight:
+                begin(part)
+                if fetch:
+                    offset = part.start * itemsize
+                    part.queue.download(buffer.chunks[part.chunk], offset, part.staged.nbytes)
+            for part in in_flight if fetch else ():
+                part.queue.wait()
+                HOST.read(part.staged, 0, part.host)
