@@ -1,0 +1,69 @@
+"""What the adapters share: a look at what a job holds, and its comparison with a model."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.specs import ParameterSpec
+from trainer_client.client import Client
+
+_MAX_DIFFERENCES = 12
+
+Specs = Mapping[str, ParameterSpec]
+
+
+def held_specs(client: Client, *, wait: bool = True) -> Specs:
+    """Before initialisation ends, either wait or raise StateError."""
+    if not isinstance(client, Client):
+        raise InvalidArgumentError(f"client must be a Client, not {type(client).__name__}")
+    return (client._catalog() if wait else client._shards.catalog(wait=False)).specs
+
+
+def join(
+    client: Client,
+    specs: Specs,
+    values: Iterable[object],
+    *,
+    mode: str,
+    trainers: int | None,
+    staleness: int | None,
+) -> bool:
+    """Join a job that holds just these parameters. If elected, initialise it and return True."""
+    with suppress(
+        StateError
+    ):  # a running job should not come to wait for a trainer that it refuses
+        require_same(specs, held_specs(client, wait=False), optimizers=True)
+    if not client.begin_init_params(mode=mode, trainers=trainers, staleness=staleness):
+        require_same(specs, held_specs(client), optimizers=True)
+        return False
+    for spec, value in zip(specs.values(), values, strict=True):
+        client.init_param(spec.name, value, spec.optimizer)
+    client.finish_init_params()
+    return True
+
+
+def require_same(own: Specs, held: Specs, *, optimizers: bool = False) -> None:
+    """Optimizers are compared by kind only, since pushes may replace their settings."""
+    differences = [f"{name} is only on the server" for name in held if name not in own]
+    for name, spec in own.items():
+        if name not in held:
+            differences.append(f"{name} is not on the server")
+            continue
+        for trait, here, there in zip(
+            ("shape", "type", "optimizer"), _traits(spec), _traits(held[name]), strict=True
+        ):
+            if here != there and (optimizers or trait != "optimizer"):
+                differences.append(f"{name} has {trait} {here} here, but {there} on the server")
+    if len(differences) > _MAX_DIFFERENCES:
+        differences[_MAX_DIFFERENCES:] = [f"and {len(differences) - _MAX_DIFFERENCES} more"]
+    if differences:
+        raise InvalidArgumentError(
+            "\n  ".join(["the model differs from the one on the server:", *differences])
+        )
+
+
+def _traits(spec: ParameterSpec) -> tuple[object, ...]:
+    if spec.optimizer is None:
+        return spec.shape, spec.dtype, "none"
+    flags = [name for name, value in vars(spec.optimizer).items() if value is True]
+    return spec.shape, spec.dtype, " with ".join([type(spec.optimizer).__name__, *flags])
