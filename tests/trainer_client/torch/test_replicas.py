@@ -1,0 +1,71 @@
+import pytest
+import torch
+from torch import nn, optim
+
+from tests.harness import in_threads
+from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp, normed
+from trainer_client.executor import ParallelExecutor
+
+
+class Twins(nn.Module):
+    """Autograd gives `left` and `right` one tensor as their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.network, self.unused = mlp(), nn.Linear(2, 2)
+        self.left, self.right = (nn.Parameter(torch.zeros(3).double()) for _ in range(2))
+
+    def forward(self, inputs):
+        return self.network(inputs) + (self.left + self.right)
+
+
+def loss(model, inputs, targets):
+    return nn.functional.mse_loss(model(inputs), targets)
+
+
+@pytest.mark.parametrize("use_cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_two_trainers_of_two_replicas_equal_one_process(request, use_cuda):
+    if use_cuda and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    wrap = request.getfixturevalue("wrap")
+    reference, *models = (Twins() for _ in range(3))
+
+    def run(rank):
+        model = models[rank].cuda() if use_cuda else models[rank]
+        optimizer = wrap(model, optim.Adam(model.parameters(), lr=0.05), trainers=2)
+        options = {"use_cuda": True} if use_cuda else {"replicas": 2}
+        with ParallelExecutor(optimizer, loss, **options) as executor:
+            for step in range(STEPS):
+                executor.step(*(a[5:] if rank else a[:5] for a in batch(step, 12)))
+
+    in_threads(run, 2)
+    optimizer = optim.Adam(reference.parameters(), lr=0.05)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss(reference, *batch(step, 12)).backward()
+        optimizer.step()
+    for model in models:
+        assert_same(model.cpu(), reference)
+
+
+def test_replicas_share_parameters_and_keep_their_own_statistics(wrap):
+    model, reference, seen = normed(), normed(), []
+
+    def watched(replica, inputs, targets):
+        seen.append((replica[0].weight is model[0].weight, replica.training))
+        if len(inputs) == 2:
+            raise ZeroDivisionError
+        return loss(replica, inputs, targets)
+
+    optimizer = wrap(model, optim.SGD(model.parameters(), lr=0.1))
+    with ParallelExecutor(optimizer, watched, replicas=2) as executor:
+        executor.step(*batch(0))
+        reference(batch(0)[0][:4])
+        assert_same(model[1].running_mean, reference[1].running_mean)
+        model.eval()
+        with pytest.raises(ZeroDivisionError):
+            executor.step(*batch(1, 5))
+        expected = loss(model, *batch(2)).item()
+        assert executor.step(*batch(2)) == pytest.approx(expected)
+    assert seen == [(True, True)] * 2 + [(True, False)] * 4
+    assert optimizer.job_steps == 2

@@ -1,0 +1,5 @@
+"""PyTorch on pserver: wrap the optimizer, and keep the training loop."""
+
+from trainer_client.torch.optimizer import DistributedOptimizer, pull
+
+__all__ = ["DistributedOptimizer", "pull"]

@@ -1,0 +1,190 @@
+"""`DistributedOptimizer`, which stands in for a torch optimizer, and `pull`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from pserver_optimizers import Optimizer
+from pserver_proto.errors import InvalidArgumentError
+from trainer_client import adapters
+from trainer_client.client import Client
+from trainer_client.torch import state
+from trainer_client.torch.job import Job
+from trainer_client.torch.mirror import Mirror
+from trainer_client.torch.updates import (
+    Closure,
+    LocalUpdates,
+    Names,
+    ServerUpdates,
+    StateDict,
+    Updates,
+)
+
+
+def _shared(attribute: str) -> Any:
+    """An attribute of the wrapped optimizer, so that a scheduler may hold either one."""
+    return property(
+        lambda self: getattr(self._wrapped, attribute),
+        lambda self, value: setattr(self._wrapped, attribute, value),
+    )
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Joins the job, and trains `model` as `optimizer` would. The model gets the job's weights.
+
+    `client` defaults to a new Client for $PSERVER_ADDRESS. `mode`, `trainers` and `staleness` are
+    those of `Client.begin_init_params`. With `local_steps`, `optimizer` runs here, and after that
+    many steps the server applies `outer` (by default SGD at rate 1) to the change in the weights.
+    """
+
+    # GradScaler then calls `step` after an overflow too, so that sync trainers stay in one round.
+    _step_supports_amp_scaling = True
+
+    param_groups = _shared("param_groups")
+    defaults = _shared("defaults")
+    state = _shared("state")
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        client: Client | None = None,
+        mode: str = "sync",
+        trainers: int | None = None,
+        staleness: int | None = None,
+        local_steps: int | None = None,
+        outer: Optimizer | None = None,
+    ) -> None:
+        mirror = _mirror_of(model)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InvalidArgumentError(
+                f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+            )
+        if isinstance(optimizer, DistributedOptimizer):
+            raise InvalidArgumentError("this optimizer is a DistributedOptimizer already")
+        if local_steps is None and outer is not None:
+            raise InvalidArgumentError("outer needs local_steps")
+        self._model, self._wrapped, self._names = model, optimizer, Names(mirror, optimizer)
+        self._updates: Updates = (
+            ServerUpdates(optimizer, self._names)
+            if local_steps is None
+            else LocalUpdates(optimizer, self._names, local_steps, outer)
+        )
+        self._share_hooks(of_step=local_steps is None)
+        self._owns_client, self._closed = client is None, False
+        self.client = Client() if client is None else client
+        try:
+            self._job = Job(self.client, mirror, self._updates.rules)
+            resuming = state.has_trained(optimizer)
+            self._job.join(resuming=resuming, mode=mode, trainers=trainers, staleness=staleness)
+            self._updates.resume(self._job)
+        except BaseException:
+            self._release_client()
+            raise
+
+    def _share_hooks(self, *, of_step: bool) -> None:
+        """A wrapped optimizer that takes steps itself also runs its own hooks for them."""
+        self.__setstate__({})  # the base class's hooks; its __init__ would rebuild the groups
+        for name, hooks in vars(self._wrapped).items():
+            if name.endswith("_hooks") and (of_step or "_step_" not in name):
+                setattr(self, name, hooks)
+
+    @property
+    def job_steps(self) -> int:
+        """How many steps the job has taken, with those before this trainer joined."""
+        return self._updates.count_steps(self._job)
+
+    def step(self, closure: Closure = None, *, weight: float = 1.0) -> Any:
+        """Push the gradients and pull the new weights into the model.
+
+        `weight` is this trainer's share of a sync mean. Give the batch size where sizes differ.
+        """
+        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # its scheduler checks this
+        overflowed = bool(getattr(self, "found_inf", False))
+        if (scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
+            for grad in self._grads():
+                grad.div_(scale.to(grad.device))
+        return self._updates.step(self._job, closure, weight, skip=overflowed)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Clip this trainer's gradients, dense and sparse together. Returns their norm before."""
+        grads = list(self._grads())
+        norms = [
+            torch.linalg.vector_norm(values, norm_type).to("cpu", torch.float64)
+            for grad in grads
+            if (values := grad.coalesce().values() if grad.is_sparse else grad).numel()
+        ]
+        if not norms:
+            return torch.tensor(0.0)
+        total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+        factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
+        if factor != 1:
+            for grad in grads:
+                grad.mul_(factor)
+        return total.float()
+
+    def _grads(self) -> Iterator[torch.Tensor]:
+        for group in self.param_groups:
+            yield from (p.grad.detach() for p in group["params"] if p.grad is not None)
+
+    def flush(self) -> None:
+        """Send what would wait for a later step: local steps, buffers and edited weights.
+
+        Unsent local steps go up as a push, so in a sync job all trainers must flush alike.
+        """
+        self._updates.flush(self._job)
+
+    def close(self) -> None:
+        """Flush, and leave the job unless the client is the caller's own."""
+        try:
+            if not self._closed:
+                self.flush()
+        finally:
+            self._closed = True
+            self._release_client()
+
+    def _release_client(self) -> None:
+        if self._owns_client:
+            self.client.close()
+
+    def state_dict(self) -> StateDict:
+        """The job's optimizer state in torch's form. No other trainer takes part."""
+        return self._updates.state_dict(self._job)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Replace the job's state, unless this trainer has just joined a job that is under way."""
+        self._updates.load_state_dict(self._job, state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refused for any tensor that was not in a group at the start."""
+        self._wrapped.add_param_group(param_group)
+        try:
+            self._names.of(param_group)
+        except InvalidArgumentError:
+            self.param_groups.pop()
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
+
+
+def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> int:
+    """Fill `model` with the job's weights and buffers, without joining. Returns their version.
+
+    With `newer_than`, it waits for a later version.
+    """
+    mirror = _mirror_of(model)
+    specs = {entry.name: entry.spec() for entry in mirror.entries}
+    adapters.require_same(specs, adapters.held_specs(client))
+    return mirror.fill(
+        mirror.entries, lambda out: client.get_params(out=out, newer_than=newer_than)
+    ).version
+
+
+def _mirror_of(model: nn.Module) -> Mirror:
+    if not isinstance(model, nn.Module):
+        raise InvalidArgumentError(f"model must be an nn.Module, not {type(model).__name__}")
+    return Mirror(model)

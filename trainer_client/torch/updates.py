@@ -1,0 +1,260 @@
+"""The two ways to take a step: on the server, or on the trainer with an outer step now and then."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from pserver_optimizers import SGD, Optimizer
+from pserver_proto.errors import InvalidArgumentError
+from trainer_client.torch import state
+from trainer_client.torch.job import Job
+from trainer_client.torch.mirror import Mirror
+from trainer_client.torch.rules import Group, Rules, require_flags
+from trainer_client.torch.tensors import to_array
+
+StateDict = dict[str, Any]
+Closure = Callable[[], Any] | None
+
+
+class Updates(Protocol):
+    rules: dict[str, Optimizer]
+    """The server's rule for each name that it trains."""
+
+    def resume(self, job: Job) -> None:
+        """Take over the state that the wrapped optimizer came with."""
+
+    def step(self, job: Job, closure: Closure, weight: float, *, skip: bool) -> Any:
+        """Returns the closure's loss."""
+
+    def flush(self, job: Job) -> None: ...
+
+    def count_steps(self, job: Job) -> int: ...
+
+    def state_dict(self, job: Job) -> StateDict: ...
+
+    def load_state_dict(self, job: Job, saved: StateDict) -> None: ...
+
+
+class Names:
+    """The name of each tensor that the optimizer was wrapped with."""
+
+    def __init__(self, mirror: Mirror, optimizer: torch.optim.Optimizer) -> None:
+        self._of_model = {id(entry.tensor): entry.name for entry in mirror.entries}
+        self._of_optimizer = {}
+        for number, group in enumerate(optimizer.param_groups):
+            for tensor in group["params"]:
+                if id(tensor) not in self._of_model:
+                    raise InvalidArgumentError(
+                        f"group {number} of the optimizer has a tensor of shape "
+                        f"{tuple(tensor.shape)} that is not in the model; "
+                        "wrap a module that holds them all, such as an nn.ModuleDict"
+                    )
+                self._of_optimizer[id(tensor)] = self._of_model[id(tensor)]
+
+    def of(self, group: Group) -> list[str]:
+        try:
+            return [self._of_optimizer[id(tensor)] for tensor in group["params"]]
+        except KeyError as error:
+            raise InvalidArgumentError(
+                f"add_param_group cannot add {self._of_model.get(error.args[0], 'a tensor')}: a "
+                "job's optimizers are fixed when it starts. Put the parameter in a group before "
+                "wrapping, frozen by requires_grad_(False), and unfreeze it later"
+            ) from None
+
+
+class ServerUpdates:
+    """Gradients go up at every step. The wrapped optimizer only holds the groups."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, names: Names) -> None:
+        self._optimizer, self._names = optimizer, names
+        self._reader = Rules(optimizer)
+        self.rules: dict[str, Optimizer] = {}
+        for group in optimizer.param_groups:
+            self.rules |= dict.fromkeys(names.of(group), self._reader.rule(group))
+        if isinstance(optimizer, torch.optim.SparseAdam) and self.rules:
+            raise InvalidArgumentError(
+                f"the server runs SparseAdam only on tables, and {next(iter(self.rules))} is none"
+            )
+        self._checked: list[tuple[list[str], dict[str, bool]]] = []
+
+    def _read_groups(self) -> list[tuple[list[str], dict[str, float]]]:
+        """The names and settings of each group, once it is known that the server can run them."""
+        groups = self._optimizer.param_groups
+        found = [(self._names.of(group), self._reader.flags(group)) for group in groups]
+        if found != self._checked:
+            for names, flags in found:
+                for name in names:
+                    require_flags(flags, self.rules[name], name)
+            self._checked = found
+        return [
+            (names, self._reader.settings(group))
+            for (names, _), group in zip(found, groups, strict=True)
+        ]
+
+    def resume(self, job: Job) -> None:
+        held = self._optimizer.state
+        if state.has_trained(self._optimizer):
+            self._write_state(job, held)
+        held.clear()
+
+    def step(self, job: Job, closure: Closure, weight: float, *, skip: bool) -> Any:
+        loss = _evaluate(closure)
+        if not job.send_edits() or skip:
+            job.push({}, 0, None)
+            return loss
+        if self._optimizer.state:  # the program has loaded it into the wrapped optimizer
+            self.resume(job)
+        grads, settings = {}, {}
+        groups = zip(self._optimizer.param_groups, self._read_groups(), strict=True)
+        for group, (names, numbers) in groups:
+            for tensor, name in zip(group["params"], names, strict=True):
+                if (grad := tensor.grad) is not None:
+                    grads[name], settings[name] = to_array(grad), numbers
+        job.push(grads, weight, settings)
+        return loss
+
+    def flush(self, job: Job) -> None:
+        job.send_edits()
+        job.send_carried()
+
+    def count_steps(self, job: Job) -> int:
+        return job.updates
+
+    def state_dict(self, job: Job) -> StateDict:
+        fetched = job.read_state()
+        try:
+            for entry in job.trained:
+                if slots := state.to_torch(fetched[entry.name]):
+                    self._optimizer.state[entry.tensor] = slots
+            return self._optimizer.state_dict()
+        finally:
+            self._optimizer.state.clear()
+
+    def load_state_dict(self, job: Job, saved: StateDict) -> None:
+        with _undone_on_error(self._optimizer):
+            # Torch would copy the state to the parameters' device, and round it to their type.
+            self._optimizer.load_state_dict({**saved, "state": {}})
+            self._read_groups()
+            pairs = zip(self._optimizer.param_groups, saved["param_groups"], strict=True)
+            by_tensor = {
+                tensor: saved["state"].get(number, {})
+                for group, saved_group in pairs
+                for tensor, number in zip(group["params"], saved_group["params"], strict=True)
+            }
+            job.send_edits()
+            self._write_state(job, by_tensor)
+
+    def _write_state(self, job: Job, by_tensor: dict[torch.Tensor, Any]) -> None:
+        job.write_state(
+            {
+                e.name: state.from_torch(by_tensor.get(e.tensor, {}), job.specs[e.name], e.tensor)
+                for e in job.trained
+            }
+        )
+
+
+class LocalUpdates:
+    """The wrapped optimizer takes a window of steps. The change over it goes up as a gradient."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, names: Names, length: int, outer: Optimizer | None
+    ) -> None:
+        if not hasattr(length, "__index__") or length < 1:
+            raise InvalidArgumentError(f"local_steps must be a whole number from 1, not {length!r}")
+        if not isinstance(outer, Optimizer | None):
+            raise InvalidArgumentError(
+                "outer must come from pserver_optimizers, such as SGD(lr=0.7, momentum=0.9), "
+                f"not be {type(outer).__module__}.{type(outer).__name__}"
+            )
+        self._optimizer, self._names, self._length = optimizer, names, operator.index(length)
+        self.rules = dict.fromkeys(self._trained_names(), outer or SGD(lr=1.0))
+        self._start: dict[str, torch.Tensor] = {}  # the weights when the window opened
+        self._taken = 0
+        self._weight = 0.0
+
+    def _trained_names(self) -> list[str]:
+        """Refuses a group that came later."""
+        return [name for group in self._optimizer.param_groups for name in self._names.of(group)]
+
+    def resume(self, job: Job) -> None:
+        """The state stays where it is."""
+
+    def step(self, job: Job, closure: Closure, weight: float, *, skip: bool) -> Any:
+        if not self._taken:
+            self._trained_names()
+            skip |= not job.send_edits()
+            self._start = {e.name: e.tensor.detach().to("cpu", copy=True) for e in job.trained}
+        if skip:
+            loss = _evaluate(closure)
+        else:
+            loss = self._optimizer.step(closure) if closure else self._optimizer.step()
+            self._weight += weight
+        self._taken += 1
+        if self._taken >= self._length:
+            self.flush(job)
+        return loss
+
+    def flush(self, job: Job) -> None:
+        if not self._taken:
+            job.send_edits()
+            job.send_carried()
+            return
+        changes = {}
+        for entry in job.trained:
+            start = self._start[entry.name]
+            exact = torch.promote_types(start.dtype, torch.float32)
+            change = start.to(exact) - entry.tensor.detach().cpu()
+            if entry.tensor.requires_grad or change.any():
+                changes[entry.name] = to_array(change)
+        job.push(changes, self._weight, None)
+        self._start, self._taken, self._weight = {}, 0, 0.0
+
+    def count_steps(self, job: Job) -> int:
+        return job.updates * self._length + self._taken
+
+    def state_dict(self, job: Job) -> StateDict:
+        outer = {name: state.to_torch(slots) for name, slots in job.read_state().items()}
+        window = {"start": self._start, "taken": self._taken, "weight": self._weight}
+        return self._optimizer.state_dict() | {"outer": outer, "window": window}
+
+    def load_state_dict(self, job: Job, saved: StateDict) -> None:
+        """The state of a plain optimizer will do, and leaves the outer one as it is."""
+        self._optimizer.load_state_dict({key: saved[key] for key in ("state", "param_groups")})
+        if "outer" not in saved:
+            return
+        window = saved["window"]
+        start = {name: tensor.cpu() for name, tensor in window["start"].items()}
+        unchanged = window["taken"] == self._taken and all(
+            torch.equal(tensor, start[name]) for name, tensor in self._start.items()
+        )
+        if not unchanged and job.may_overwrite():
+            job.client.set_params({name: to_array(tensor) for name, tensor in start.items()})
+            self._start, self._taken, self._weight = start, window["taken"], window["weight"]
+        if not self._taken:
+            job.send_edits()
+        job.write_state(
+            {
+                e.name: state.from_torch(
+                    saved["outer"].get(e.name, {}), job.specs[e.name], start.get(e.name, e.tensor)
+                )
+                for e in job.trained
+            }
+        )
+
+
+def _evaluate(closure: Closure) -> Any:
+    with torch.enable_grad():
+        return closure() if closure else None
+
+
+@contextmanager
+def _undone_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    groups = optimizer.param_groups
+    try:
+        yield
+    except BaseException:
+        optimizer.param_groups = groups
+        raise
