@@ -100,7 +100,8 @@ class Job:
         if not sync:
             # The checkpoint may hold a push whose acknowledgement died with the shard.
             member.round, member.rest = self._restored_cursors.pop(member.id, Cursor(round))
-        self.seat(member, round, seniority, seen, now)
+        # Who had joined and gone is forgotten, so the wait for `trainers` might never end.
+        self.seat(member, round, seniority, seen or Progress(0, applicant.trainers), now)
         return member
 
     def seat(

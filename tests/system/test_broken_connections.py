@@ -1,0 +1,68 @@
+"""Exactly once, through a relay that cuts connections anywhere."""
+
+import socket
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from pserver_optimizers import Sum
+from pserver_proto.addresses import parse_address
+from pserver_proto.channels import Channel, Credentials
+from pserver_proto.service_pb2 import OpenLaneRequest
+from tests.harness import TRANSPORTS, join
+from tests.system.relay import Relay
+from trainer_client.lanes import SocketLane
+
+PUSHES = 40  # by each of two trainers
+SHAPE = (6, 131_072)  # a block to a row
+
+
+def push_columns(ps, first, mode):
+    """Push i adds 1 to column i of every block, so a lost or repeated one shows where it was."""
+    direct = SocketLane.over_shared_memory
+    SocketLane.over_shared_memory = lambda name, *rest: direct(f"{name}-relay", *rest)
+    join(ps, {"count": np.zeros(SHAPE, np.int64)}, Sum(), mode=mode, trainers=2)
+    acknowledged = []
+    for column in range(first, first + PUSHES):
+        gradient = np.zeros(SHAPE, np.int64)
+        gradient[:, column] = 1
+        params = ps.step({"count": gradient})
+        if params.applied:
+            assert (params["count"][:, column] == 1).all()
+            acknowledged.append(column)
+    ps.close()
+    return acknowledged
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_sum_equals_the_acknowledged_pushes(
+    start_cluster, connect, remote, stack, transport, mode
+):
+    cluster, relays = start_cluster(2), []
+    for seed, shard in enumerate(cluster.shards):
+        address = parse_address(shard.address)
+        with closing(Channel(address, Credentials())) as channel:
+            offer = channel.call("OpenLane", OpenLaneRequest(), 10)
+        for port in (address.port, offer.tcp_port):
+            ends = ("127.0.0.2", port), ("127.0.0.1", port)
+            relays.append(Relay(socket.AF_INET, *ends, seed=seed, most_bytes=30_000_000))
+        ends = f"\0{offer.unix_name}-relay", f"\0{offer.unix_name}"
+        relays.append(Relay(socket.AF_UNIX, *ends, seed=seed, most_bytes=1000))
+    for relay in relays:
+        stack.callback(relay.close)
+
+    relayed = cluster.address.replace("127.0.0.1", "127.0.0.2")
+    trainers = [remote(relayed, transport=transport) for _ in range(2)]
+    for index, trainer in enumerate(trainers):
+        trainer.start(push_columns, index * PUSHES, mode)
+    acknowledged = [column for trainer in trainers for column in trainer.result()]
+
+    count = connect(cluster).get_params()["count"]
+    assert sum(relay.cuts for relay in relays) >= 20
+    assert (count[:, acknowledged] == 1).all()
+    # A trainer that a busy machine keeps away for half a second is evicted, and told so.
+    dropped = 2 * PUSHES - len(acknowledged)
+    assert dropped <= sum(len(trainer.warnings) for trainer in trainers) <= PUSHES // 4
+    assert count.max() == 1 and (count.sum(axis=1) <= len(acknowledged) + dropped).all()

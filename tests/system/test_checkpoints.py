@@ -1,0 +1,227 @@
+"""Checkpoints: what they hold, and what is left after crashes, damage and full disks."""
+
+import json
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from pserver.checkpoints.restore import export
+from pserver_optimizers import SGD, Adam, Sum
+from pserver_proto.service_pb2 import SaveRequest
+from tests.harness import Cluster, join, random_arrays, wait_for
+from trainer_client import PServerError
+
+SHAPES = {"big": (700_001,), "rare/重み": (3, 5), "scalar": (), "empty": (0, 2), "half": (200_000,)}
+COUNT = {"count": np.zeros(600_000, np.int64)}
+ONE = {"count": np.ones(600_000, np.int64)}
+
+
+def folders(root):
+    return sorted(path.name for path in root.iterdir())
+
+
+def exported(source, tmp_path):
+    export(source, tmp_path / "exported.safetensors")
+    return load_file(tmp_path / "exported.safetensors")
+
+
+def train(ps, steps):
+    for step in steps:
+        grads = random_arrays(SHAPES, seed=step)
+        if step % 3:
+            del grads["rare/重み"]
+        params = ps.step(grads | {"count": step})
+    return params
+
+
+def test_restoring_on_1_2_and_5_shards_is_bit_for_bit(start_cluster, connect, tmp_path):
+    start = random_arrays(SHAPES, seed=99) | {"count": 0, "mask": np.array([-np.inf, 1])}
+    start["half"] = start["half"].astype(ml_dtypes.bfloat16)
+    rules = dict.fromkeys(SHAPES, Adam(lr=0.01)) | {"count": Sum(), "scalar": SGD(momentum=0.9)}
+    cluster = start_cluster(2, checkpoint_dir=tmp_path / "saved")
+    ps = join(connect(cluster), start, rules)
+    halfway = train(ps, range(10))
+    ps.save_checkpoint("halfway")
+    unbroken = train(ps, range(10, 20))
+    ps.close()
+    for index in range(2):
+        cluster.kill(index)
+
+    command = [sys.executable, "-m", "pserver", "export", tmp_path / "saved", tmp_path / "file"]
+    subprocess.run(command, check=True)
+    assert {n: v.tobytes() for n, v in load_file(tmp_path / "file").items()} == {
+        n: v.tobytes() for n, v in halfway.items()
+    }
+    for shards in (1, 2, 5):
+        resumed = connect(start_cluster(shards, checkpoint_dir=tmp_path / "saved"))
+        assert not resumed.begin_init_params()
+        params = train(resumed, range(10, 20))
+        assert (params.version, list(params)) == (20, list(unbroken))
+        assert all(params[name].tobytes() == value.tobytes() for name, value in unbroken.items())
+
+
+def test_checkpoints_taken_while_training_are_each_from_one_round(start_cluster, connect, tmp_path):
+    root, stop = tmp_path / "saved", threading.Event()
+    cluster = start_cluster(3, checkpoint_dir=root, keep=100)
+    trainers = [join(connect(cluster), COUNT, Sum(), trainers=2) for _ in range(2)]
+
+    def push(ps):
+        with ps:
+            while not stop.is_set():
+                ps.send_grads(ONE)
+
+    with ThreadPoolExecutor() as pool:
+        pushing, reader, names = [pool.submit(push, ps) for ps in trainers], connect(cluster), []
+        try:
+            for _ in range(10):
+                reader.get_params([], newer_than=reader.get_params([]).version)
+                names.append(reader.save_checkpoint())
+        finally:
+            stop.set()
+        assert [future.result() for future in pushing] == [None, None]
+    counts = [np.unique(exported(root / name, tmp_path)["count"]).tolist() for name in names]
+    assert all(len(count) == 1 and count[0] % 2 == 0 for count in counts), counts
+    assert counts == sorted(counts) and counts[0] < counts[-1]
+
+
+def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp_path):
+    root = tmp_path / "saved"
+    cluster = start_cluster(2, checkpoint_dir=root, checkpoint_every=0.05, keep=2)
+    ps = join(connect(cluster), COUNT, Sum())
+    for version in range(1, 5):
+        ps.send_grads(ONE)
+        wait_for(lambda version=version: f"at version {version}," in cluster.log(0))
+        if version < 3:
+            assert ps.save_checkpoint("best") == f"checkpoint-00000{2 * version + 1}-best"
+    expected = ["checkpoint-000005-best", "checkpoint-000006", "checkpoint-000007"]
+    wait_for(lambda: folders(root) == expected)
+    for name in ("../out", "a/b", "/tmp/x", "..", "a\nb", ""):
+        with pytest.raises(ValueError, match="name"):
+            ps.save_checkpoint(name)
+    assert folders(tmp_path) == ["saved"]
+    assert connect(start_cluster(1, checkpoint_dir=root, restore="best")).get_params().version == 2
+    with pytest.raises(PServerError, match="no checkpoint 'worst'"):
+        start_cluster(1, checkpoint_dir=root, restore="worst")
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_sigterm_to_all_shards_at_once_loses_no_acknowledged_push(connect, tmp_path, mode):
+    acknowledged = []
+
+    def push(ps):
+        with suppress(PServerError):
+            while True:
+                acknowledged.append(ps.send_grads(ONE))
+
+    with ThreadPoolExecutor() as pool:
+        with Cluster(3, device="cpu", checkpoint_dir=tmp_path / "saved") as cluster:
+            ps = join(connect(cluster), COUNT, Sum(), mode=mode)
+            pool.submit(push, ps)
+            wait_for(lambda: len(acknowledged) > 5)
+        ps.close()
+    assert [shard.process.returncode for shard in cluster.shards] == [0, 0, 0]
+    count = exported(tmp_path / "saved", tmp_path)["count"]
+    assert len(acknowledged) <= count.min() <= count.max() <= len(acknowledged) + 1
+    assert mode == "async" or count.min() == count.max()
+
+
+def test_a_full_disk_fails_the_save_and_nothing_else(start_cluster, connect, tmp_path):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path)
+    ps = join(connect(cluster), COUNT, Sum())
+    resource.prlimit(cluster.shards[1].process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    ps.send_grads(ONE)
+    with pytest.raises(PServerError, match="shard 1 of 2 cannot write its checkpoint"):
+        ps.save_checkpoint()
+    assert ps.step(ONE).version == 2
+    cluster.shards[1].process.terminate()
+    assert cluster.shards[1].process.wait() == 1
+    wait_for(lambda: "the previous one stands" in cluster.log(1))
+    assert folders(tmp_path) == ["checkpoint-000001"]
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def edit_the_version(path):
+    document = json.loads(path.read_text())
+    document["checkpoint"]["shards"][0]["version"] += 1
+    path.write_text(json.dumps(document))
+
+
+def test_damage_is_named_and_the_previous_checkpoint_is_used(start_cluster, connect, tmp_path):
+    ps = join(connect(start_cluster(2, checkpoint_dir=tmp_path / "whole")), COUNT, Sum())
+    ps.send_grads(ONE)
+    newest, root = ps.save_checkpoint(), tmp_path / "damaged"
+    for pattern, damage in [
+        ("shard-1-*", flip_a_bit),
+        ("shard-0-*", lambda path: path.write_bytes(path.read_bytes()[:-8])),
+        ("shard-0-*", lambda path: path.unlink()),
+        ("manifest.json", edit_the_version),
+        ("manifest.json", lambda path: path.unlink()),
+    ]:
+        shutil.rmtree(root, ignore_errors=True)
+        shutil.copytree(tmp_path / "whole", root)
+        (path,) = (root / newest).glob(pattern)
+        damage(path)
+        cluster = start_cluster(1, checkpoint_dir=root)
+        assert f"WARNING skipping {newest}: {path}" in cluster.log(0)
+        assert (connect(cluster).get_params()["count"] == 0).all()
+    flip_a_bit(next((root / "checkpoint-000001").glob("shard-0-*")))
+    with pytest.raises(PServerError, match=r"no checkpoint in .* is usable.*shard-0-"):
+        start_cluster(1, checkpoint_dir=root)
+
+
+def test_shards_that_do_not_share_their_folder_say_so(start_cluster, connect, tmp_path):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path / "a")
+    cluster.kill(1)
+    cluster.restart(1, checkpoint_dir=tmp_path / "b")
+    with pytest.raises(PServerError, match="must share --checkpoint-dir"):
+        join(connect(cluster), COUNT, Sum()).save_checkpoint()
+
+
+@pytest.mark.timeout(400)
+def test_50_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect, tmp_path):
+    root, rng = tmp_path / "saved", random.Random(0)
+    cluster = start_cluster(2, checkpoint_dir=root, keep=1)
+    with connect(cluster) as ps:
+        join(ps, {"w": np.zeros(1_000_000)}, mode="async")
+    started = time.monotonic()
+    connect(cluster).save_checkpoint()
+    duration, saved, interrupted = time.monotonic() - started, 0, 0
+    for value in range(1, 51):
+        with ThreadPoolExecutor() as pool, connect(cluster, timeout=20) as ps:
+            ps.set_params({"w": np.full(1_000_000, value)})
+            request = ps._shards.links[0].channel.call, "Save", _save_request(cluster), 20
+            saving = pool.submit(*request)
+            time.sleep(rng.random() * duration)
+            victims = rng.choice([[0], [0], [1], [0, 1]])
+            for index in victims:
+                cluster.kill(index)
+            failed = saving.exception() is not None
+        for index in victims:
+            cluster.restart(index)
+            assert "restored checkpoint-" in cluster.log(index) and "skipping" not in cluster.log(
+                index
+            )
+        (found,) = np.unique(exported(root, tmp_path)["w"])
+        assert found == value or (failed and found == saved)
+        saved, interrupted = found, interrupted + failed
+    assert interrupted >= 5
+
+
+def _save_request(cluster):
+    return SaveRequest(addresses=cluster.address.split(","))

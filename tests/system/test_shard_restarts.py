@@ -1,0 +1,88 @@
+"""A shard dies and comes back while trainers run their ordinary loop."""
+
+import re
+import signal
+
+import numpy as np
+import pytest
+
+from pserver_optimizers import Sum
+from tests.harness import TRANSPORTS, join, shard_status, wait_for
+from trainer_client import Client, PServerError
+
+START = {"count": np.zeros(300_000, np.int64)}
+ONE = {"count": np.ones(300_000, np.int64)}
+
+
+def push(ps, times):
+    assert all(ps.send_grads(ONE) for _ in range(times))
+
+
+@pytest.mark.parametrize(
+    ("transport", "options", "shards", "victim"),
+    [
+        (TRANSPORTS[0], {"mode": "sync"}, 2, 0),
+        (TRANSPORTS[1], {"mode": "sync"}, 1, 0),
+        (TRANSPORTS[2], {"mode": "sync"}, 2, 1),
+        (TRANSPORTS[1], {"mode": "ssp", "staleness": 1}, 2, 1),
+        (TRANSPORTS[0], {"mode": "async"}, 2, 0),
+    ],
+)
+def test_trainers_go_on_and_are_told_what_was_lost(
+    start_cluster, connect, remote, tmp_path, transport, options, shards, victim
+):
+    cluster = start_cluster(shards, checkpoint_dir=tmp_path)
+    trainers, reader = [remote(cluster, transport=transport) for _ in range(2)], connect(cluster)
+
+    def everybody(function, *arguments, meanwhile=lambda: None, **keywords):
+        for trainer in trainers:
+            trainer.start(function, *arguments, **keywords)
+        meanwhile()
+        for trainer in trainers:
+            trainer.result()
+
+    everybody(join, START, Sum(), trainers=2, **options)
+    everybody(push, 3)
+    reader.save_checkpoint()
+    everybody(push, 4)
+    assert (reader.get_params()["count"] == 14).all()
+    cluster.kill(victim)
+    everybody(push, 5, meanwhile=lambda: cluster.restart(victim))
+
+    lost, version = (4, 12) if options["mode"] == "sync" else (8, 24)
+    for trainer in trainers:
+        (warning,) = trainer.warnings
+        assert re.match(f"shard {victim} at .* lost {lost} updates", warning)
+    params = reader.get_params()
+    assert params.version == version
+    assert np.unique(params["count"]).tolist() == [16, 24][:shards]
+
+
+def test_a_shard_that_comes_back_empty_is_an_error(start_cluster, connect):
+    cluster = start_cluster(2)
+    ps, reader = join(connect(cluster), START, Sum()), connect(cluster)
+    ps.send_grads(ONE)
+    reader.get_params()
+    cluster.kill(0)
+    cluster.restart(0)
+    for call in (
+        lambda: ps.step(ONE),
+        ps.get_params,
+        ps.begin_init_params,
+        reader.get_params,
+        lambda: Client(cluster.address),
+    ):
+        with pytest.raises(PServerError, match="restarted with no checkpoint"):
+            call()
+    assert shard_status(cluster.shards[1].address).version >= 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_shard_that_stays_away_is_named(start_cluster, connect, number):
+    cluster = start_cluster(2)
+    ps = join(connect(cluster), START, Sum())
+    ps._shards._timeout = 1
+    cluster.shards[1].process.send_signal(number)
+    wait_for(lambda: number == signal.SIGSTOP or cluster.shards[1].process.poll())
+    with pytest.raises(TimeoutError, match=cluster.shards[1].address):
+        ps.step(ONE)
