@@ -72,7 +72,7 @@ def fork_a_worker(ps):
         return child, told.read()
 
 
-@pytest.mark.parametrize(("transport", "options"), zip(TRANSPORTS[::-1], MODES, strict=True))
+@pytest.mark.parametrize(("transport", "options"), [*zip(TRANSPORTS[::-1], MODES, strict=True)])
 def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(
     start_cluster, connect, remote, stack, transport, options
 ):
@@ -110,7 +110,7 @@ def test_a_forked_child_that_exits_leaves_its_parent_in_the_job(start_cluster, r
     assert not trainer.warnings
 
 
-@pytest.mark.parametrize(("transport", "options"), zip(TRANSPORTS, MODES, strict=True))
+@pytest.mark.parametrize(("transport", "options"), [*zip(TRANSPORTS, MODES, strict=True)])
 def test_a_frozen_trainer_is_evicted_and_rejoins_without_its_stale_push(
     start_cluster, connect, remote, transport, options
 ):
@@ -156,14 +156,14 @@ def test_ctrl_c_ends_a_wait_and_the_trainer_can_go_on(start_cluster, connect, re
 
 
 def initialise_up_to(ps, point):
-    """Stop at `point`: 0 elected, 1 with values sent, 2 and 3 with that many shards less one
-    finished."""
+    """0: elected. 1: values sent. 2: shard 2 finished. 3: shard 1 finished too."""
     assert ps.begin_init_params(trainers=2)
     if point:
         ps.init_param("count", adding(-1)["count"], Sum())
         ps.init_param("extra", np.zeros(300_000))
     if point > 1:
-        ps._shards.links[4 - point - 1].call = _stop_at_finish(ps._shards.links[4 - point - 1].call)
+        link = ps._shards.links[3 - point]
+        link.call = _stop_at_finish(link.call)
         with pytest.raises(InterruptedError):
             ps.finish_init_params()
 

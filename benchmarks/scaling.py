@@ -1,0 +1,99 @@
+"""How cost grows with values, tensors and trainers; and how soon a job takes its first step."""
+
+import multiprocessing
+import statistics
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+
+from benchmarks.steps import contenders
+from pserver_optimizers import Adam
+from tests.harness import Cluster, join
+from trainer_client import Client
+
+REPEATS = 3
+PUSHES = 6400  # in all, however many trainers share them
+VALUES = 65_536
+
+
+def growth(smaller, larger):
+    timings = contenders.pserver([smaller, larger], "auto", 1, 1)
+    return timings[smaller].step, timings[larger].step
+
+
+def _push(address, trainers, barrier):
+    with Client(address) as ps:
+        join(ps, {"w": np.zeros(VALUES, "f4")}, Adam(), trainers=trainers)
+        grads, params = {"w": np.ones(VALUES, "f4")}, ps.get_params()
+        for steps in (10, PUSHES // trainers):
+            for _ in range(steps):
+                ps.step(grads, out=params)
+            barrier.wait()  # the shard's CPU time is read between these two
+            barrier.wait()
+        assert np.allclose(params["w"], -1e-3 * params.version, rtol=1e-3)
+
+
+def cpu_per_push(trainers):
+    context = multiprocessing.get_context("spawn")
+    with Cluster(1, device="cpu") as cluster:
+        shard, barrier = (
+            psutil.Process(cluster.shards[0].process.pid),
+            context.Barrier(trainers + 1),
+        )
+        arguments = cluster.address, trainers, barrier
+        workers = [
+            context.Process(target=_push, args=arguments, daemon=True) for _ in range(trainers)
+        ]
+        for worker in workers:
+            worker.start()
+        marks = []
+        for _ in range(2):
+            barrier.wait(300)
+            marks.append(sum(shard.cpu_times()[:2]))
+            barrier.wait(300)
+        for worker in workers:
+            worker.join()
+            assert worker.exitcode == 0
+    return (marks[1] - marks[0]) / PUSHES
+
+
+def first_steps():
+    runs = (
+        contenders.rpc(["first step"], "default", 1, 1),
+        contenders.pserver(["first step"], "auto", 1, 1),
+    )
+    return [timings["first step"].since_launch for timings in runs]
+
+
+def import_time():
+    code = "import time; t = time.perf_counter(); import trainer_client; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def main():
+    contenders.isolate()
+    print("| | from, ms | to, ms | ratio | target |\n|---|---|---|---|---|")
+    for what, measure, target in [
+        ("a step of 6.4 MiB, then 64 MiB", lambda: growth("big/10", "big"), "at most 12"),
+        ("a step of 200 tensors, then 2,000", lambda: growth("small", "small*10"), "at most 12"),
+        (
+            "a shard's CPU per push: 2 trainers, then 32",
+            lambda: [*map(cpu_per_push, (2, 32))],
+            "at most 1.5",
+        ),
+        ("launch to first step: RPC, then `pserver run`", first_steps, "under 1"),
+    ]:
+        before, after = map(
+            statistics.median, zip(*(measure() for _ in range(REPEATS)), strict=True)
+        )
+        print(
+            f"| {what} | {1000 * before:.4g} | {1000 * after:.4g} | {after / before:.2f} | {target} |",
+            flush=True,
+        )
+    print(f"\n`import trainer_client`: {statistics.median(import_time() for _ in range(5)):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Time a step for pserver and its peers, in turn and several times over."""
+
+import argparse
+import statistics
+import sys
+from collections import defaultdict
+
+from benchmarks.steps import contenders
+
+WORKLOADS = ("big", "resnet50", "small", "tiny", "sparse")
+LARGE = ("big", "resnet50")
+SHAPES = ((1, 1), (2, 2))  # trainers, shards
+
+# ours, the peer, and by workload the least that the peer's time over ours should be
+COMPARISONS = [
+    ("pserver", "RPC", {"big": 1.5, "resnet50": 1.5, "small": 4, "tiny": 3, "sparse": 2}),
+    ("pserver tcp", "RPC tcp", {"big": 1, "resnet50": 1, "small": 4, "tiny": 3, "sparse": 2}),
+    ("pserver", "Gloo", {"big": 1.5, "resnet50": 1.5}),
+    ("pserver grpc", "RPC tcp", {"big": 1 / 2.5}),
+    ("pserver", "RPC, flattened", {"small": None}),
+]
+
+
+def one_pass(names, shape, *, peers):
+    """Yields each contender's name with its timings."""
+    large = [name for name in names if name in LARGE]
+    yield "pserver", contenders.pserver(names, "auto", *shape)
+    if peers:
+        timings = contenders.rpc(
+            [*names, *["small, flattened"] * ("small" in names)], "default", *shape
+        )
+        if flattened := timings.pop("small, flattened", None):
+            yield "RPC, flattened", {"small": flattened}
+        yield "RPC", timings
+    yield "pserver tcp", contenders.pserver(names, "tcp", *shape)
+    if peers:
+        yield "RPC tcp", contenders.rpc(names, "tcp", *shape)
+    yield "pserver grpc", contenders.pserver([n for n in names if n == "big"], "grpc", *shape)
+    if peers and large and shape[0] > 1:
+        yield "Gloo", contenders.gloo(large, shape[0])
+
+
+def summary(times):
+    milliseconds = [1000 * seconds for seconds in times]
+    low, middle, high = min(milliseconds), statistics.median(milliseconds), max(milliseconds)
+    return f"{middle:.3g} ({low:.3g}–{high:.3g})"
+
+
+def ratios(times, ours, peer, targets):
+    """Yields the workload, the shape, and the peer's median time over ours."""
+    for name in targets:
+        for shape in SHAPES:
+            if (ours, name, shape) in times and (peer, name, shape) in times:
+                medians = [statistics.median(times[who, name, shape]) for who in (peer, ours)]
+                yield name, shape, medians[0] / medians[1]
+
+
+def print_tables(times):
+    for ours, peer, targets in COMPARISONS:
+        rows = list(ratios(times, ours, peer, targets))
+        if rows:
+            print(f"\n| workload | trainers × shards | {ours}, ms | {peer}, ms | ratio | target |")
+            print("|---|---|---|---|---|---|")
+        for name, shape, ratio in rows:
+            target = targets[name]
+            verdict = "none" if target is None else f"{target:g}" + " **missed**" * (ratio < target)
+            cells = [summary(times[who, name, shape]) for who in (ours, peer)]
+            print(
+                f"| {name} | {shape[0]} × {shape[1]} | {' | '.join(cells)} | {ratio:.2f} | {verdict} |"
+            )
+
+
+def plot(times, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    titles = ("One host, default transports", "TCP alone")
+    for axes, title, comparison in zip(
+        figure.subplots(1, 2, sharey=True), titles, COMPARISONS, strict=False
+    ):
+        found = {(name, shape): ratio for name, shape, ratio in ratios(times, *comparison)}
+        for offset, shape in zip((-0.2, 0.2), SHAPES, strict=True):
+            heights = [found.get((name, shape), 0) for name in WORKLOADS]
+            places = [index + offset for index in range(len(WORKLOADS))]
+            label = f"{shape[0]} × {shape[1]} (trainers × shards)"
+            axes.bar_label(axes.bar(places, heights, 0.4, label=label), fmt="%.1f")
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=title, xticks=range(len(WORKLOADS)), xticklabels=WORKLOADS)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("torch RPC's step time ÷ pserver's")
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=2,
+        frameon=False,
+    )
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-peers", action="store_true", help="time pserver's transports alone")
+    parser.add_argument("--plot", metavar="FILE")
+    args = parser.parse_args()
+    contenders.isolate()
+    times = defaultdict(list)
+    for repeat in range(args.repeats):
+        for shape in SHAPES:
+            for who, timings in one_pass(args.workloads, shape, peers=not args.no_peers):
+                for name, timing in timings.items():
+                    times[who, name, shape].append(timing.step)
+                steps = ", ".join(f"{name} {1000 * t.step:.3g} ms" for name, t in timings.items())
+                print(f"run {repeat + 1}, {shape[0]} × {shape[1]}, {who}: {steps}", file=sys.stderr)
+    print_tables(times)
+    if args.plot:
+        plot(times, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""What every contender trains, and the float64 reference that it must match.
+
+Values repeat with a prime period along the flattened model. So a reference for one period checks
+every weight, and a misplaced block still shows.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+LR, BETAS, EPS = 1e-3, (0.9, 0.999), 1e-8
+ROWS, DIM, BATCH, ROW_LR, ROW_EPS = 1_000_000, 64, 4096, 0.1, 1e-10
+_PERIOD = 10_007
+
+
+def _resnet50_shapes():
+    shapes, channels = [(64, 3, 7, 7), (64,), (64,)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            layers = [(width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            layers += [(4 * width, channels, 1, 1)] * (block == 0)
+            for layer in layers:
+                shapes += [layer, layer[:1], layer[:1]]
+            channels = 4 * width
+    return [*shapes, (1000, 2048), (1000,)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    shapes: list  # empty for the embedding table
+    steps: int
+    warm_up: int
+
+    @property
+    def size(self):
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def total_steps(self):
+        return self.warm_up + self.steps
+
+
+WORKLOADS = {
+    "big": Workload([(4 << 20,)] * 4, 20, 4),
+    "resnet50": Workload(_resnet50_shapes(), 14, 4),
+    "small": Workload([(1024,)] * 200, 100, 20),
+    "tiny": Workload([(16,)], 1000, 200),
+    "sparse": Workload([], 150, 20),
+    # For the scaling figures and the capped link.
+    "big/10": Workload([((4 << 20) // 10,)] * 4, 200, 20),
+    "small*10": Workload([(1024,)] * 2000, 30, 6),
+    "big, 5 steps": Workload([(4 << 20,)] * 4, 5, 1),
+    "first step": Workload([(16,)], 1, 0),
+}
+
+
+def _pattern(*seed):
+    return np.random.default_rng(seed).standard_normal(_PERIOD, np.float32)
+
+
+def _cut(pattern, shapes):
+    arrays, start = [], 0
+    for shape in shapes:
+        arrays.append(np.resize(np.roll(pattern, -start), shape).copy())
+        start += math.prod(shape)
+    return arrays
+
+
+def initial_weights(shapes):
+    return _cut(_pattern(0) / 8, shapes)
+
+
+def gradients(shapes, trainer):
+    """Two sets, for even and odd steps."""
+    return [_cut(_pattern(1, trainer, parity), shapes) for parity in range(2)]
+
+
+def check_weights(arrays, workload, trainers, compression=None):
+    """Raise unless `arrays`, end to end, are what Adam makes of the trainers' mean gradient."""
+
+    def rounded(values):
+        return values.astype(compression or np.float32).astype(np.float64)
+
+    start = (_pattern(0) / 8).astype(np.float64)
+    means = [np.mean([rounded(_pattern(1, t, p)) for t in range(trainers)], axis=0) for p in (0, 1)]
+    weights, m, v = start.copy(), 0, 0
+    for step in range(1, workload.total_steps + 1):
+        g = means[(step - 1) % 2]
+        m, v = BETAS[0] * m + (1 - BETAS[0]) * g, BETAS[1] * v + (1 - BETAS[1]) * g * g
+        weights -= LR * m / (1 - BETAS[0] ** step) / (np.sqrt(v / (1 - BETAS[1] ** step)) + EPS)
+    found = np.concatenate([array.ravel() for array in arrays])
+    error = np.abs(found - np.resize(weights, workload.size)).max()
+    if not error < 0.05 * LR:  # a lost or repeated step moves weights by about LR
+        raise AssertionError(f"a weight is {error:.3g} from the reference")
+
+
+def row_batches(workload, trainer, trainers):
+    """Distinct ids for each step. Trainers share none, so that an async run has one right result."""
+    rng = np.random.default_rng([2, trainer])
+    own = rng.permutation(np.random.default_rng(3).permutation(ROWS)[trainer::trainers])
+    return [rng.choice(own, BATCH, replace=False) for _ in range(workload.total_steps)]
+
+
+def row_gradient():
+    return np.resize(_pattern(4), (BATCH, DIM)).copy()
+
+
+def check_rows(read_rows, batches):
+    """Raise unless `read_rows(ids)` gives what Adagrad makes of rows that began as ones."""
+    ids, gradient = np.unique(np.concatenate(batches)), row_gradient().astype(np.float64)
+    rows, sums = np.ones((len(ids), DIM)), np.zeros((len(ids), DIM))
+    for batch in batches:
+        at = np.searchsorted(ids, batch)
+        sums[at] += gradient**2
+        rows[at] -= ROW_LR * gradient / (np.sqrt(sums[at]) + ROW_EPS)
+    error = np.abs(read_rows(ids) - rows).max()
+    if not error < 1e-4 * ROW_LR:
+        raise AssertionError(f"a row is {error:.3g} from the reference")
+
+
+def time_steps(name, workload, step, barrier=lambda: None):
+    """Run `step(index)` through the workload, and print the mean time after the warm-up."""
+    for index in range(workload.warm_up):
+        step(index)
+    barrier()
+    started = time.perf_counter()
+    for index in range(workload.warm_up, workload.total_steps):
+        step(index)
+    report(name, (time.perf_counter() - started) / workload.steps)
+    barrier()  # or one trainer's checking would slow the other's last steps
+
+
+def report(name, seconds):
+    print(f"\nRESULT\t{name}\t{seconds}\t{time.time()}", flush=True)
