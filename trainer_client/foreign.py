@@ -22,7 +22,7 @@ def is_foreign(value: Any) -> bool:
 
 def read(value: Any) -> Array:
     """The values of a foreign array, which the caller must not change."""
-    value = _detached(value)
+    value = _detached(value.resolve_neg() if _is_lazily_negated(value) else value)
     if hasattr(value, "__array__"):
         try:  # the fastest way, and it also gathers an array that is spread over devices
             return np.asarray(value)
@@ -42,6 +42,8 @@ def read(value: Any) -> Array:
 def destination(value: Any) -> tuple[Array, Callable[[Array], None] | None]:
     """A foreign array's own memory; or a stand-in like it, and a function that assigns to both."""
     value = _detached(value)
+    if _is_lazily_negated(value):
+        raise ValueError("it is a negated view of another tensor")
     if _device_type(value) not in _ON_HOST + _ON_CUDA:
         raise ValueError("only arrays on the host or on a CUDA device can be written")
     layout = _layout(value)
@@ -57,6 +59,11 @@ def destination(value: Any) -> tuple[Array, Callable[[Array], None] | None]:
 def _detached(value: Any) -> Any:
     """PyTorch exports no tensor that is part of a graph."""
     return value.detach() if getattr(value, "requires_grad", False) else value
+
+
+def _is_lazily_negated(value: Any) -> bool:
+    """PyTorch exports the memory of such a tensor, and drops the sign."""
+    return hasattr(value, "is_neg") and bool(value.is_neg())
 
 
 def _device_type(value: Any) -> int:

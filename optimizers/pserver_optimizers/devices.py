@@ -45,9 +45,11 @@ def open_device(name: str) -> Device:
     else:
         raise ValueError(f"the device must be auto, cpu, cuda, cuda:N or opencl, not {name!r}")
     try:
-        return _proven(opener)
+        device = _proven(opener)
     except _UnusableError as error:
         raise ValueError(f"device {name} cannot be used: {error}. {needs}") from None
+    log.info("weights live on %s", device.name)
+    return device
 
 
 def _best() -> Device:

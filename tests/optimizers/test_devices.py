@@ -1,0 +1,176 @@
+"""Choosing a device, filling it, and all that can be checked of CUDA without a GPU."""
+
+import gc
+import itertools
+import logging
+import sys
+
+import numpy as np
+import pytest
+
+from pserver_optimizers import Adam, Sum, c_source, devices
+from pserver_optimizers.accelerator import CHUNK_BYTES
+from pserver_optimizers.cpu import HOST
+from pserver_optimizers.devices import open_device
+from pserver_optimizers.dtypes import FLOAT32, FLOAT64, WORKING
+from pserver_optimizers.weights import Weights
+from tests.optimizers.table import CASES
+
+
+def every_program():
+    """For each combination of each rule's switches, also those that the table leaves out."""
+    for kind in dict.fromkeys(type(case.optimizer) for case in CASES.values()):
+        switches = {
+            name: ("l2", "l1") if isinstance(value, str) else (False, True)
+            for name, value in vars(kind()).items()
+            if isinstance(value, bool | str)
+        }
+        for values in itertools.product(*switches.values()):
+            settings = dict(zip(switches, values, strict=True))
+            settings |= {"momentum": 0.9} if "nesterov" in settings else {}
+            yield from kind(**settings).programs
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_nvrtc_compiles_every_kernel(architecture):
+    from cupy_backends.cuda.libs import nvrtc
+
+    from pserver_optimizers.cuda import OPTIONS
+
+    kernels = dict.fromkeys(
+        c_source.kernel_source(program, dtype, c_source.CUDA)
+        for program in every_program()
+        for dtype in WORKING
+    )
+    # One unit, since NVRTC takes longer to start than to compile a kernel.
+    source = "".join(
+        kernel.replace(c_source.KERNEL_NAME, f"kernel_{n}_") for n, kernel in enumerate(kernels)
+    )
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}", *OPTIONS])
+    finally:
+        log = nvrtc.getProgramLog(program)
+        assert "error" not in log and "warning" not in log, log
+    binary = nvrtc.getCUBIN(program)
+    nvrtc.destroyProgram(program)
+    assert len(kernels) > 100
+    assert all(f"kernel_{n}_".encode() in binary for n in range(len(kernels)))
+
+
+def test_the_real_cupy_has_what_the_fake_has():
+    import cupy
+
+    cuda = cupy.cuda
+    for function, start in [
+        (cuda.MemoryPointer.copy_from_host_async, "(self, mem, size_t size, stream=None)"),
+        (cuda.MemoryPointer.copy_to_host_async, "(self, mem, size_t size, stream=None)"),
+        (cuda.alloc_pinned_memory, "(size_t size)"),
+        (cuda.runtime.getDeviceProperties, "(int device)"),
+        (cuda.Device.use, "(self)"),
+        (cuda.Device.synchronize, "(self)"),
+        (cuda.Stream.synchronize, "(self)"),
+        (cupy.RawKernel.compile, "(self"),
+        (cupy.RawKernel.__call__, "(self, grid, block, args"),
+    ]:
+        assert start in function.__doc__
+    assert issubclass(cuda.memory.OutOfMemoryError, MemoryError)
+    assert hasattr(cuda.MemoryPointer, "__add__") and hasattr(cuda.PinnedMemoryPointer, "ptr")
+    assert cupy.RawKernel("", "name", options=("--fmad=false",)).options == ("--fmad=false",)
+
+
+def test_the_fake_punishes_what_hardware_would(cuda_on_fake):
+    device, cupy = cuda_on_fake()
+    kernel, queue = device._kernel(Sum().program, FLOAT32), device._pipes[0].queues[0]
+    small = cupy.empty(4, np.uint8)
+    memories, scalars = [small, queue.gradient], [np.int32(0), np.int32(1), np.float32(1)]
+    with pytest.raises(AssertionError, match="float c0 got 1"):
+        queue.run(kernel, memories, [*scalars[:2], 1.0], 1)
+    with pytest.raises(AssertionError, match="int start got 0"):
+        queue.run(kernel, memories, [0, *scalars[1:]], 1)
+    with pytest.raises(AssertionError, match="leaves its allocation"):
+        queue.upload(small, 0, 8)
+    cupy.cuda.Device(0).use()
+    with pytest.raises(AssertionError, match="wrong current device"), queue._stream:
+        kernel((1,), (1,), (*memories, *scalars))
+
+
+def test_cuda_returns_while_several_streams_are_at_work(cuda_on_fake):
+    device, cupy = cuda_on_fake()
+    size = 2 * CHUNK_BYTES // 4
+    slabs = [Weights(device, FLOAT32, Sum(), size) for _ in range(2)]
+    for weights in slabs:
+        weights.update(0, np.ones(size, FLOAT32), 1, Sum(), 0)
+    assert sum(len(stream.pending) == 2 for stream in cupy.streams) == 4  # a copy and a kernel each
+
+
+def test_a_full_cuda_device_refuses_and_goes_on(cuda_on_fake):
+    device, cupy = cuda_on_fake(capacity=8 << 20)
+    held = device.reserve(cupy.free - 100)
+    with pytest.raises(MemoryError):
+        device.reserve(101)
+    with pytest.raises(MemoryError):
+        Weights(device, FLOAT32, Adam(), 10)
+    del held
+    gc.collect()
+    gradient = np.ones(10, FLOAT32)
+    Weights(device, FLOAT32, Adam(), 10).update(0, gradient, 1, Adam(), 0, echo=True)
+    np.testing.assert_allclose(gradient, -1e-3, rtol=1e-5)
+
+
+def test_opencl_keeps_account_of_its_memory():
+    device = open_device("opencl")
+    gc.collect()
+    free = device._free
+    held = device.reserve(free - 100)
+    with pytest.raises(MemoryError):
+        Weights(device, FLOAT32, Adam(), 10)
+    del held
+    gc.collect()
+    assert device._free == free
+
+
+def test_float64_stays_on_the_host_if_the_device_lacks_it(open_once, monkeypatch):
+    device = open_once("opencl")
+    monkeypatch.setattr(device, "computes_in", lambda dtype: dtype == FLOAT32)
+    assert Weights(device, FLOAT64, Adam(), 1)._device is HOST
+    assert Weights(device, FLOAT32, Adam(), 1)._device is device
+
+
+@pytest.mark.parametrize("name", ["gpu", "", "cuda:", "cuda:-1", "cuda:x", "cpu:0"])
+def test_an_unknown_device(name):
+    with pytest.raises(ValueError, match="must be auto, cpu, cuda, cuda:N or opencl"):
+        open_device(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "extra"), [("cuda", "cupy", "cuda12"), ("opencl", "pyopencl", "opencl")]
+)
+def test_a_missing_library_says_what_to_install(monkeypatch, name, library, extra):
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, f"pserver_optimizers.{name}", raising=False)
+    with pytest.raises(ValueError, match=rf"{library} is not installed.*pserver\[{extra}\]"):
+        open_device(name)
+
+
+def test_a_missing_gpu_says_what_it_needs():
+    with pytest.raises(ValueError, match=r"device cuda:99 cannot be used: .+ NVIDIA GPU"):
+        open_device("cuda:99")
+
+
+def test_auto_takes_a_gpu_that_works(monkeypatch, caplog, open_once):
+    monkeypatch.setattr(devices, "_first_cuda", lambda: open_once("fake-cuda"))
+    with caplog.at_level(logging.INFO):
+        assert open_device("auto").name == "cuda:1 (Fake)"
+    assert "chose cuda:1 (Fake) (it is a GPU that works)" in caplog.text
+
+
+def test_auto_passes_over_a_broken_gpu_and_over_pocl(monkeypatch, caplog, cuda_on_fake):
+    broken, cupy = cuda_on_fake()
+    monkeypatch.setattr(cupy, "RawKernel", lambda *_, **__: open("/missing/libnvrtc.so"))  # noqa: SIM115
+    monkeypatch.setattr(devices, "_first_cuda", lambda: broken)
+    monkeypatch.setattr("pserver_optimizers.opencl._is_gpu", lambda device: False)
+    with caplog.at_level(logging.INFO):
+        assert open_device("auto") is HOST
+    assert "chose cpu (no CUDA: " in caplog.text and "libnvrtc.so" in caplog.text
+    assert "no OpenCL driver shows a GPU" in caplog.text

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+
+import pserver_optimizers
+from pserver_optimizers import SGD, Adagrad, Adam, jit
+from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
+from tests.optimizers.table import CASES, SCALES, TOLERANCES, problem, worst_error
+
+
+def new_storage(optimizer, weights):
+    storage = np.empty((len(weights), 1 + len(optimizer.state_names), weights.shape[1]), np.float32)
+    storage[:] = np.float32([0, *initial_state(optimizer)])[:, None]
+    storage[:, 0] = weights
+    return storage
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "adam" not in name])
+def test_rows_that_are_always_touched_follow_the_dense_rule(name):
+    case, rows = CASES[name], len(SCALES)
+    first, gradients, expected, _ = problem(name)
+    storage, slots = new_storage(case.optimizer, first.reshape(rows, -1)), np.arange(rows)[::-1]
+    for k, gradient in enumerate(gradients):
+        update_rows(
+            case.optimizer_at(k), k, storage, slots, 2 * gradient.reshape(rows, -1)[::-1], 0.5
+        )
+    assert worst_error(storage[:, 0].ravel(), expected, first) <= TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("dim", [1, 7, 16, 37])
+@pytest.mark.parametrize(
+    ("name", "torch_name", "settings"),
+    [
+        ("SGD", "SGD", {}),
+        ("Adagrad", "Adagrad", {}),
+        ("Adam", "SparseAdam", {}),
+        ("AdamW", "SparseAdam", {"weight_decay": 0}),
+    ],
+)
+def test_rows_match_torch_with_sparse_gradients(name, torch_name, settings, dim):
+    rng, optimizer = np.random.default_rng(0), getattr(pserver_optimizers, name)(0.1, **settings)
+    storage = new_storage(optimizer, np.zeros((100, dim)))
+    table = torch.zeros(100, dim, dtype=torch.float64)
+    reference = getattr(torch.optim, torch_name)([table], lr=0.1)
+    for k in range(50):
+        slots = rng.choice(90, 30, replace=False)
+        gradients = 1e-7 * rng.standard_normal((30, dim), np.float32)  # where epsilon matters
+        with torch.sparse.check_sparse_tensor_invariants():
+            table.grad = torch.sparse_coo_tensor(
+                slots[None], gradients, table.shape, dtype=table.dtype
+            )
+            reference.step()
+        update_rows(optimizer, k, storage, slots, gradients, 1)
+    assert np.linalg.norm(storage[:, 0] - table.numpy()) <= 1e-5 * np.linalg.norm(table.numpy())
+    assert not storage[90:].any()
+
+
+def test_negative_slots_are_skipped_and_nothing_compiles_late(monkeypatch):
+    prepare_rows(SGD(1, maximize=True))
+    monkeypatch.delattr(jit, "compile_function")
+    sgd = SGD(1, maximize=True).for_push(None, (("momentum", 0.5),))
+    storage, slots = new_storage(sgd, np.zeros((3, 2))), np.array([-1, 1] + [-(2**62)] * 30)
+    update_rows(sgd, 0, storage, slots, np.ones((32, 2), np.float32), 1)
+    update_rows(sgd, 1, storage, slots[:0], np.ones((0, 2), np.float32), 1)
+    assert storage[:, 0].tolist() == [[0, 0], [1, 1], [0, 0]]
+
+
+def test_misuse_is_refused_and_changes_nothing():
+    storage, ones = new_storage(Adagrad(), np.zeros((3, 2))), np.ones((2, 2), np.float32)
+    with pytest.raises(IndexError, match="slot 3"):
+        update_rows(Adagrad(), 0, storage, np.array([0, 3]), ones, 1)
+    with pytest.raises(ValueError, match="do not fit"):
+        update_rows(Adagrad(), 0, storage, np.array([0]), ones, 1)
+    with pytest.raises(ValueError, match="3 arrays"):
+        update_rows(Adam(), 0, storage, np.array([0, 1]), ones, 1)
+    assert not storage.any()
