@@ -11,6 +11,7 @@ from pserver.logic.members import Member
 from pserver.model import local_blocks
 from pserver.shard import Shard
 from pserver.slab import Piece, Slab, Span
+from pserver.tables import calls as table_calls
 from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import (
@@ -22,6 +23,7 @@ from pserver_proto.errors import (
 )
 from pserver_proto.frames import NO_BYTES
 from pserver_proto.specs import STEP, WEIGHTS, ParameterSpec, optimizer_for_push
+from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensors import (
     FLOAT16,
     FLOAT64,
@@ -48,6 +50,7 @@ class Session:
         self._announced = pb.Push()
         self._optimizers: dict[tuple[int, int], Optimizer] = {}
         self._last_slab = -1
+        self._last_table = ""
         self._version: int | None = None  # when the pull began
 
     def answer(
@@ -61,9 +64,15 @@ class Session:
             request = pb.Request.FromString(message)  # type: ignore[arg-type]
             if request.HasField("header"):
                 self._begin(request.header)
-            if kind := request.WhichOneof("input"):
+            data, kind = NO_BYTES, request.WhichOneof("input")
+            if kind in _INPUTS:
                 _INPUTS[kind](self, getattr(request, kind), payload)
-            data = self._read(request.read, reply_buffer) if request.HasField("read") else NO_BYTES
+            elif kind == "table_call":
+                data = self._table_call(request.table_call, payload, reply_buffer)
+            elif kind == "list_tables":
+                data = table_calls.list_tables(self._shard, reply_buffer)
+            if request.HasField("read"):
+                data = self._read(request.read, reply_buffer)
             return self._end() if request.last else b"", data
         except DecodeError:
             return self.refuse(InvalidArgumentError("a frame's message is malformed")), NO_BYTES
@@ -96,8 +105,9 @@ class Session:
         if slabs:
             self._shard.model.slab(max(slabs))
         self._optimizers.clear()
-        self._last_slab = -1
-        self._push = self._gate.begin_push(header.trainer, header.round, push.weight, slabs)
+        self._last_slab, self._last_table = -1, ""
+        units = [*slabs, *push.tables]
+        self._push = self._gate.begin_push(header.trainer, header.round, push.weight, units)
         self._member = self._push.member
 
     def _end(self) -> bytes:
@@ -112,7 +122,8 @@ class Session:
 
     def _gradient(self, blocks: pb.Blocks, payload: Array) -> None:
         number = blocks.slab
-        if not self._push or number <= self._last_slab or number not in self._announced.slabs:
+        in_order = number > self._last_slab and not self._last_table
+        if not self._push or not in_order or number not in self._announced.slabs:
             raise InvalidArgumentError(f"a gradient for slab {number} is not the push's next")
         self._last_slab = number
         slab, spans, dtype, size = self._select(blocks, any_float=True)
@@ -122,24 +133,43 @@ class Session:
         if not all_finite(values):
             _name_the_culprit(slab, spans, values, "gradient")
         pieces = [
-            Piece(*span, self._optimizer(slab, span, message.settings), part)
+            Piece(*span, self._optimizer(slab.blocks[span[0]].spec, message.settings), part)
             for span, message, part in zip(
                 spans, blocks.spans, slab.split(spans, values), strict=True
             )
         ]
         self._gate.contribute(self._push, number, pieces, slab.apply)
 
-    def _optimizer(self, slab: Slab, span: Span, group: int) -> Optimizer:
-        key = id(slab.spec.optimizer), group
+    def _table_call(
+        self, call: pb.TableCall, payload: Array, reply_buffer: Callable[[int], Array]
+    ) -> Array:
+        if call.action != pb.TableCall.GRADIENT:
+            data = table_calls.answer(self._shard, call, payload, reply_buffer)
+            if self._member:
+                self._member.require_present()  # or later rounds may have got into the reply
+            return data
+        name = call.table.name
+        if not self._push or name <= self._last_table or name not in self._announced.tables:
+            raise InvalidArgumentError(f"a gradient for table {name} is not the push's next")
+        self._last_table = name
+        table = table_calls.find_or_create(self._shard, call)
+        optimizer = self._optimizer(table.spec, call.settings)
+        gradient = table.gradient(*table_calls.decode_rows(table, call, payload), optimizer)
+        self._gate.contribute(self._push, name, gradient, table.apply)
+        return NO_BYTES
+
+    def _optimizer(self, spec: ParameterSpec | TableSpec, group: int) -> Optimizer:
+        key = id(spec.optimizer), group
         if key not in self._optimizers:
             push = self._announced
             if group > len(push.settings):
                 raise InvalidArgumentError(f"settings {group} are not among the push's")
             self._optimizers[key] = optimizer_for_push(
-                slab.blocks[span[0]].spec.name,
-                slab.spec.optimizer,
+                spec.name,
+                spec.optimizer,
                 push.lr if push.HasField("lr") else None,
                 tuple(push.settings[group - 1].values.items()) if group else (),
+                spec.kind,
             )
         return self._optimizers[key]
 
@@ -160,6 +190,7 @@ class Session:
             if init.discard:
                 staging.discard(spec.name)
             elif not init.HasField("block"):
+                self._shard.tables.require_free(spec.name)
                 staging.declare(spec)
             else:
                 (block,) = local_blocks(spec, init.block, self._shard.place)

@@ -10,10 +10,11 @@ from pserver.gate import Gate
 from pserver.logic.job import Job
 from pserver.memory import Budget
 from pserver.model import Model, Staging
+from pserver.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_proto import service_pb2 as pb
 from pserver_proto.addresses import Address, parse_addresses
-from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.errors import InvalidArgumentError, PServerError, StateError
 from pserver_proto.placement import Place
 from pserver_proto.specs import Policy
 
@@ -29,6 +30,7 @@ class Shard:
         self.job_id = self.boot
         self.gate = Gate(Job(arbiter=place.shard == 0, lease=lease))
         self.peers: list[Address] = []  # all shards by index, as a client last saw them
+        self.tables = Tables(place, budget)
         self._model: Model | None = None
         self._staging = Staging(place, device, budget)
         self._staged_attempt = 0
@@ -44,6 +46,11 @@ class Shard:
     @property
     def initialized(self) -> bool:
         return self.gate.job.election.finished
+
+    def has_parameter(self, name: str) -> bool:
+        """Among those that initialisation has ended with."""
+        model = self._model
+        return model is not None and name in model.specs
 
     @contextmanager
     def staging(self, attempt: int) -> Iterator[Staging]:
@@ -61,6 +68,7 @@ class Shard:
 
     def _discard_values(self) -> None:
         self._staging.clear()
+        self.tables.discard_provisional()
         if self._model:
             self.budget.claim(-self._model.stored_bytes, "the model")
             self._model = None
@@ -81,10 +89,12 @@ class Shard:
             self.learn_peers(request.addresses)
             self._model = staging.build()
             try:
+                for name in self._model.specs:
+                    self.tables.require_free(name)
                 with self.gate.locked() as job:
                     job.finish_init(attempt, policy)
                     self.job_id = request.job
-            except StateError:  # the initialiser was dropped meanwhile
+            except PServerError:  # or the initialiser was dropped meanwhile
                 self._discard_values()
                 raise
         log.info("initialised %d parameters in mode %s", len(self._model.specs), policy)

@@ -15,20 +15,23 @@ from pserver_proto import service_pb2 as pb
 from pserver_proto.channels import TLS, Credentials
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.limits import MAX_TRAINERS
+from pserver_proto.placement import fnv1a
 from pserver_proto.specs import WEIGHTS, ParameterSpec, Policy, check_name
-from pserver_proto.tensors import BFLOAT16, FLOAT16
+from pserver_proto.table_specs import TableSpec
+from pserver_proto.tensors import BFLOAT16, FLOAT16, Array
 from trainer_client import forks, model_files
 from trainer_client import state as optimizer_state
 from trainer_client.arrays import as_values, refuse_overlap
 from trainer_client.catalog import Catalog, Route, calls_for
-from trainer_client.exchange import Strand, exchange
 from trainer_client.initialiser import Initialiser
 from trainer_client.link import TRANSPORTS
 from trainer_client.params import Destinations, Params
 from trainer_client.payload import Call
 from trainer_client.pushes import Push, require_mapping
+from trainer_client.reader import run_as_reader
 from trainer_client.shards import Shards
 from trainer_client.status import read_status
+from trainer_client.tables import Tables
 from trainer_client.trainer import Trainer
 
 _COMPRESSIONS = {None: None, "float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -78,6 +81,7 @@ class Client:
         self._trainer: Trainer | None = None
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
+        self._tables = Tables(self._shards, self._run_on_tables, lambda: self._initialiser.attempt)
         forks.watch(self._shards)
         atexit.register(self._close, finished=False)
         try:
@@ -129,7 +133,7 @@ class Client:
         lr: float | None = None,
         settings: SettingsByName = None,
     ) -> bool:
-        """Push gradients by name, and return once the update is applied.
+        """Push gradients by name, and return once the update is applied. A table's is a `Rows`.
 
         `weight` is this trainer's share of a sync mean, usually its batch size; `{}` with weight 0
         sits a round out. `lr` and `settings` (name -> {setting: value}) replace the optimizers' own
@@ -153,6 +157,7 @@ class Client:
             catalog = self._shards.catalog(wait=False)
             push = Push(
                 catalog,
+                self._tables,
                 grads,
                 weight=weight,
                 lr=lr,
@@ -163,6 +168,8 @@ class Client:
             refuse_overlap(push.flats, pulled.given)
             plan = catalog.plan(push.route._replace(received=tuple(pulled.flats)))
             calls = calls_for(plan, push.flats, pulled.flats)
+            if push.rows:
+                push.add_row_calls(calls, pulled.given)
             version = self._as_trainer(catalog).push(calls, push.announcements(plan))
             if version is None:
                 return pulled.finish(self._pull_into(catalog, pulled), applied=False)
@@ -218,6 +225,45 @@ class Client:
         """Replace all or part of what `get_state` returns. The last writer wins."""
         with self._turn():
             optimizer_state.write(self._shards.catalog(wait=False), state, self._run)
+
+    def init_table(
+        self,
+        name: str,
+        dim: int,
+        optimizer: Optimizer | None,
+        *,
+        init_std: float = 0.01,
+        seed: int | None = None,
+        max_rows: int | None = None,
+        min_count: int = 1,
+    ) -> None:
+        """Create an embedding table of float32 rows, unless it exists with the same settings.
+
+        A row's first values are normal with deviation `init_std`, and depend only on `seed` (by
+        default from the name) and its id. Past `max_rows`, the rows unused for longest are evicted.
+        An id gets a row only once it has come in `min_count` pushes. Any client may call this, at
+        any time.
+        """
+        seed = fnv1a(check_name(name)) if seed is None else seed
+        spec = TableSpec(name, dim, optimizer, init_std, seed, max_rows, min_count)
+        with self._turn():
+            if name in self._initialiser.specs:
+                raise InvalidArgumentError(f"{name} is a parameter, so it cannot be a table")
+            self._tables.declare(spec)
+
+    def get_rows(self, name: str, ids: Any, *, create: bool = True) -> Array:
+        """The rows of integer `ids` of any shape, as float32 of shape `ids.shape + (dim,)`.
+
+        An id with no row reads as its first value. With `create=False` nothing is stored, and no
+        row is kept from eviction.
+        """
+        with self._turn():
+            return self._tables.read(self._tables.spec(name), ids, create=create)
+
+    def set_rows(self, name: str, ids: Any, values: Any) -> None:
+        """Create or replace rows, and leave optimizer state as it is. The last writer wins."""
+        with self._turn():
+            self._tables.write(self._tables.spec(name), ids, values)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write all weights to one safetensors file on this machine, whole or not at all."""
@@ -296,9 +342,11 @@ class Client:
         """Reads and writes. A trainer's come after its last round, and before its next."""
         if self._trainer:
             return self._trainer.pull(calls)
-        links = self._shards.links
-        strands = [Strand(link, own) for link, own in zip(links, calls, strict=True) if own]
-        return exchange(strands or [Strand(links[0], [])], self._shards.deadline())
+        return run_as_reader(self._shards, calls)
+
+    def _run_on_tables(self, calls: Sequence[list[Call]]) -> int:
+        """Tables can be used during initialisation, when the initialiser has no round yet."""
+        return run_as_reader(self._shards, calls) if self._initialiser.attempt else self._run(calls)
 
 
 def _choose(catalog: Catalog, names: Names, out: Mapping[str, Any] | None) -> list[ParameterSpec]:

@@ -11,12 +11,17 @@ from pserver_proto.tensors import BYTE, Array, DType
 _MAX_DIRECT_PARTS = 16
 
 
-class Payload(NamedTuple):
-    """`parts` are flat and contiguous. They lie end to end on the wire, cast to `dtype`."""
+class Payload:
+    """`parts` are flat and contiguous. They lie end to end on the wire, cast to `dtype`.
 
-    parts: list[Array]
-    dtype: DType
-    size: int  # in bytes, on the wire
+    Lanes use only `size` and the methods, so a subclass may lay its bytes out in any way.
+    """
+
+    __slots__ = ("dtype", "parts", "size")
+
+    def __init__(self, parts: list[Array], dtype: DType, size: int) -> None:
+        self.parts, self.dtype = parts, dtype
+        self.size = size  # in bytes, on the wire
 
     def direct_buffers(self) -> list[memoryview] | None:
         """The parts' own memory, if a socket can use it as it is."""
@@ -42,6 +47,23 @@ class Payload(NamedTuple):
 
 
 NOTHING = Payload([], BYTE, 0)
+
+
+class Inbox(Payload):
+    """Takes a reply of any size, as the bytes `data`."""
+
+    def __init__(self) -> None:
+        super().__init__([], BYTE, 0)
+        self.data: Array = np.empty(0, BYTE)
+
+    def direct_buffers(self) -> None:
+        return None
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def scatter(self, data: Array) -> None:
+        self.data = data.copy()
 
 
 def payload_of(array: Array) -> Payload:

@@ -1,5 +1,6 @@
 from pserver_proto import model_pb2 as _model_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -13,20 +14,24 @@ class Frame(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("header", "gradient", "write", "init", "read", "last")
+    __slots__ = ("header", "gradient", "write", "init", "table_call", "list_tables", "read", "last")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     INIT_FIELD_NUMBER: _ClassVar[int]
+    TABLE_CALL_FIELD_NUMBER: _ClassVar[int]
+    LIST_TABLES_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     header: Header
     gradient: Blocks
     write: Blocks
     init: Init
+    table_call: TableCall
+    list_tables: bool
     read: Blocks
     last: bool
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ...) -> None: ...
 
 class Header(_message.Message):
     __slots__ = ("trainer", "boot", "round", "push")
@@ -41,16 +46,18 @@ class Header(_message.Message):
     def __init__(self, trainer: _Optional[str] = ..., boot: _Optional[str] = ..., round: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ("weight", "slabs", "lr", "settings")
+    __slots__ = ("weight", "slabs", "lr", "settings", "tables")
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     SLABS_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
     weight: float
     slabs: _containers.RepeatedScalarFieldContainer[int]
     lr: float
     settings: _containers.RepeatedCompositeFieldContainer[_model_pb2.Settings]
-    def __init__(self, weight: _Optional[float] = ..., slabs: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., settings: _Optional[_Iterable[_Union[_model_pb2.Settings, _Mapping]]] = ...) -> None: ...
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, weight: _Optional[float] = ..., slabs: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., settings: _Optional[_Iterable[_Union[_model_pb2.Settings, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("slab", "spans", "dtype", "slot")
@@ -85,6 +92,55 @@ class Init(_message.Message):
     block: int
     discard: bool
     def __init__(self, attempt: _Optional[int] = ..., parameter: _Optional[_Union[_model_pb2.Parameter, _Mapping]] = ..., block: _Optional[int] = ..., discard: bool = ...) -> None: ...
+
+class TableCall(_message.Message):
+    __slots__ = ("action", "table", "ids", "dtype", "settings", "part", "parts", "attempt")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DECLARE: _ClassVar[TableCall.Action]
+        READ: _ClassVar[TableCall.Action]
+        USE: _ClassVar[TableCall.Action]
+        WRITE: _ClassVar[TableCall.Action]
+        GRADIENT: _ClassVar[TableCall.Action]
+        CLEAR: _ClassVar[TableCall.Action]
+        SCAN: _ClassVar[TableCall.Action]
+    DECLARE: TableCall.Action
+    READ: TableCall.Action
+    USE: TableCall.Action
+    WRITE: TableCall.Action
+    GRADIENT: TableCall.Action
+    CLEAR: TableCall.Action
+    SCAN: TableCall.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    action: TableCall.Action
+    table: _model_pb2.Table
+    ids: int
+    dtype: _model_pb2.DType
+    settings: int
+    part: int
+    parts: int
+    attempt: int
+    def __init__(self, action: _Optional[_Union[TableCall.Action, str]] = ..., table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., ids: _Optional[int] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., settings: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class TableList(_message.Message):
+    __slots__ = ("entries",)
+    class Entry(_message.Message):
+        __slots__ = ("table", "rows")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        table: _model_pb2.Table
+        rows: int
+        def __init__(self, table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., rows: _Optional[int] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[TableList.Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[TableList.Entry, _Mapping]]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("error", "version", "trainers", "lost")

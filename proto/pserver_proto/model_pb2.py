@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from pserver_proto import optimizer_pb2 as pserver__proto_dot_optimizer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pserver_proto/model.proto\x12\npserver.v1\x1a\x1dpserver_proto/optimizer.proto\"v\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.pserver.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\x0c\x12\x12\n\x05\x62lock\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_block\"\x86\x01\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.pserver.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12(\n\toptimizer\x18\x04 \x01(\x0b\x32\x15.pserver.v1.Optimizer\x12\x10\n\x08position\x18\x05 \x01(\r\";\n\x06Policy\x12\x1e\n\x04mode\x18\x01 \x01(\x0e\x32\x10.pserver.v1.Mode\x12\x11\n\tstaleness\x18\x02 \x01(\r\"k\n\x08Settings\x12\x30\n\x06values\x18\x01 \x03(\x0b\x32 .pserver.v1.Settings.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01*\xa0\x01\n\x05\x44Type\x12\t\n\x05INT32\x10\x00\x12\n\n\x06UINT32\x10\x01\x12\t\n\x05INT64\x10\x02\x12\n\n\x06UINT64\x10\x03\x12\x0b\n\x07\x46LOAT32\x10\x04\x12\x0b\n\x07\x46LOAT64\x10\x05\x12\x0b\n\x07\x46LOAT16\x10\x06\x12\x0c\n\x08\x42\x46LOAT16\x10\x07\x12\x08\n\x04\x42OOL\x10\x08\x12\x08\n\x04INT8\x10\t\x12\t\n\x05UINT8\x10\n\x12\t\n\x05INT16\x10\x0b\x12\n\n\x06UINT16\x10\x0c*$\n\x04Mode\x12\t\n\x05\x41SYNC\x10\x00\x12\x08\n\x04SYNC\x10\x01\x12\x07\n\x03SSP\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pserver_proto/model.proto\x12\npserver.v1\x1a\x1dpserver_proto/optimizer.proto\"v\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.pserver.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\x0c\x12\x12\n\x05\x62lock\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_block\"\x86\x01\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.pserver.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12(\n\toptimizer\x18\x04 \x01(\x0b\x32\x15.pserver.v1.Optimizer\x12\x10\n\x08position\x18\x05 \x01(\r\"\xa3\x01\n\x05Table\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12(\n\toptimizer\x18\x03 \x01(\x0b\x32\x15.pserver.v1.Optimizer\x12\x10\n\x08init_std\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x15\n\x08max_rows\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x11\n\tmin_count\x18\x07 \x01(\rB\x0b\n\t_max_rows\";\n\x06Policy\x12\x1e\n\x04mode\x18\x01 \x01(\x0e\x32\x10.pserver.v1.Mode\x12\x11\n\tstaleness\x18\x02 \x01(\r\"k\n\x08Settings\x12\x30\n\x06values\x18\x01 \x03(\x0b\x32 .pserver.v1.Settings.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01*\xa0\x01\n\x05\x44Type\x12\t\n\x05INT32\x10\x00\x12\n\n\x06UINT32\x10\x01\x12\t\n\x05INT64\x10\x02\x12\n\n\x06UINT64\x10\x03\x12\x0b\n\x07\x46LOAT32\x10\x04\x12\x0b\n\x07\x46LOAT64\x10\x05\x12\x0b\n\x07\x46LOAT16\x10\x06\x12\x0c\n\x08\x42\x46LOAT16\x10\x07\x12\x08\n\x04\x42OOL\x10\x08\x12\x08\n\x04INT8\x10\t\x12\t\n\x05UINT8\x10\n\x12\t\n\x05INT16\x10\x0b\x12\n\n\x06UINT16\x10\x0c*$\n\x04Mode\x12\t\n\x05\x41SYNC\x10\x00\x12\x08\n\x04SYNC\x10\x01\x12\x07\n\x03SSP\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,18 +24,20 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SETTINGS_VALUESENTRY']._options = None
   _globals['_SETTINGS_VALUESENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=500
-  _globals['_DTYPE']._serialized_end=660
-  _globals['_MODE']._serialized_start=662
-  _globals['_MODE']._serialized_end=698
+  _globals['_DTYPE']._serialized_start=666
+  _globals['_DTYPE']._serialized_end=826
+  _globals['_MODE']._serialized_start=828
+  _globals['_MODE']._serialized_end=864
   _globals['_TENSOR']._serialized_start=72
   _globals['_TENSOR']._serialized_end=190
   _globals['_PARAMETER']._serialized_start=193
   _globals['_PARAMETER']._serialized_end=327
-  _globals['_POLICY']._serialized_start=329
-  _globals['_POLICY']._serialized_end=388
-  _globals['_SETTINGS']._serialized_start=390
-  _globals['_SETTINGS']._serialized_end=497
-  _globals['_SETTINGS_VALUESENTRY']._serialized_start=452
-  _globals['_SETTINGS_VALUESENTRY']._serialized_end=497
+  _globals['_TABLE']._serialized_start=330
+  _globals['_TABLE']._serialized_end=493
+  _globals['_POLICY']._serialized_start=495
+  _globals['_POLICY']._serialized_end=554
+  _globals['_SETTINGS']._serialized_start=556
+  _globals['_SETTINGS']._serialized_end=663
+  _globals['_SETTINGS_VALUESENTRY']._serialized_start=618
+  _globals['_SETTINGS_VALUESENTRY']._serialized_end=663
 # @@protoc_insertion_point(module_scope)

@@ -73,6 +73,24 @@ class Parameter(_message.Message):
     position: int
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., optimizer: _Optional[_Union[_optimizer_pb2.Optimizer, _Mapping]] = ..., position: _Optional[int] = ...) -> None: ...
 
+class Table(_message.Message):
+    __slots__ = ("name", "dim", "optimizer", "init_std", "seed", "max_rows", "min_count")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    INIT_STD_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dim: int
+    optimizer: _optimizer_pb2.Optimizer
+    init_std: float
+    seed: int
+    max_rows: int
+    min_count: int
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., optimizer: _Optional[_Union[_optimizer_pb2.Optimizer, _Mapping]] = ..., init_std: _Optional[float] = ..., seed: _Optional[int] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ...) -> None: ...
+
 class Policy(_message.Message):
     __slots__ = ("mode", "staleness")
     MODE_FIELD_NUMBER: _ClassVar[int]

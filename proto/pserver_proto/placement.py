@@ -1,9 +1,12 @@
-"""Which shard holds a block, and which slab. model.proto and lane.proto state the rules."""
+"""Where blocks and rows live. model.proto and lane.proto state the rules."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from pserver_proto.specs import ParameterSpec
+from pserver_proto.tensors import Array
 
 BLOCK_VALUES = 1 << 17
 SLAB_BYTES = 1 << 20
@@ -41,6 +44,16 @@ def block_of(spec: ParameterSpec, number: int) -> Block:
 
 def shard_of(name: str, block: int, shards: int) -> int:
     return (fnv1a(name) + block) % shards
+
+
+def shards_of_rows(ids: Array, shards: int) -> Array:
+    """For each of the flat int64 `ids`, the shard of its row."""
+    x = ids.view(np.uint64)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    owners: Array = (x >> np.uint64(32)) * np.uint64(shards) >> np.uint64(32)
+    return owners.astype(np.uint16)
 
 
 class Place(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import ClassVar, Self
 
 from pserver_optimizers import Optimizer
 from pserver_proto import limits, model_pb2
@@ -57,24 +57,31 @@ def _shared(optimizer: Optimizer) -> Optimizer:
 
 
 def optimizer_for_push(
-    name: str, optimizer: Optimizer | None, lr: float | None, settings: Settings
+    name: str,
+    optimizer: Optimizer | None,
+    lr: float | None,
+    settings: Settings,
+    kind: str = "parameter",
 ) -> Optimizer:
     """The optimizer of `name`, as one push's `lr` and settings change it."""
     if optimizer is None:
+        setter = "set_params" if kind == "parameter" else "set_rows"
         raise InvalidArgumentError(
-            f"parameter {name} has no optimizer, so it takes no gradient; use set_params"
+            f"{kind} {name} has no optimizer, so it takes no gradient; use {setter}"
         )
     if lr is None and not settings:
         return optimizer
     try:
         return _for_push(optimizer, lr, settings)
     except ValueError as error:
-        raise InvalidArgumentError(f"parameter {name}: {error}") from None
+        raise InvalidArgumentError(f"{kind} {name}: {error}") from None
 
 
 @dataclass(frozen=True)
 class ParameterSpec:
     """Valid once built."""
+
+    kind: ClassVar[str] = "parameter"
 
     name: str
     dtype: DType

@@ -1,0 +1,129 @@
+"""A job's embedding tables, as a client reaches them outside a push."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pserver_proto import lane_pb2 as pb
+from pserver_proto.errors import UnknownNameError
+from pserver_proto.placement import Place
+from pserver_proto.table_specs import TableSpec
+from pserver_proto.tensors import FLOAT32, INT64, Array
+from trainer_client.payload import NOTHING, Call, Inbox, payload_of
+from trainer_client.reader import run_as_reader
+from trainer_client.rows import RowPayload, as_ids, as_rows, deal, table_message
+from trainer_client.shards import Shards
+
+_FRAME_BYTES = 1 << 20  # of rows
+_SCAN_IDS = 1 << 16  # in one reply, on average at most
+_LIST = pb.Request(list_tables=True).SerializeToString()
+
+
+class Listed(NamedTuple):
+    spec: TableSpec
+    rows: list[int]  # by shard
+
+
+class Tables:
+    """`run` takes a list of calls for each shard. `attempt` is this client's, as an initialiser."""
+
+    def __init__(
+        self,
+        shards: Shards,
+        run: Callable[[Sequence[list[Call]]], object],
+        attempt: Callable[[], int],
+    ) -> None:
+        self._shards, self._run, self._attempt = shards, run, attempt
+        self._known: dict[str, TableSpec] = {}
+
+    @property
+    def _count(self) -> int:
+        return len(self._shards.links)
+
+    def listed(self) -> list[Listed]:
+        """The tables that any shard has just now, in the order of their names."""
+        inboxes = [Inbox() for _ in range(self._count)]
+        run_as_reader(self._shards, [[Call(_LIST, NOTHING, inbox)] for inbox in inboxes])
+        tables: dict[str, Listed] = {}
+        for shard, inbox in enumerate(inboxes):
+            for entry in pb.TableList.FromString(inbox.data.tobytes()).entries:
+                name = entry.table.name
+                if name not in tables:
+                    tables[name] = Listed(TableSpec.from_proto(entry.table), [0] * self._count)
+                    self._known[name] = tables[name].spec
+                tables[name].rows[shard] = entry.rows
+        return [tables[name] for name in sorted(tables)]
+
+    def find(self, name: str) -> TableSpec | None:
+        if name not in self._known:
+            self.listed()
+        return self._known.get(name)
+
+    def spec(self, name: str) -> TableSpec:
+        if spec := self.find(name):
+            return spec
+        raise UnknownNameError(f"table: {name} does not exist")
+
+    def declare(self, spec: TableSpec) -> None:
+        """Shard 0 comes first, so of two clients with different settings one wins everywhere."""
+        spec.row_limit(Place(0, self._count))
+        call = Call(table_message(spec, pb.TableCall.DECLARE, attempt=self._attempt()))
+        others = self._count - 1
+        run_as_reader(self._shards, [[call], *[[]] * others])
+        if others:
+            run_as_reader(self._shards, [[], *[[call]] * others])
+        self._known[spec.name] = spec
+
+    def read(self, spec: TableSpec, ids: Any, *, create: bool) -> Array:
+        ids = as_ids(ids, spec)
+        out = np.empty((*ids.shape, spec.dim), FLOAT32)
+        rows, action = out.reshape(-1, spec.dim), pb.TableCall.USE if create else pb.TableCall.READ
+        self._run(
+            [
+                [
+                    Call(
+                        table_message(spec, action, ids=len(piece.ids)),
+                        payload_of(piece.ids),
+                        RowPayload(piece, rows, with_ids=False),
+                    )
+                    for piece in share.cut(_rows_in_a_frame(spec))
+                ]
+                for share in deal(ids.reshape(-1), self._count)
+            ]
+        )
+        return out
+
+    def write(self, spec: TableSpec, ids: Any, values: Any) -> None:
+        ids, values = as_rows(ids, values, spec, "new values")
+        action, attempt = pb.TableCall.WRITE, self._attempt()
+        self._run(
+            [
+                [
+                    Call(
+                        table_message(spec, action, ids=len(piece.ids), attempt=attempt),
+                        RowPayload(piece, values, with_ids=True),
+                    )
+                    for piece in share.cut(_rows_in_a_frame(spec))
+                ]
+                for share in deal(ids, self._count)
+            ]
+        )
+
+    def clear(self, spec: TableSpec) -> None:
+        call = Call(table_message(spec, pb.TableCall.CLEAR, attempt=self._attempt()))
+        self._run([[call]] * self._count)
+
+    def scan(self, table: Listed) -> Iterator[Array]:
+        """Each id that has a row, a few at a time. None comes twice, even during training."""
+        parts = 1 << (max(table.rows) // _SCAN_IDS).bit_length()
+        for part in range(parts):
+            message = table_message(table.spec, pb.TableCall.SCAN, part=part, parts=parts)
+            inboxes = [Inbox() for _ in range(self._count)]
+            self._run([[Call(message, NOTHING, inbox)] for inbox in inboxes])
+            for inbox in inboxes:
+                yield inbox.data.view(INT64)
+
+
+def _rows_in_a_frame(spec: TableSpec) -> int:
+    return _FRAME_BYTES // max(spec.dim * FLOAT32.itemsize, 2 * INT64.itemsize)
