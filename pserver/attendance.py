@@ -4,6 +4,7 @@ import logging
 import time
 
 from pserver.logic.members import Applicant, Member, Progress
+from pserver.logic.roll import Roll
 from pserver.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import EvictedError, InvalidArgumentError
@@ -14,29 +15,10 @@ log = logging.getLogger(__name__)
 
 
 class Attendance:
-    """One Attend stream. Building it joins, reconnects or resumes the trainer."""
+    """One Attend stream."""
 
-    def __init__(self, shard: Shard, hello: pb.Heartbeat) -> None:
-        self._shard = shard
-        applicant = _applicant(hello)
-        shard.learn_peers(hello.addresses)
-        with shard.gate.locked():
-            self._member, event = self._admit(applicant, hello)
-            self._connection = self._member.connection
-        log.info("%r %s", applicant.name, event)
-
-    def _admit(self, applicant: Applicant, hello: pb.Heartbeat) -> tuple[Member, str]:
-        job, now = self._shard.gate.job, time.monotonic()
-        if not hello.boot:
-            return job.join(applicant, now), "joined"
-        if hello.boot == self._shard.boot:
-            return job.reconnect(applicant.trainer, now), "reconnected"
-        if not hello.HasField("seat"):
-            raise EvictedError(f"{self._shard.place} restarted while this trainer was joining")
-        seat = hello.seat
-        self._shard.require_job(seat.job)
-        member = job.resume(applicant, seat.round, seat.seniority, _progress(seat), now)
-        return member, "returned after this shard's restart"
+    def __init__(self, shard: Shard, member: Member) -> None:
+        self._shard, self._member, self._connection = shard, member, member.connection
 
     def heartbeat(self) -> pb.Attendance:
         member = self._member
@@ -57,20 +39,60 @@ class Attendance:
             self._member.disconnect(self._connection, time.monotonic())
 
 
-def seat(shard: Shard, request: pb.SeatRequest) -> None:
-    with shard.gate.locked() as job:
-        member = job.member(request.trainer)
-        shard.require_job(request.job)
-        job.seat(member, request.round, request.seniority, _progress(request), time.monotonic())
+class Attendants:
+    """A shard's trainers, as they come and go. The gate's lock also guards the roll."""
 
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._roll = shard, Roll()
 
-def leave(shard: Shard, request: pb.LeaveRequest) -> None:
-    with shard.gate.locked() as job:
-        member = job.members.get(request.trainer)
-        if member:
-            job.drop(member, "it finished" if request.finished else "it left")
-    if member and member.is_trainer:
-        log.info("%r %s", member.name, "finished" if request.finished else "left")
+    def admit(self, hello: pb.Heartbeat) -> Attendance:
+        """Join, reconnect or resume the trainer."""
+        applicant = _applicant(hello)
+        self._shard.learn_peers(hello.addresses)
+        with self._shard.gate.locked():
+            member, event = self._admit(applicant, hello)
+            self._roll.arrive(applicant.client, applicant.trainers)
+            attendance = Attendance(self._shard, member)
+        log.info("%r %s", applicant.name, event)
+        return attendance
+
+    def _admit(self, applicant: Applicant, hello: pb.Heartbeat) -> tuple[Member, str]:
+        job, now = self._shard.gate.job, time.monotonic()
+        if not hello.boot:
+            return job.join(applicant, now), "joined"
+        if hello.boot == self._shard.boot:
+            return job.reconnect(applicant.trainer, now), "reconnected"
+        if not hello.HasField("seat"):
+            raise EvictedError(f"{self._shard.place} restarted while this trainer was joining")
+        seat = hello.seat
+        self._shard.require_job(seat.job)
+        member = job.resume(applicant, seat.round, seat.seniority, _progress(seat), now)
+        self._roll.reconvene(now)
+        return member, "returned after this shard's restart"
+
+    def seat(self, request: pb.SeatRequest) -> None:
+        with self._shard.gate.locked() as job:
+            member, now = job.member(request.trainer), time.monotonic()
+            self._shard.require_job(request.job)
+            if request.HasField("progress") and job.was_restored and job.progress() is None:
+                self._roll.reconvene(now)  # other shards have run rounds, and this boot none
+            job.seat(member, request.round, request.seniority, _progress(request), now)
+
+    def leave(self, request: pb.LeaveRequest) -> None:
+        event = "finished" if request.finished else "left"
+        with self._shard.gate.locked() as job:
+            member = job.members.get(request.trainer)
+            if member is None:
+                return
+            job.drop(member, f"it {event}")
+            if not member.is_trainer:
+                return
+            self._roll.leave(finished=request.finished, remaining=job.trainer_count)
+        log.info("%r %s", member.name, event)
+
+    def are_done(self) -> bool:
+        with self._shard.gate.locked():
+            return self._roll.is_done(time.monotonic())
 
 
 def _applicant(hello: pb.Heartbeat) -> Applicant:

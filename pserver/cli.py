@@ -2,15 +2,28 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from pserver import settings
+from pserver_proto.addresses import parse_address
+from pserver_proto.channels import Channel, Credentials
 from pserver_proto.errors import InvalidArgumentError, PServerError
 from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
 
-_RUN_FLAGS = ("device", "lease", "checkpoint_dir", "checkpoint_every", "keep", "restore")
+_RUN_FLAGS = (
+    "device",
+    "lease",
+    "checkpoint_dir",
+    "checkpoint_every",
+    "keep",
+    "restore",
+    "max_memory",
+)
+_HEALTH_SECONDS = 5.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     serve = command("serve", "Run one shard.", _serve)
     serve.epilog = "Each flag is also a variable: --checkpoint-dir is PSERVER_CHECKPOINT_DIR."
     settings.add_flags(serve)
+    serve.add_argument("--token", "--etcd-password", type=_refuse_secret, help=argparse.SUPPRESS)
+
+    health = command("health", "Exit with 0 if a daemon, shard or spare, is serving.", _health)
+    health.add_argument("address", nargs="?", help="(default: where `pserver serve` would listen)")
 
     run = command("run", "Run shards and trainers on this machine.", _run)
     shard_count, trainer_count = (settings.number(int, 1, n) for n in (MAX_SHARDS, MAX_TRAINERS))
@@ -53,6 +70,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("target", type=Path, metavar="FILE")
     return parser
+
+
+def _refuse_secret(_: str) -> None:
+    raise argparse.ArgumentTypeError(
+        "every user can read a command line; set PSERVER_TOKEN or PSERVER_ETCD_PASSWORD, "
+        "or use --token-file or --etcd-password-file"
+    )
+
+
+def _health(arguments: argparse.Namespace) -> int:
+    listen = os.environ.get("PSERVER_LISTEN", "").strip() or "127.0.0.1"
+    address = parse_address(arguments.address or listen)
+    if address.is_wildcard:
+        address = address._replace(host="::1" if ":" in address.host else "127.0.0.1")
+    with closing(Channel(address, Credentials.for_client("", None))) as channel:
+        if not channel.is_serving(_HEALTH_SECONDS):
+            raise PServerError(f"{address} is not serving")
+    print(f"{address} is serving")
+    return 0
 
 
 def _serve(arguments: argparse.Namespace) -> int:

@@ -20,7 +20,13 @@ _START_SECONDS = 600.0  # restoring a large checkpoint takes time
 _STOP_SECONDS = 600.0  # and so does writing the last one
 _READY = " is listening on "
 # These describe one daemon, so a cluster must not inherit them.
-_OWN_VARIABLES = ("PSERVER_ETCD", "PSERVER_ADVERTISE", "PSERVER_LANE_PORT", "PSERVER_METRICS_PORT")
+_OWN_VARIABLES = (
+    "PSERVER_ETCD",
+    "PSERVER_ADVERTISE",
+    "PSERVER_LANE_PORT",
+    "PSERVER_METRICS_PORT",
+    "PSERVER_EXIT_WHEN_DONE",
+)
 
 
 class ShardProcess:
@@ -35,10 +41,12 @@ class ShardProcess:
         self._settled = threading.Event()
         # -P keeps the user's own modules, in the working folder, from shadowing any of ours.
         command = [sys.executable, "-P", "-m", "pserver", "serve"]
-        command += [
-            f"{flag_name(name)}={value}" for name, value in flags.items() if value is not None
-        ]
         environment = {k: v for k, v in os.environ.items() if k not in _OWN_VARIABLES}
+        for name, value in flags.items():
+            if name == "token" and value is not None:  # every user can read a command line
+                environment |= {"PSERVER_TOKEN": str(value), "PSERVER_TOKEN_FILE": ""}
+            elif value is not None:
+                command.append(f"{flag_name(name)}={value}")
         self.process = group.start(command, environment, self._read)
 
     def _read(self, line: str | None) -> None:
@@ -62,6 +70,7 @@ class LocalCluster:
     """Runs shards on loopback. Pass `address` to Client.
 
     Further keywords are flags of `pserver serve`, such as `lease=5` or `checkpoint_every=30`.
+    `token` reaches the daemons as a variable, and defaults to $PSERVER_TOKEN.
     The daemons' output goes to the "pserver.cluster" logger. With a `checkpoint_dir`, leaving the
     block writes a last checkpoint, and raises if that fails. The daemons die with this process.
     """

@@ -3,136 +3,187 @@
 import logging
 import secrets
 import signal
-import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
-from pserver.checkpoints.coordinator import Checkpointer
+from pserver.attendance import Attendants
+from pserver.checkpoints.coordinator import Checkpointer, Peer
 from pserver.checkpoints.participant import disk_errors
 from pserver.checkpoints.restore import restore
 from pserver.checkpoints.store import Store
 from pserver.direct_lanes import LaneServer, listen_tcp
-from pserver.memory import Budget
+from pserver.ending import Ending, tell_of_the_end
+from pserver.front import Front
+from pserver.memory import Budget, default_limit
 from pserver.service import Service
 from pserver.settings import Settings
 from pserver.shard import Shard
+from pserver.status import Reporter
 from pserver_optimizers.devices import open_device
 from pserver_proto.addresses import Address
-from pserver_proto.channels import COMMON_OPTIONS, SERVICE, Credentials
-from pserver_proto.errors import InvalidArgumentError, PServerError
-from pserver_proto.limits import MAX_LANES, MAX_TRAINERS
+from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.placement import Place
+
+if TYPE_CHECKING:
+    from pserver.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
 
+FENCED = 3  # the exit status of a daemon that was replaced
 _TICK_SECONDS = 0.05
-# Waiting calls each keep a thread. A call that found none would queue, and might be the very one
-# that they wait for, so past this number calls are refused. Threads are made on demand.
-_MAX_CALLS = MAX_LANES + 3 * MAX_TRAINERS
 
 
 def serve(settings: Settings) -> int:
-    """Run until SIGTERM or SIGINT. Returns the exit status."""
-    server, address = _bind_grpc(settings)
-    lanes = LaneServer(_listen(Address(address.host, settings.lane_port)))
-    shard, store = _open_shard(settings)
-    checkpointer = Checkpointer(shard, store, Credentials(), keep=settings.keep)
-    server.add_generic_rpc_handlers([Service(shard, lanes, checkpointer).handlers()])
-    _add_health_and_reflection(server)
-
-    signals: list[int] = []  # an Event's lock could be held when the handler runs
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: signals.append(number))
-    stopping, stopped = threading.Event(), threading.Event()
-    threading.Thread(target=_tick, args=(shard, stopped), daemon=True).start()
-    if settings.checkpoint_every:
-        arguments = settings.checkpoint_every, stopping
-        threading.Thread(target=checkpointer.save_regularly, args=arguments, daemon=True).start()
-    lanes.start(shard)
-    server.start()
-    print(f"{shard.place} is listening on {address}", flush=True)  # launchers read this line
-
-    while not signals:
-        time.sleep(_TICK_SECONDS)
-    log.info("stopping on %s", signal.Signals(signals[0]).name)
-    stopping.set()
-    saved = checkpointer.save_last()
-    stopped.set()
-    shard.gate.close()
-    lanes.close()
-    server.stop(grace=0.1).wait()
-    return 0 if saved else 1
+    """Run until a signal, the end of the job, or a takeover. Returns the exit status."""
+    with ExitStack() as cleanup:
+        return _Daemon(settings, cleanup).run()
 
 
-def _tick(shard: Shard, stopped: threading.Event) -> None:
+class _Daemon:
+    """Whatever a setting can get wrong fails in the constructor, and not when a spare is needed."""
+
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+        self._settings, self._cleanup = settings, cleanup
+        self._signals: list[int] = []  # an Event's lock could be held when the handler runs
+        self._tenancy: Tenancy | None = None
+        self._reporter: Reporter | None = None
+        self._front = Front(settings)
+        cleanup.callback(self._front.stop)
+        host = self._front.address.host
+        encrypted = settings.tls_cert is not None  # then only gRPC may cross a network
+        self._lanes = LaneServer(
+            None if encrypted else listen_tcp(Address(host, settings.lane_port))
+        )
+        cleanup.callback(self._lanes.close)
+        try:
+            self._device = open_device(settings.device)
+        except ValueError as error:
+            raise InvalidArgumentError(str(error)) from None
+        self._store = Store(settings.checkpoint_dir) if settings.checkpoint_dir else None
+        if self._store:
+            with disk_errors(f"cannot use {self._store.root} for checkpoints"):
+                self._store.root.mkdir(parents=True, exist_ok=True)
+
+    def run(self) -> int:
+        settings = self._settings
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        if not settings.etcd:
+            return self._serve(
+                Place(settings.index or 0, settings.shards or 1), secrets.token_hex(8)
+            )
+
+        from pserver.tenancy import Tenancy
+
+        recorded = self._store.latest_revision if self._store else lambda _: 0
+        self._front.start()
+        tenancy = self._tenancy = Tenancy(settings, self._front.address, recorded)
+        self._cleanup.callback(tenancy.release)
+        self._wait(lambda: tenancy.won or tenancy.was_spare or tenancy.failure)
+        if tenancy.was_spare:
+            self._announce("a spare")
+            self._wait(lambda: tenancy.won)
+        if tenancy.failure:
+            raise tenancy.failure
+        if not tenancy.won or self._reason_to_stop():
+            log.info("stopping %s", self._reason_to_stop())
+            return 0
+        return self._serve(*tenancy.won)
+
+    def _announce(self, role: object) -> None:
+        print(f"{role} is listening on {self._front.address}", flush=True)  # launchers read it
+
+    def _reason_to_stop(self) -> str | None:
+        if self._signals:
+            return f"on {signal.Signals(self._signals[0]).name}"
+        if self._settings.exit_when_done and self._front.job_ended.is_set():
+            return "because the job is done"
+        return None
+
+    def _wait(self, condition: Callable[[], object]) -> None:
+        while not self._reason_to_stop() and not condition():
+            time.sleep(_TICK_SECONDS)
+
+    def _serve(self, place: Place, boot: str) -> int:
+        settings, store = self._settings, self._store
+        shard = self._open_shard(place, boot)
+        attendants = Attendants(shard)
+        checkpointer = Checkpointer(
+            shard, store, settings.credentials, lambda: self._peers(shard), keep=settings.keep
+        )
+        reporter = self._reporter = Reporter(shard, store)
+        stopping, stopped = threading.Event(), threading.Event()
+        self._cleanup.callback(shard.gate.close)
+        self._cleanup.callback(stopped.set)
+        _in_background(_tick, shard, reporter, stopped)
+        if settings.checkpoint_every:
+            _in_background(checkpointer.save_regularly, settings.checkpoint_every, stopping)
+        if settings.exit_when_done:
+            ending = Ending(shard, attendants, checkpointer)
+            _in_background(self._end_when_done, ending, shard, stopping)
+        self._lanes.start(shard, reporter.traffic)
+        self._front.open(Service(shard, attendants, self._lanes, checkpointer, reporter), boot)
+        self._announce(place)
+
+        self._wait(lambda: self._is_replaced(checkpointer))
+        stopping.set()
+        if self._is_replaced(checkpointer):
+            log.error("fenced: another daemon has taken over %s, so this one stops", place)
+            return FENCED
+        log.info("stopping %s", self._reason_to_stop())
+        saved = checkpointer.save_last() if self._signals else checkpointer.is_saved()
+        return 0 if saved else 1
+
+    def _is_replaced(self, checkpointer: Checkpointer) -> bool:
+        return checkpointer.fenced or bool(self._tenancy and self._tenancy.successor)
+
+    def _open_shard(self, place: Place, boot: str) -> Shard:
+        settings, store = self._settings, self._store
+        budget = Budget(settings.max_memory or default_limit(snapshots=store is not None))
+        shard = Shard(
+            place, self._device, budget, boot=boot, lease=settings.lease, cluster=settings.label
+        )
+        if store:
+            # --restore says where a job starts. A spare goes on from where it has come to.
+            name = None if self._tenancy and self._tenancy.was_spare else settings.restore
+            with disk_errors(f"cannot use {store.root} for checkpoints"):
+                store.take_over(place.shard, boot)
+                if checkpoint := store.choose(name):
+                    restore(shard, checkpoint)
+        return shard
+
+    def _peers(self, shard: Shard) -> list[Peer]:
+        """All shards by index."""
+        if not self._tenancy:
+            if not shard.peers:
+                raise StateError("no client has told this shard the other shards' addresses yet")
+            return [(address, "") for address in shard.peers]
+        claims, indices = self._tenancy.claims, range(shard.place.shards)
+        if missing := [index for index in indices if index not in claims]:
+            raise StateError(f"no daemon has claimed shard {missing[0]} yet")
+        return [claims[index] for index in indices]
+
+    def _end_when_done(self, ending: Ending, shard: Shard, stopping: threading.Event) -> None:
+        while not ending.is_ripe():
+            if stopping.wait(_TICK_SECONDS):
+                return
+        others = dict(enumerate(shard.peers))
+        if self._tenancy:
+            others = {index: claim.address for index, claim in self._tenancy.claims.items()}
+        others.pop(shard.place.shard, None)
+        spares = self._tenancy.spares if self._tenancy else []
+        tell_of_the_end([*spares, *others.values()], shard.cluster, self._settings.credentials)
+        self._front.job_ended.set()
+
+
+def _in_background(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=function, args=arguments, daemon=True).start()
+
+
+def _tick(shard: Shard, reporter: Reporter, stopped: threading.Event) -> None:
     while not stopped.wait(_TICK_SECONDS):
         shard.gate.tick()
-
-
-def _listen(address: Address) -> socket.socket:
-    try:
-        return listen_tcp(address)
-    except OSError as error:
-        raise PServerError(f"cannot listen on {address}: {error.strerror}") from None
-
-
-def _bind_grpc(settings: Settings) -> tuple[grpc.Server, Address]:
-    _listen(settings.listen).close()  # gRPC would not say why it cannot
-    ping_timeout = int(max(20, 2 * settings.lease) * 1000)  # never cut a lease short
-    options = dict(COMMON_OPTIONS) | {
-        "grpc.so_reuseport": 0,
-        "grpc.http2.min_ping_interval_without_data_ms": 500,
-        "grpc.http2.max_ping_strikes": 0,
-        "grpc.keepalive_permit_without_calls": 1,
-        "grpc.keepalive_timeout_ms": ping_timeout,
-        "grpc.http2.ping_timeout_ms": ping_timeout,
-    }
-    server = grpc.server(
-        ThreadPoolExecutor(_MAX_CALLS),
-        options=list(options.items()),
-        maximum_concurrent_rpcs=_MAX_CALLS,
-    )
-    try:
-        port = server.add_insecure_port(str(settings.listen))
-    except RuntimeError:
-        raise PServerError(f"cannot listen on {settings.listen}") from None
-    return server, Address(settings.listen.host, port)
-
-
-def _open_shard(settings: Settings) -> tuple[Shard, Store | None]:
-    try:
-        device = open_device(settings.device)
-    except ValueError as error:
-        raise InvalidArgumentError(str(error)) from None
-    place = Place(settings.index, settings.shards)
-    shard = Shard(
-        place,
-        device,
-        Budget(),
-        boot=secrets.token_hex(8),
-        lease=settings.lease,
-        cluster=settings.cluster,
-    )
-    if settings.checkpoint_dir is None:
-        return shard, None
-    store = Store(settings.checkpoint_dir)
-    with disk_errors(f"cannot use {store.root} for checkpoints"):
-        store.root.mkdir(parents=True, exist_ok=True)
-        if checkpoint := store.choose(settings.restore):
-            restore(shard, checkpoint)
-    return shard, store
-
-
-def _add_health_and_reflection(server: grpc.Server) -> None:
-    servicer = health.HealthServicer()
-    for name in ("", SERVICE):
-        servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-    reflection.enable_server_reflection(
-        [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+        reporter.sample()

@@ -11,6 +11,7 @@ import time
 
 from pserver.session import Session
 from pserver.shard import Shard
+from pserver.traffic import Meter, Traffic
 from pserver_proto import frames
 from pserver_proto.addresses import Address
 from pserver_proto.errors import ExhaustedError, PServerError
@@ -24,10 +25,13 @@ _KEEPALIVE_SECONDS = 60
 
 
 def listen_tcp(address: Address) -> socket.socket:
-    family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(
-        where, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address.host == "::"
-    )
+    try:
+        family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(
+            where, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address.host == "::"
+        )
+    except OSError as error:
+        raise PServerError(f"cannot listen on {address}: {error.strerror}") from None
 
 
 class LaneServer:
@@ -48,9 +52,11 @@ class LaneServer:
         self._connections: set[socket.socket] = set()
         self._closed = False
 
-    def start(self, shard: Shard) -> None:
+    def start(self, shard: Shard, traffic: Traffic) -> None:
         for listener in self._listeners:
-            threading.Thread(target=self._accept, args=(listener, shard), daemon=True).start()
+            threading.Thread(
+                target=self._accept, args=(listener, shard, traffic), daemon=True
+            ).start()
 
     def close(self) -> None:
         with self._lock:
@@ -70,7 +76,7 @@ class LaneServer:
             self._tickets[ticket] = now + _TICKET_SECONDS
         return ticket
 
-    def _accept(self, listener: socket.socket, shard: Shard) -> None:
+    def _accept(self, listener: socket.socket, shard: Shard, traffic: Traffic) -> None:
         while not self._closed:
             try:
                 connection, _ = listener.accept()
@@ -84,9 +90,11 @@ class LaneServer:
                     connection.close()
                     continue
                 self._connections.add(connection)
-            threading.Thread(target=self._serve, args=(connection, shard), daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=(connection, shard, traffic), daemon=True
+            ).start()
 
-    def _serve(self, connection: socket.socket, shard: Shard) -> None:
+    def _serve(self, connection: socket.socket, shard: Shard, traffic: Traffic) -> None:
         try:
             connection.settimeout(_TICKET_SECONDS)
             ticket = bytearray(frames.TICKET_BYTES)
@@ -95,7 +103,8 @@ class LaneServer:
                 if self._tickets.pop(bytes(ticket), 0) < time.monotonic():
                     return
             connection.settimeout(None)
-            _Lane(connection).serve(Session(shard))
+            with traffic.meter() as meter:
+                _Lane(connection, meter).serve(Session(shard))
         except (OSError, EOFError):
             pass  # the client reconnects, or its membership ends by other means
         finally:
@@ -105,8 +114,8 @@ class LaneServer:
 
 
 class _Lane:
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
+    def __init__(self, connection: socket.socket, meter: Meter) -> None:
+        self._socket, self._meter = connection, meter
         self._ring: list[Array] = []
         self._slot: Array | None = None  # of the request at hand
         self._scratch = frames.Scratch()
@@ -134,7 +143,7 @@ class _Lane:
             os.close(descriptor)
 
     def serve(self, session: Session) -> None:
-        answered = 0
+        answered, meter = 0, self._meter
         while not session.failed:
             if self._ring:
                 self._slot = self._ring[answered % frames.RING_SLOTS]
@@ -143,7 +152,11 @@ class _Lane:
             except PServerError as error:
                 self._send_frame(session.refuse(error), frames.NO_BYTES)
                 break
-            self._send_frame(*session.answer(message, payload, self._buffer))
+            meter.received(len(payload))
+            reply, data = session.answer(message, payload, self._buffer)
+            meter.answered()
+            self._send_frame(reply, data)
+            meter.sent(len(data), more=not reply)
             answered += 1
         # Closing with requests unread would reset the connection, and lose the error.
         while self._socket.recv(1 << 16):
@@ -160,6 +173,8 @@ class _Lane:
     def _receive_frame(self) -> tuple[memoryview, Array]:
         _receive(self._socket, [memoryview(self._prefix)])
         message_size, size, in_ring = frames.decode_prefix(self._prefix, bool(self._ring))
+        if size and not in_ring:
+            self._meter.begin()
         message = memoryview(bytearray(message_size))
         payload = self._buffer(size) if in_ring else self._scratch.take(size)
         _receive(self._socket, [message] if in_ring else [message, payload.data])

@@ -1,39 +1,36 @@
 """The gRPC service: each RPC of service.proto, as a call on the shard."""
 
-import logging
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
 
-import grpc
-from google.protobuf import message_factory
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
-
-from pserver import attendance, unary
+from pserver import unary
+from pserver.attendance import Attendants
 from pserver.checkpoints.coordinator import Checkpointer
 from pserver.direct_lanes import LaneServer
+from pserver.handlers import Context
 from pserver.session import Session
 from pserver.shard import Shard
-from pserver.status import shard_status
+from pserver.status import Reporter
 from pserver_proto import frames, status_pb2
 from pserver_proto import service_pb2 as pb
-from pserver_proto.channels import SERVICE
-from pserver_proto.errors import DeadlineError, InvalidArgumentError, PServerError, wire_message
-
-log = logging.getLogger(__name__)
-
-Context = grpc.ServicerContext
+from pserver_proto.errors import DeadlineError
 
 _POLL_SECONDS = 1.0  # how soon a waiting call notices that its caller has gone
 _LONGEST_POLL_SECONDS = 30.0
 _DEFAULT_DEADLINE_SECONDS = 300.0
-_STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
 
 class Service:
-    def __init__(self, shard: Shard, lanes: LaneServer, checkpointer: Checkpointer) -> None:
-        self._shard, self._lanes, self._checkpointer = shard, lanes, checkpointer
+    def __init__(
+        self,
+        shard: Shard,
+        attendants: Attendants,
+        lanes: LaneServer,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+    ) -> None:
+        self._shard, self._attendants, self._lanes = shard, attendants, lanes
+        self._checkpointer, self._reporter = checkpointer, reporter
 
     def InitParam(self, request: pb.InitParamRequest, _: Context) -> pb.InitParamResponse:
         unary.init_param(self._shard, request)
@@ -57,7 +54,10 @@ class Service:
         self._shard.learn_peers(request.addresses)
         self._checkpointer.check_request(request.name)
         self._wait_for_model(context)
-        return pb.SaveResponse(name=self._checkpointer.save(request.name, final=request.final))
+        name = self._checkpointer.save(
+            request.name, final=request.final, if_changed=request.if_changed
+        )
+        return pb.SaveResponse(name=name)
 
     def _wait_for_model(self, context: Context) -> None:
         # Give up just before the caller does, so that it learns what was missing.
@@ -69,7 +69,7 @@ class Service:
                 return
             if not context.is_active():
                 break
-        missing = ", ".join(shard_status(self._shard).waiting_for)
+        missing = ", ".join(self._reporter.status().waiting_for)
         raise DeadlineError(f"pserver not fully initialized: waiting for {missing}")
 
     def Describe(self, request: pb.DescribeRequest, _: Context) -> pb.ShardInfo:
@@ -81,7 +81,7 @@ class Service:
         hello = next(requests, None)
         if hello is None:
             return
-        stream = attendance.Attendance(self._shard, hello)
+        stream = self._attendants.admit(hello)
         if not context.add_callback(stream.end):
             stream.end()
             return
@@ -93,23 +93,27 @@ class Service:
         return self._shard.elect(request.trainer, _poll_seconds(request.wait_seconds))
 
     def Seat(self, request: pb.SeatRequest, _: Context) -> pb.SeatResponse:
-        attendance.seat(self._shard, request)
+        self._attendants.seat(request)
         return pb.SeatResponse()
 
     def Leave(self, request: pb.LeaveRequest, _: Context) -> pb.LeaveResponse:
-        attendance.leave(self._shard, request)
+        self._attendants.leave(request)
         return pb.LeaveResponse()
 
     def Exchange(self, requests: Iterator[bytes], _: Context) -> Iterator[bytes]:
         session, scratch = Session(self._shard), frames.Scratch()
-        for frame in requests:
-            if session.failed:
-                continue
-            message, received = frames.decode_from_grpc(frame)
-            payload = scratch.take(len(received))
-            payload[:] = received
-            reply, data = session.answer(message, payload, scratch.take)
-            yield frames.encode_for_grpc(reply, [data.data])
+        with self._reporter.traffic.meter() as meter:
+            for frame in requests:
+                if session.failed:
+                    continue
+                message, received = frames.decode_from_grpc(frame)
+                payload = scratch.take(len(received))
+                payload[:] = received
+                meter.received(len(payload))
+                reply, data = session.answer(message, payload, scratch.take)
+                meter.answered()
+                yield frames.encode_for_grpc(reply, [data.data])
+                meter.sent(len(data), more=not reply)
 
     def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
         shard, lanes = self._shard, self._lanes
@@ -121,7 +125,7 @@ class Service:
         )
 
     def Status(self, request: status_pb2.StatusRequest, _: Context) -> status_pb2.ShardStatus:
-        return shard_status(self._shard)
+        return self._reporter.status()
 
     def Hold(self, request: pb.HoldRequest, _: Context) -> pb.HoldResponse:
         return self._checkpointer.participant.hold(request)
@@ -129,53 +133,6 @@ class Service:
     def Snapshot(self, request: pb.SnapshotRequest, _: Context) -> pb.SnapshotResponse:
         return self._checkpointer.participant.snapshot(request)
 
-    def handlers(self) -> grpc.GenericRpcHandler:
-        methods = pb.DESCRIPTOR.services_by_name["ParameterServer"].methods
-        return grpc.method_handlers_generic_handler(
-            SERVICE,
-            {method.name: _handler(method, getattr(self, method.name)) for method in methods},
-        )
-
 
 def _poll_seconds(asked: float) -> float:
     return min(asked, _LONGEST_POLL_SECONDS) if asked > 0 else 0.0
-
-
-def _handler(method: MethodDescriptor, behaviour: Callable[..., Any]) -> Any:
-    """Adds parsing, and turns errors into status codes. Frames stay bytes for their own codec."""
-    is_raw = method.input_type.name == "Frame"
-    request_type = message_factory.GetMessageClass(method.input_type)
-
-    def parse(data: bytes) -> Any:
-        try:
-            return data if is_raw else request_type.FromString(data)
-        except DecodeError:
-            raise InvalidArgumentError(
-                f"the {len(data)} bytes sent to {method.name} are truncated or malformed"
-            ) from None
-
-    def call(data: bytes, context: Context) -> Any:
-        try:
-            return behaviour(parse(data), context).SerializeToString()
-        except Exception as error:
-            _abort(context, error)
-
-    def stream(requests: Iterator[bytes], context: Context) -> Iterator[bytes]:
-        try:
-            for reply in behaviour(map(parse, requests), context):
-                yield reply if is_raw else reply.SerializeToString()
-        except grpc.RpcError:
-            return  # the caller has gone
-        except Exception as error:
-            _abort(context, error)
-
-    if method.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(stream)
-    return grpc.unary_unary_rpc_method_handler(call)
-
-
-def _abort(context: Context, error: Exception) -> NoReturn:
-    if not isinstance(error, PServerError):
-        log.error("a call failed", exc_info=error)
-        error = PServerError(f"the shard failed: {error!r}")
-    context.abort(_STATUS_CODES[error.code], wire_message(error))

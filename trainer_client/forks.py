@@ -36,6 +36,8 @@ def _let_go() -> None:
         _inherited_grpc = True
         # Never finalised here: that would call into gRPC, whose threads did not come along.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(shards))
+        if shards.discovery:
+            ports |= {endpoint.port for endpoint in shards.discovery.url.endpoints}
         for link in shards.links:
             ports.add(link.address.port)
             if link.lane:

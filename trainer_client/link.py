@@ -1,6 +1,9 @@
 """The client's way to one shard: calls that retry, and a lane."""
 
 import logging
+import socket
+import threading
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import Message
@@ -20,19 +23,26 @@ RETRY_SECONDS = 0.05
 POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for something
 _ATTEMPT_SECONDS = 5.0
 _CONNECT_SECONDS = 2.0
-_NOTICE_SECONDS = 5.0
+NOTICE_SECONDS = 5.0
 
 
 class Link:
-    def __init__(self, address: Address, credentials: Credentials, transport: str) -> None:
-        self.channel = Channel(address, credentials)
+    """`boot` is that of the shard's claim in etcd, if there is one."""
+
+    def __init__(
+        self, address: Address, credentials: Credentials, transport: str, boot: str = ""
+    ) -> None:
+        self.channel = Channel(address, credentials, boot)
         self.index = -1  # known once the shard has described itself
         self.job: str | None = None  # known once the job is initialised
         self.lane: Lane | None = None
         self.lane_boot = ""
         self.transport_in_use = ""
         self._transport = transport
+        self._credentials = credentials
         self._encrypted = credentials.tls is not None
+        self._lock = threading.Lock()  # for changing the channel or the lane
+        self._closed = False
 
     def __str__(self) -> str:
         return f"shard {self.index} at {self.address}"
@@ -40,6 +50,21 @@ class Link:
     @property
     def address(self) -> Address:
         return self.channel.address
+
+    def move(self, address: Address, boot: str) -> None:
+        """Turn to the shard's successor, from any thread.
+
+        Every call, stream and lane to the old daemon breaks at once, also if it is frozen or cut
+        off, and whoever used one tries again.
+        """
+        with self._lock:
+            if self._closed:
+                return
+            old, self.channel = self.channel, Channel(address, self._credentials, boot)
+            if isinstance(self.lane, SocketLane):
+                with suppress(OSError):
+                    self.lane.socket.shutdown(socket.SHUT_RDWR)
+        old.close()
 
     def call(self, method: str, request: Message, deadline: Deadline, *, slow: bool = False) -> Any:
         """Retry until the shard answers. One attempt at a `slow` call may take all of the time."""
@@ -52,7 +77,7 @@ class Link:
                 deadline.sleep(RETRY_SECONDS)
                 if not deadline.remaining():
                     raise DeadlineError(f"gave up after {deadline.seconds:g} s: {error}") from None
-                if not noticed and deadline.elapsed() > _NOTICE_SECONDS:
+                if not noticed and deadline.elapsed() > NOTICE_SECONDS:
                     noticed = True
                     log.warning("waiting up to %g s, because %s", deadline.seconds, error)
             except PServerError as error:
@@ -86,10 +111,11 @@ class Link:
         """One attempt. UnavailableError means that another may succeed."""
         timeout = max(deadline.remaining(_CONNECT_SECONDS), 0.25)
         failures: list[str] = []
+        channel = self.channel
         for transport in self._candidates():
             offer = self._offer(timeout, direct=transport != "grpc")
             try:
-                self.lane = self._connect(transport, offer, timeout)
+                lane = self._connect(transport, offer, timeout)
             except OSError as error:
                 # Only a shard that is still there shows that the transport cannot be had.
                 if self._offer(timeout, direct=False).shard.boot != offer.shard.boot or (
@@ -100,8 +126,12 @@ class Link:
                 continue
             if failures and transport == "grpc" != self.transport_in_use:
                 log.warning("no direct lane to %s (%s), so gRPC is used", self, "; ".join(failures))
-            self.transport_in_use, self.lane_boot = transport, offer.shard.boot
-            return self.lane
+            with self._lock:
+                if channel is not self.channel:
+                    lane.close()
+                    raise UnavailableError(f"{self} was replaced while its lane was opened")
+                self.lane, self.lane_boot, self.transport_in_use = lane, offer.shard.boot, transport
+            return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")
 
     def _candidates(self) -> list[str]:
@@ -130,10 +160,13 @@ class Link:
         )
 
     def close_lane(self) -> None:
-        lane, self.lane = self.lane, None
+        with self._lock:
+            lane, self.lane = self.lane, None
         if lane:
             lane.close()
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         self.close_lane()
         self.channel.close()

@@ -3,14 +3,18 @@
 import secrets
 import threading
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from pserver_proto import service_pb2 as pb
-from pserver_proto.addresses import parse_addresses
+from pserver_proto.addresses import is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.channels import Credentials
 from pserver_proto.errors import InvalidArgumentError, StateError
 from trainer_client.catalog import Catalog
 from trainer_client.deadline import Deadline
 from trainer_client.link import POLL_SECONDS, Link
+
+if TYPE_CHECKING:
+    from trainer_client.discovery import Discovery
 
 
 class Shards:
@@ -23,7 +27,15 @@ class Shards:
         self.closed = threading.Event()
         self._timeout = timeout
         self._catalog: Catalog | None = None
-        self.links = [Link(each, credentials, transport) for each in parse_addresses(address)]
+        self.credentials, self._transport = credentials, transport
+        self.links: list[Link] = []
+        self.discovery: Discovery | None = None
+        if is_etcd_url(address):
+            from trainer_client import discovery  # HTTP and TLS modules are slow to import
+
+            self.discovery = discovery.Discovery(parse_etcd_url(str(address)))
+        else:
+            self.links = [Link(each, credentials, transport) for each in parse_addresses(address)]
 
     def deadline(self) -> Deadline:
         return Deadline(self._timeout, self.closed)
@@ -34,6 +46,10 @@ class Shards:
 
     def connect(self) -> None:
         deadline = self.deadline()
+        if self.discovery:
+            for address, boot in self.discovery.wait_for_claims(deadline):
+                self.links.append(Link(address, self.credentials, self._transport, boot))
+            self.discovery.follow(self.links, self.closed)
         infos = {link: link.call("Describe", pb.DescribeRequest(), deadline) for link in self.links}
         _require_one_cluster(infos)
         for link, info in infos.items():

@@ -2,12 +2,15 @@
 
 import ipaddress
 import re
+import socket
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from pserver_proto.errors import InvalidArgumentError
 
 DEFAULT_PORT = 7164
+_ETCD_PORT = 2379
+_ETCD_URL = re.compile(r"etcd(?P<s>s?)://(?P<hosts>[^/]+)(?P<job>(?:/+[\w.-]+)*)/*", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
@@ -17,6 +20,55 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_wildcard(self) -> bool:
+        """Whether it means every interface, however it is spelt. No name is looked up."""
+        return any(ip.is_unspecified for ip in _resolve(self.host, socket.AI_NUMERICHOST))
+
+    @property
+    def is_loopback(self) -> bool:
+        ips = _resolve(self.host, 0)
+        return bool(ips) and all(ip.is_loopback for ip in ips)
+
+
+def _resolve(host: str, flags: int) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags)
+    except (OSError, UnicodeError):
+        return []
+    ips = [ipaddress.ip_address(where[0]) for *_, where in found]
+    return [getattr(ip, "ipv4_mapped", None) or ip for ip in ips]
+
+
+class EtcdUrl(NamedTuple):
+    endpoints: tuple[Address, ...]
+    job: str  # empty for the root
+    encrypted: bool
+
+    def __str__(self) -> str:
+        hosts = ",".join(map(str, self.endpoints))
+        return f"etcd{'s' * self.encrypted}://{hosts}/{self.job}"
+
+
+def is_etcd_url(text: object) -> bool:
+    return isinstance(text, str) and text.strip().startswith(("etcd://", "etcds://"))
+
+
+def parse_etcd_url(text: str) -> EtcdUrl:
+    """Read "etcd://host:port[,host...]/job". With "etcds", the connection takes TLS."""
+    if "@" in text:  # the error must not repeat it
+        raise InvalidArgumentError(
+            "an etcd address takes no password; set PSERVER_ETCD_USER and PSERVER_ETCD_PASSWORD"
+        )
+    match = _ETCD_URL.fullmatch(text.strip())
+    if not match:
+        raise InvalidArgumentError(
+            f"{text!r} is not an address such as etcd://host:{_ETCD_PORT}/job, "
+            "where the job has letters, digits, '_', '.', '-' and '/'"
+        )
+    job = "/".join(filter(None, match["job"].split("/")))
+    return EtcdUrl(tuple(parse_addresses(match["hosts"], _ETCD_PORT)), job, bool(match["s"]))
 
 
 def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:

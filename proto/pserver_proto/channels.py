@@ -1,6 +1,7 @@
 """A gRPC channel to one shard, as clients and other shards use it."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +12,19 @@ from google.protobuf.message import Message
 
 from pserver_proto import service_pb2_grpc
 from pserver_proto.addresses import Address
-from pserver_proto.errors import InvalidArgumentError, PServerError, UnavailableError, from_wire
+from pserver_proto.errors import (
+    DeniedError,
+    InvalidArgumentError,
+    PServerError,
+    UnavailableError,
+    from_wire,
+)
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 
 SERVICE = "pserver.v1.ParameterServer"
+TOKEN_KEY = "authorization"
+BOOT_KEY = "pserver-boot"
+_MAX_TOKEN_BYTES = 4096  # gRPC limits metadata to 8 KB
 
 COMMON_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -53,31 +63,72 @@ class TLS:
             raise InvalidArgumentError("a TLS certificate and its key must be given together")
 
 
+def tls_from_variables(prefix: str) -> TLS | None:
+    """From PREFIX_CA, PREFIX_CERT and PREFIX_KEY, if any is set."""
+    files = {
+        name: os.environ.get(f"{prefix}_{name.upper()}", "").strip() or None
+        for name in ("ca", "cert", "key")
+    }
+    return TLS(**files) if any(files.values()) else None
+
+
 @dataclass(frozen=True)
 class Credentials:
     token: str | None = field(default=None, repr=False)
     tls: TLS | None = None
 
+    def __post_init__(self) -> None:
+        token = self.token
+        if token and not (
+            isinstance(token, str) and re.fullmatch(f"[ -~]{{1,{_MAX_TOKEN_BYTES}}}", token)
+        ):
+            raise InvalidArgumentError(
+                f"a token must be at most {_MAX_TOKEN_BYTES} printable ASCII characters"
+            )
+
     @classmethod
     def for_client(cls, token: str | None, tls: TLS | bool | None) -> "Credentials":
+        """What is None comes from the variables."""
         if not isinstance(tls, TLS | bool | None):
             raise InvalidArgumentError(f"tls must be True or a trainer_client.TLS, not {tls!r}")
-        token = os.environ.get("PSERVER_TOKEN") if token is None else token
-        return cls(token, TLS() if tls is True else tls or None)
+        if tls is None or tls is True:
+            tls = tls_from_variables("PSERVER_TLS") or (TLS() if tls else None)
+        token = read_secret("PSERVER_TOKEN") if token is None else token
+        return cls(token.strip() if isinstance(token, str) else token, tls or None)
+
+
+def read_secret(variable: str, path: str | os.PathLike[str] | None = None) -> str | None:
+    """From the file at `path`, else from the one that VARIABLE_FILE names, else from VARIABLE."""
+    path = path or os.environ.get(f"{variable}_FILE", "").strip()
+    if not path:
+        return os.environ.get(variable, "").strip() or None
+    try:
+        secret = Path(path).expanduser().read_text(errors="replace").strip()
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
+    if not secret:
+        raise InvalidArgumentError(f"{path} is empty, but should hold a secret")
+    return secret
 
 
 def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
     try:
-        return None if path is None else Path(path).read_bytes()
+        content = None if path is None else Path(path).expanduser().read_bytes()
     except OSError as error:
         raise InvalidArgumentError(f"cannot read the TLS file {path}: {error.strerror}") from None
+    if content is not None and b"-----BEGIN " not in content:
+        raise InvalidArgumentError(f"the TLS file {path} is not in PEM format")
+    return content
 
 
 class Channel:
-    """Calls raise PServerError, and UnavailableError where a retry may help."""
+    """Calls raise PServerError, and UnavailableError where a retry may help.
 
-    def __init__(self, address: Address, credentials: Credentials) -> None:
-        self.address = address
+    With a `boot`, only the daemon of that boot answers.
+    """
+
+    def __init__(self, address: Address, credentials: Credentials, boot: str = "") -> None:
+        self.address, self.boot = address, boot
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
         if tls := credentials.tls:
             secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
@@ -85,14 +136,25 @@ class Channel:
         else:
             self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.ParameterServerStub(self._channel)  # type: ignore[no-untyped-call]
-        token = credentials.token
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        metadata = {TOKEN_KEY: credentials.token and f"Bearer {credentials.token}", BOOT_KEY: boot}
+        self._metadata = tuple((key, value) for key, value in metadata.items() if value)
 
     def call(self, method: str, request: Message, timeout: float) -> Any:
         try:
             return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
         except (grpc.RpcError, ValueError) as error:
             raise self.translate(error) from None
+
+    def is_serving(self, timeout: float) -> bool:
+        """What the standard health check says of the daemon."""
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        try:
+            stub = health_pb2_grpc.HealthStub(self._channel)
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+        return bool(reply.status == reply.SERVING)
 
     def attend(self, heartbeats: Iterator[Message]) -> Any:
         """The Attend stream. Pass what iterating it raises to `translate`."""
@@ -112,6 +174,8 @@ class Channel:
         if not isinstance(error, grpc.RpcError):  # gRPC raises ValueError once closed
             return UnavailableError(f"the channel to {self.address} is closed")
         code, details = error.code(), error.details() or ""
+        if code == grpc.StatusCode.UNAVAILABLE and _TLS_REFUSAL.search(details):
+            return DeniedError(f"TLS with {self.address} failed ({details})")
         if code in _TRANSIENT:
             return UnavailableError(f"{self.address} does not answer ({details})")
         if code == grpc.StatusCode.UNIMPLEMENTED:
@@ -121,6 +185,12 @@ class Channel:
     def close(self) -> None:
         self._channel.close()
 
+
+# gRPC tells a handshake that can never succeed from a lost connection only in words.
+_TLS_REFUSAL = re.compile(
+    "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification|not in peer certificate"
+    "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED"
+)
 
 # gRPC reports a connection that is cut in mid-message as any of these.
 _TRANSIENT = {

@@ -18,7 +18,7 @@ from pserver_proto import optimizer_pb2 as pserver__proto_dot_optimizer__pb2
 from pserver_proto import status_pb2 as pserver__proto_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bpserver_proto/service.proto\x12\npserver.v1\x1a\x18pserver_proto/lane.proto\x1a\x19pserver_proto/model.proto\x1a\x1dpserver_proto/optimizer.proto\x1a\x1apserver_proto/status.proto\"p\n\x10InitParamRequest\x12!\n\x05value\x18\x01 \x01(\x0b\x32\x12.pserver.v1.Tensor\x12(\n\toptimizer\x18\x02 \x01(\x0b\x32\x15.pserver.v1.Optimizer\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\"\x13\n\x11InitParamResponse\"\x96\x01\n\x17\x46inishInitParamsRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\"\n\x06policy\x18\x02 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x11\n\taddresses\x18\x04 \x03(\t\x12\x17\n\nparameters\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_parameters\"\x1a\n\x18\x46inishInitParamsResponse\"\xd4\x01\n\x0fSendGradRequest\x12%\n\tgradients\x18\x01 \x03(\x0b\x32\x12.pserver.v1.Tensor\x12\x0f\n\x02lr\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12;\n\x08settings\x18\x03 \x03(\x0b\x32).pserver.v1.SendGradRequest.SettingsEntry\x1a\x45\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.pserver.v1.Settings:\x02\x38\x01\x42\x05\n\x03_lr\"#\n\x10SendGradResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\">\n\x0fGetParamRequest\x12\r\n\x05names\x18\x01 \x03(\t\x12\x12\n\x05\x62lock\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_block\"G\n\x10GetParamResponse\x12\"\n\x06values\x18\x01 \x03(\x0b\x32\x12.pserver.v1.Tensor\x12\x0f\n\x07version\x18\x02 \x01(\x04\"=\n\x0bSaveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\"\x1c\n\x0cSaveResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\"h\n\x0f\x44\x65scribeRequest\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\x01\x12\x17\n\nnewer_than\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x17\n\x0flist_parameters\x18\x03 \x01(\x08\x42\r\n\x0b_newer_than\"\xcb\x01\n\tShardInfo\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x0f\n\x07\x63luster\x18\x03 \x01(\t\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\x12\x0b\n\x03job\x18\x05 \x01(\t\x12\x13\n\x0binitialized\x18\x06 \x01(\x08\x12\"\n\x06policy\x18\x07 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0f\n\x07version\x18\x08 \x01(\x04\x12)\n\nparameters\x18\t \x03(\x0b\x32\x15.pserver.v1.Parameter\"\xb8\x01\n\tHeartbeat\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\"\n\x06policy\x18\x04 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x10\n\x08trainers\x18\x05 \x01(\r\x12\x11\n\taddresses\x18\x06 \x03(\t\x12\x0c\n\x04\x62oot\x18\x07 \x01(\t\x12%\n\x04seat\x18\x08 \x01(\x0b\x32\x17.pserver.v1.SeatRequest\"{\n\nAttendance\x12\x0c\n\x04\x62oot\x18\x01 \x01(\t\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12\r\n\x05round\x18\x03 \x01(\x04\x12\x11\n\tseniority\x18\x04 \x01(\x04\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x14.pserver.v1.Progress\"-\n\x08Progress\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x10\n\x08trainers\x18\x02 \x01(\r\"5\n\x0c\x45lectRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"5\n\rElectResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x13\n\x0binitialized\x18\x02 \x01(\x08\"u\n\x0bSeatRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x11\n\tseniority\x18\x03 \x01(\x04\x12&\n\x08progress\x18\x04 \x01(\x0b\x32\x14.pserver.v1.Progress\x12\x0b\n\x03job\x18\x05 \x01(\t\"\x0e\n\x0cSeatResponse\"1\n\x0cLeaveRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"\x0f\n\rLeaveResponse\"!\n\x0fOpenLaneRequest\x12\x0e\n\x06\x64irect\x18\x01 \x01(\x08\"f\n\tLaneOffer\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x10\n\x08tcp_port\x18\x02 \x01(\r\x12\x11\n\tunix_name\x18\x03 \x01(\t\x12$\n\x05shard\x18\x04 \x01(\x0b\x32\x15.pserver.v1.ShardInfo\"7\n\x0bHoldRequest\x12\x0c\n\x04hold\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\r\".\n\x0cHoldResponse\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07\x63hanged\x18\x02 \x01(\x08\"M\n\x0fSnapshotRequest\x12\x0c\n\x04hold\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12\r\n\x05\x66inal\x18\x04 \x01(\x08\"$\n\x10SnapshotResponse\x12\x10\n\x08manifest\x18\x01 \x01(\t2\xed\x07\n\x0fParameterServer\x12H\n\tInitParam\x12\x1c.pserver.v1.InitParamRequest\x1a\x1d.pserver.v1.InitParamResponse\x12]\n\x10\x46inishInitParams\x12#.pserver.v1.FinishInitParamsRequest\x1a$.pserver.v1.FinishInitParamsResponse\x12\x45\n\x08SendGrad\x12\x1b.pserver.v1.SendGradRequest\x1a\x1c.pserver.v1.SendGradResponse\x12\x45\n\x08GetParam\x12\x1b.pserver.v1.GetParamRequest\x1a\x1c.pserver.v1.GetParamResponse\x12\x39\n\x04Save\x12\x17.pserver.v1.SaveRequest\x1a\x18.pserver.v1.SaveResponse\x12>\n\x08\x44\x65scribe\x12\x1b.pserver.v1.DescribeRequest\x1a\x15.pserver.v1.ShardInfo\x12;\n\x06\x41ttend\x12\x15.pserver.v1.Heartbeat\x1a\x16.pserver.v1.Attendance(\x01\x30\x01\x12<\n\x05\x45lect\x12\x18.pserver.v1.ElectRequest\x1a\x19.pserver.v1.ElectResponse\x12\x39\n\x04Seat\x12\x17.pserver.v1.SeatRequest\x1a\x18.pserver.v1.SeatResponse\x12<\n\x05Leave\x12\x18.pserver.v1.LeaveRequest\x1a\x19.pserver.v1.LeaveResponse\x12\x34\n\x08\x45xchange\x12\x11.pserver.v1.Frame\x1a\x11.pserver.v1.Frame(\x01\x30\x01\x12>\n\x08OpenLane\x12\x1b.pserver.v1.OpenLaneRequest\x1a\x15.pserver.v1.LaneOffer\x12<\n\x06Status\x12\x19.pserver.v1.StatusRequest\x1a\x17.pserver.v1.ShardStatus\x12\x39\n\x04Hold\x12\x17.pserver.v1.HoldRequest\x1a\x18.pserver.v1.HoldResponse\x12\x45\n\x08Snapshot\x12\x1b.pserver.v1.SnapshotRequest\x1a\x1c.pserver.v1.SnapshotResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bpserver_proto/service.proto\x12\npserver.v1\x1a\x18pserver_proto/lane.proto\x1a\x19pserver_proto/model.proto\x1a\x1dpserver_proto/optimizer.proto\x1a\x1apserver_proto/status.proto\"p\n\x10InitParamRequest\x12!\n\x05value\x18\x01 \x01(\x0b\x32\x12.pserver.v1.Tensor\x12(\n\toptimizer\x18\x02 \x01(\x0b\x32\x15.pserver.v1.Optimizer\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\"\x13\n\x11InitParamResponse\"\x96\x01\n\x17\x46inishInitParamsRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\"\n\x06policy\x18\x02 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x11\n\taddresses\x18\x04 \x03(\t\x12\x17\n\nparameters\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_parameters\"\x1a\n\x18\x46inishInitParamsResponse\"\xd4\x01\n\x0fSendGradRequest\x12%\n\tgradients\x18\x01 \x03(\x0b\x32\x12.pserver.v1.Tensor\x12\x0f\n\x02lr\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12;\n\x08settings\x18\x03 \x03(\x0b\x32).pserver.v1.SendGradRequest.SettingsEntry\x1a\x45\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.pserver.v1.Settings:\x02\x38\x01\x42\x05\n\x03_lr\"#\n\x10SendGradResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\">\n\x0fGetParamRequest\x12\r\n\x05names\x18\x01 \x03(\t\x12\x12\n\x05\x62lock\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_block\"G\n\x10GetParamResponse\x12\"\n\x06values\x18\x01 \x03(\x0b\x32\x12.pserver.v1.Tensor\x12\x0f\n\x07version\x18\x02 \x01(\x04\"Q\n\x0bSaveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x12\n\nif_changed\x18\x04 \x01(\x08\"\x1c\n\x0cSaveResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\"h\n\x0f\x44\x65scribeRequest\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\x01\x12\x17\n\nnewer_than\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x17\n\x0flist_parameters\x18\x03 \x01(\x08\x42\r\n\x0b_newer_than\"\xcb\x01\n\tShardInfo\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x0f\n\x07\x63luster\x18\x03 \x01(\t\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\x12\x0b\n\x03job\x18\x05 \x01(\t\x12\x13\n\x0binitialized\x18\x06 \x01(\x08\x12\"\n\x06policy\x18\x07 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0f\n\x07version\x18\x08 \x01(\x04\x12)\n\nparameters\x18\t \x03(\x0b\x32\x15.pserver.v1.Parameter\"\xb8\x01\n\tHeartbeat\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\"\n\x06policy\x18\x04 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x10\n\x08trainers\x18\x05 \x01(\r\x12\x11\n\taddresses\x18\x06 \x03(\t\x12\x0c\n\x04\x62oot\x18\x07 \x01(\t\x12%\n\x04seat\x18\x08 \x01(\x0b\x32\x17.pserver.v1.SeatRequest\"{\n\nAttendance\x12\x0c\n\x04\x62oot\x18\x01 \x01(\t\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12\r\n\x05round\x18\x03 \x01(\x04\x12\x11\n\tseniority\x18\x04 \x01(\x04\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x14.pserver.v1.Progress\"-\n\x08Progress\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x10\n\x08trainers\x18\x02 \x01(\r\"5\n\x0c\x45lectRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"5\n\rElectResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x13\n\x0binitialized\x18\x02 \x01(\x08\"u\n\x0bSeatRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x11\n\tseniority\x18\x03 \x01(\x04\x12&\n\x08progress\x18\x04 \x01(\x0b\x32\x14.pserver.v1.Progress\x12\x0b\n\x03job\x18\x05 \x01(\t\"\x0e\n\x0cSeatResponse\"1\n\x0cLeaveRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"\x0f\n\rLeaveResponse\"!\n\x0fOpenLaneRequest\x12\x0e\n\x06\x64irect\x18\x01 \x01(\x08\"f\n\tLaneOffer\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x10\n\x08tcp_port\x18\x02 \x01(\r\x12\x11\n\tunix_name\x18\x03 \x01(\t\x12$\n\x05shard\x18\x04 \x01(\x0b\x32\x15.pserver.v1.ShardInfo\"7\n\x0bHoldRequest\x12\x0c\n\x04hold\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\r\".\n\x0cHoldResponse\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07\x63hanged\x18\x02 \x01(\x08\"M\n\x0fSnapshotRequest\x12\x0c\n\x04hold\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12\r\n\x05\x66inal\x18\x04 \x01(\x08\"$\n\x10SnapshotResponse\x12\x10\n\x08manifest\x18\x01 \x01(\t\"\x1d\n\nEndRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\"\r\n\x0b\x45ndResponse2\xa5\x08\n\x0fParameterServer\x12H\n\tInitParam\x12\x1c.pserver.v1.InitParamRequest\x1a\x1d.pserver.v1.InitParamResponse\x12]\n\x10\x46inishInitParams\x12#.pserver.v1.FinishInitParamsRequest\x1a$.pserver.v1.FinishInitParamsResponse\x12\x45\n\x08SendGrad\x12\x1b.pserver.v1.SendGradRequest\x1a\x1c.pserver.v1.SendGradResponse\x12\x45\n\x08GetParam\x12\x1b.pserver.v1.GetParamRequest\x1a\x1c.pserver.v1.GetParamResponse\x12\x39\n\x04Save\x12\x17.pserver.v1.SaveRequest\x1a\x18.pserver.v1.SaveResponse\x12>\n\x08\x44\x65scribe\x12\x1b.pserver.v1.DescribeRequest\x1a\x15.pserver.v1.ShardInfo\x12;\n\x06\x41ttend\x12\x15.pserver.v1.Heartbeat\x1a\x16.pserver.v1.Attendance(\x01\x30\x01\x12<\n\x05\x45lect\x12\x18.pserver.v1.ElectRequest\x1a\x19.pserver.v1.ElectResponse\x12\x39\n\x04Seat\x12\x17.pserver.v1.SeatRequest\x1a\x18.pserver.v1.SeatResponse\x12<\n\x05Leave\x12\x18.pserver.v1.LeaveRequest\x1a\x19.pserver.v1.LeaveResponse\x12\x34\n\x08\x45xchange\x12\x11.pserver.v1.Frame\x1a\x11.pserver.v1.Frame(\x01\x30\x01\x12>\n\x08OpenLane\x12\x1b.pserver.v1.OpenLaneRequest\x1a\x15.pserver.v1.LaneOffer\x12<\n\x06Status\x12\x19.pserver.v1.StatusRequest\x1a\x17.pserver.v1.ShardStatus\x12\x39\n\x04Hold\x12\x17.pserver.v1.HoldRequest\x1a\x18.pserver.v1.HoldResponse\x12\x45\n\x08Snapshot\x12\x1b.pserver.v1.SnapshotRequest\x1a\x1c.pserver.v1.SnapshotResponse\x12\x36\n\x03\x45nd\x12\x16.pserver.v1.EndRequest\x1a\x17.pserver.v1.EndResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,43 +46,47 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETPARAMRESPONSE']._serialized_start=787
   _globals['_GETPARAMRESPONSE']._serialized_end=858
   _globals['_SAVEREQUEST']._serialized_start=860
-  _globals['_SAVEREQUEST']._serialized_end=921
-  _globals['_SAVERESPONSE']._serialized_start=923
-  _globals['_SAVERESPONSE']._serialized_end=951
-  _globals['_DESCRIBEREQUEST']._serialized_start=953
-  _globals['_DESCRIBEREQUEST']._serialized_end=1057
-  _globals['_SHARDINFO']._serialized_start=1060
-  _globals['_SHARDINFO']._serialized_end=1263
-  _globals['_HEARTBEAT']._serialized_start=1266
-  _globals['_HEARTBEAT']._serialized_end=1450
-  _globals['_ATTENDANCE']._serialized_start=1452
-  _globals['_ATTENDANCE']._serialized_end=1575
-  _globals['_PROGRESS']._serialized_start=1577
-  _globals['_PROGRESS']._serialized_end=1622
-  _globals['_ELECTREQUEST']._serialized_start=1624
-  _globals['_ELECTREQUEST']._serialized_end=1677
-  _globals['_ELECTRESPONSE']._serialized_start=1679
-  _globals['_ELECTRESPONSE']._serialized_end=1732
-  _globals['_SEATREQUEST']._serialized_start=1734
-  _globals['_SEATREQUEST']._serialized_end=1851
-  _globals['_SEATRESPONSE']._serialized_start=1853
-  _globals['_SEATRESPONSE']._serialized_end=1867
-  _globals['_LEAVEREQUEST']._serialized_start=1869
-  _globals['_LEAVEREQUEST']._serialized_end=1918
-  _globals['_LEAVERESPONSE']._serialized_start=1920
-  _globals['_LEAVERESPONSE']._serialized_end=1935
-  _globals['_OPENLANEREQUEST']._serialized_start=1937
-  _globals['_OPENLANEREQUEST']._serialized_end=1970
-  _globals['_LANEOFFER']._serialized_start=1972
-  _globals['_LANEOFFER']._serialized_end=2074
-  _globals['_HOLDREQUEST']._serialized_start=2076
-  _globals['_HOLDREQUEST']._serialized_end=2131
-  _globals['_HOLDRESPONSE']._serialized_start=2133
-  _globals['_HOLDRESPONSE']._serialized_end=2179
-  _globals['_SNAPSHOTREQUEST']._serialized_start=2181
-  _globals['_SNAPSHOTREQUEST']._serialized_end=2258
-  _globals['_SNAPSHOTRESPONSE']._serialized_start=2260
-  _globals['_SNAPSHOTRESPONSE']._serialized_end=2296
-  _globals['_PARAMETERSERVER']._serialized_start=2299
-  _globals['_PARAMETERSERVER']._serialized_end=3304
+  _globals['_SAVEREQUEST']._serialized_end=941
+  _globals['_SAVERESPONSE']._serialized_start=943
+  _globals['_SAVERESPONSE']._serialized_end=971
+  _globals['_DESCRIBEREQUEST']._serialized_start=973
+  _globals['_DESCRIBEREQUEST']._serialized_end=1077
+  _globals['_SHARDINFO']._serialized_start=1080
+  _globals['_SHARDINFO']._serialized_end=1283
+  _globals['_HEARTBEAT']._serialized_start=1286
+  _globals['_HEARTBEAT']._serialized_end=1470
+  _globals['_ATTENDANCE']._serialized_start=1472
+  _globals['_ATTENDANCE']._serialized_end=1595
+  _globals['_PROGRESS']._serialized_start=1597
+  _globals['_PROGRESS']._serialized_end=1642
+  _globals['_ELECTREQUEST']._serialized_start=1644
+  _globals['_ELECTREQUEST']._serialized_end=1697
+  _globals['_ELECTRESPONSE']._serialized_start=1699
+  _globals['_ELECTRESPONSE']._serialized_end=1752
+  _globals['_SEATREQUEST']._serialized_start=1754
+  _globals['_SEATREQUEST']._serialized_end=1871
+  _globals['_SEATRESPONSE']._serialized_start=1873
+  _globals['_SEATRESPONSE']._serialized_end=1887
+  _globals['_LEAVEREQUEST']._serialized_start=1889
+  _globals['_LEAVEREQUEST']._serialized_end=1938
+  _globals['_LEAVERESPONSE']._serialized_start=1940
+  _globals['_LEAVERESPONSE']._serialized_end=1955
+  _globals['_OPENLANEREQUEST']._serialized_start=1957
+  _globals['_OPENLANEREQUEST']._serialized_end=1990
+  _globals['_LANEOFFER']._serialized_start=1992
+  _globals['_LANEOFFER']._serialized_end=2094
+  _globals['_HOLDREQUEST']._serialized_start=2096
+  _globals['_HOLDREQUEST']._serialized_end=2151
+  _globals['_HOLDRESPONSE']._serialized_start=2153
+  _globals['_HOLDRESPONSE']._serialized_end=2199
+  _globals['_SNAPSHOTREQUEST']._serialized_start=2201
+  _globals['_SNAPSHOTREQUEST']._serialized_end=2278
+  _globals['_SNAPSHOTRESPONSE']._serialized_start=2280
+  _globals['_SNAPSHOTRESPONSE']._serialized_end=2316
+  _globals['_ENDREQUEST']._serialized_start=2318
+  _globals['_ENDREQUEST']._serialized_end=2347
+  _globals['_ENDRESPONSE']._serialized_start=2349
+  _globals['_ENDRESPONSE']._serialized_end=2362
+  _globals['_PARAMETERSERVER']._serialized_start=2365
+  _globals['_PARAMETERSERVER']._serialized_end=3426
 # @@protoc_insertion_point(module_scope)

@@ -81,14 +81,16 @@ class GetParamResponse(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[_model_pb2.Tensor, _Mapping]]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class SaveRequest(_message.Message):
-    __slots__ = ("name", "addresses", "final")
+    __slots__ = ("name", "addresses", "final", "if_changed")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    IF_CHANGED_FIELD_NUMBER: _ClassVar[int]
     name: str
     addresses: _containers.RepeatedScalarFieldContainer[str]
     final: bool
-    def __init__(self, name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., final: bool = ...) -> None: ...
+    if_changed: bool
+    def __init__(self, name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., final: bool = ..., if_changed: bool = ...) -> None: ...
 
 class SaveResponse(_message.Message):
     __slots__ = ("name",)
@@ -269,3 +271,13 @@ class SnapshotResponse(_message.Message):
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     manifest: str
     def __init__(self, manifest: _Optional[str] = ...) -> None: ...
+
+class EndRequest(_message.Message):
+    __slots__ = ("cluster",)
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    cluster: str
+    def __init__(self, cluster: _Optional[str] = ...) -> None: ...
+
+class EndResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

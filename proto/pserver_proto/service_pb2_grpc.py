@@ -91,6 +91,11 @@ class ParameterServerStub(object):
                 request_serializer=pserver__proto_dot_service__pb2.SnapshotRequest.SerializeToString,
                 response_deserializer=pserver__proto_dot_service__pb2.SnapshotResponse.FromString,
                 )
+        self.End = channel.unary_unary(
+                '/pserver.v1.ParameterServer/End',
+                request_serializer=pserver__proto_dot_service__pb2.EndRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_service__pb2.EndResponse.FromString,
+                )
 
 
 class ParameterServerServicer(object):
@@ -206,6 +211,14 @@ class ParameterServerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def End(self, request, context):
+        """From a shard to the job's other daemons: the trainers have finished and the job is saved.
+        Those with --exit-when-done exit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ParameterServerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -283,6 +296,11 @@ def add_ParameterServerServicer_to_server(servicer, server):
                     servicer.Snapshot,
                     request_deserializer=pserver__proto_dot_service__pb2.SnapshotRequest.FromString,
                     response_serializer=pserver__proto_dot_service__pb2.SnapshotResponse.SerializeToString,
+            ),
+            'End': grpc.unary_unary_rpc_method_handler(
+                    servicer.End,
+                    request_deserializer=pserver__proto_dot_service__pb2.EndRequest.FromString,
+                    response_serializer=pserver__proto_dot_service__pb2.EndResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -546,5 +564,22 @@ class ParameterServer(object):
         return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Snapshot',
             pserver__proto_dot_service__pb2.SnapshotRequest.SerializeToString,
             pserver__proto_dot_service__pb2.SnapshotResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def End(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/End',
+            pserver__proto_dot_service__pb2.EndRequest.SerializeToString,
+            pserver__proto_dot_service__pb2.EndResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
 
-from pserver import attendance
 from pserver.checkpoints.manifest import Manifest
 from pserver.checkpoints.participant import Participant, disk_errors
-from pserver.checkpoints.store import Store, check_checkpoint_name
+from pserver.checkpoints.store import FencedError, Store, check_checkpoint_name
 from pserver.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto.addresses import Address
@@ -32,15 +30,25 @@ _HOLD_SECONDS = 5.0
 _WRITE_SECONDS = 3600.0  # pings notice a dead shard long before
 
 Caller = Callable[[str, Message, float], Any]
+Peer = tuple[Address, str]  # with the boot that etcd has for it, if any
 
 
 class Checkpointer:
+    """`peers` lists all shards by index, or raises StateError."""
+
     def __init__(
-        self, shard: Shard, store: Store | None, credentials: Credentials, *, keep: int
+        self,
+        shard: Shard,
+        store: Store | None,
+        credentials: Credentials,
+        peers: Callable[[], list[Peer]],
+        *,
+        keep: int,
     ) -> None:
         self.participant = Participant(shard, store)
-        self.last_saved: tuple[str, float] | None = None  # folder and wall time, on shard 0
-        self._shard, self._credentials, self._keep = shard, credentials, keep
+        self.fenced = False  # a save has shown that this daemon was replaced
+        self.saves = self.failures = 0  # on shard 0
+        self._shard, self._credentials, self._peers, self._keep = shard, credentials, peers, keep
         self._enabled = store is not None
         self._leads = self._enabled and shard.place.shard == 0
         self._lock = threading.Lock()  # one save at a time
@@ -56,22 +64,38 @@ class Checkpointer:
             if self._leads:
                 with self._lock:
                     return self._lead(name, final=final, if_changed=if_changed)
-            addresses = self._addresses()
-            request = pb.SaveRequest(name=name, addresses=map(str, addresses), final=final)
-            with closing(Channel(addresses[0], self._credentials)) as channel:
+            peers = self._peers()
+            addresses = [str(address) for address, _ in peers]
+            request = pb.SaveRequest(
+                name=name, addresses=addresses, final=final, if_changed=if_changed
+            )
+            with self._channel(peers[0]) as channel:
                 return str(channel.call("Save", request, _WRITE_SECONDS).name)
         except UnavailableError as error:  # the caller's retries would hide which shard it is
             raise StateError(f"the checkpoint needs every shard, and {error}") from None
 
     def save_first(self) -> None:
         """So that a shard that dies from now on has something to come back with."""
-        if self._leads and self.last_saved is None:
+        if self._leads and not self.saves:
             self._save_or_log(if_changed=False)
 
     def save_regularly(self, seconds: float, stopped: threading.Event) -> None:
         while self._leads and not stopped.wait(seconds):
-            if self._shard.initialized and (self._shard.peers or self._shard.place.shards == 1):
+            if self._shard.initialized and self._knows_peers():
                 self._save_or_log(if_changed=True)
+
+    def _knows_peers(self) -> bool:
+        with suppress(StateError):
+            return self._shard.place.shards == 1 or bool(self._peers())
+        return False
+
+    def save_changes(self) -> None:
+        if self._enabled and self._shard.initialized:
+            self.save(if_changed=True)
+
+    def is_saved(self) -> bool:
+        """Whether a checkpoint holds all that this shard acknowledged, if it is meant to."""
+        return not self._enabled or not self._shard.initialized or self.participant.is_saved()
 
     def _save_or_log(self, *, if_changed: bool) -> None:
         try:
@@ -93,24 +117,33 @@ class Checkpointer:
                 return False
         return True
 
-    def _addresses(self) -> list[Address]:
-        if not self._shard.peers:
-            raise StateError("no client has told this shard the other shards' addresses yet")
-        return self._shard.peers
+    def _channel(self, peer: Peer) -> closing[Channel]:
+        address, boot = peer
+        return closing(Channel(address, self._credentials, boot))
 
     def _lead(self, name: str, *, final: bool, if_changed: bool) -> str:
+        skippable = if_changed and not self._last_failed
+        try:
+            folder = self._write(name, final=final, skippable=skippable)
+        except Exception as error:
+            self._last_failed = True
+            self.failures += 1
+            self.fenced |= isinstance(error, FencedError) and error.index == 0
+            raise
+        self._last_failed = False
+        return folder
+
+    def _write(self, name: str, *, final: bool, skippable: bool) -> str:
         store, started = self.participant.store, time.monotonic()
-        skippable, self._last_failed = if_changed and not self._last_failed, True
         with disk_errors(f"cannot write a checkpoint in {store.root}"):
-            partial_folder = store.begin()
+            partial_folder = store.begin(self._shard.boot)
             try:
                 manifest = self._collect(partial_folder.name, final=final, skippable=skippable)
                 folder = store.commit(partial_folder, manifest, name).name if manifest else ""
             finally:
                 shutil.rmtree(partial_folder, ignore_errors=True)
-            self._last_failed = False
             if manifest:
-                self.last_saved = folder, time.time()
+                self.saves += 1
                 seconds = time.monotonic() - started
                 log.info("saved %s, at version %d, in %.2f s", folder, manifest.version, seconds)
                 store.prune(self._keep)
@@ -145,19 +178,23 @@ class Checkpointer:
                     ask_all("Leave", lambda _: pb.LeaveRequest(trainer=hold), _HOLD_SECONDS)
         return _merge([Manifest.from_json(json.loads(reply.manifest)) for reply in replies])
 
+    def _release(self, request: pb.LeaveRequest) -> None:
+        with self._shard.gate.locked() as job:
+            if guest := job.members.get(request.trainer):
+                job.drop(guest, "it left")
+
     @contextmanager
     def _callers(self) -> Iterator[list[Caller]]:
         """One for each shard. This one needs no network, nor to know its own address."""
         own: dict[str, Callable[[Any], Any]] = {
             "Hold": self.participant.hold,
             "Snapshot": self.participant.snapshot,
-            "Leave": partial(attendance.leave, self._shard),
+            "Leave": self._release,
         }
         callers: list[Caller] = [lambda method, request, _: own[method](request)]
         with ExitStack() as stack:
-            for address in self._addresses()[1:] if self._shard.place.shards > 1 else ():
-                channel = stack.enter_context(closing(Channel(address, self._credentials)))
-                callers.append(channel.call)
+            for peer in self._peers()[1:] if self._shard.place.shards > 1 else ():
+                callers.append(stack.enter_context(self._channel(peer)).call)
             yield callers
 
 

@@ -4,11 +4,13 @@ import logging
 import re
 import secrets
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pserver.checkpoints.manifest import DamagedError, Manifest
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.revisions import revision_of
 from pserver_proto.tensor_files import sync_folder
 
 log = logging.getLogger(__name__)
@@ -16,6 +18,13 @@ log = logging.getLogger(__name__)
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _COMPLETE = re.compile(rf"checkpoint-(?P<number>[0-9]{{6,}})(?:-(?P<name>{_NAME}))?")
 _PARTIAL = re.compile(r"partial-[0-9a-f]{16}")
+_CLAIMS = "claims"  # a folder with an empty file, INDEX-REVISION, for each shard that etcd placed
+
+
+class FencedError(StateError):
+    def __init__(self, index: int) -> None:
+        super().__init__(f"another daemon has taken over shard {index}")
+        self.index = index
 
 
 class Checkpoint(NamedTuple):
@@ -47,7 +56,12 @@ def verified(folder: Path) -> Checkpoint:
 
 
 class Store:
-    """A checkpoint is written in a partial folder, and renamed once its manifest is on disk."""
+    """A checkpoint is written in a partial folder, and renamed once its manifest is on disk.
+
+    Fencing needs no etcd here. A successor records its revision, then removes the partial folders,
+    then restores. A commit checks the records, then renames its folder. So a checkpoint with a
+    replaced daemon's file is either complete before the successor looks, or never.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -63,6 +77,11 @@ class Store:
     def newest_manifest(self) -> Manifest | None:
         listed = self._listed()
         return Manifest.read(listed[0].folder) if listed else None
+
+    def newest(self) -> tuple[str, float] | None:
+        """Its folder's name, and the wall time at which it was written."""
+        listed = self._listed()
+        return (listed[0].folder.name, listed[0].folder.stat().st_mtime) if listed else None
 
     def choose(self, name: str | None = None) -> Checkpoint | None:
         """The one of that name, or else the newest that is whole. None if there never was one."""
@@ -84,11 +103,42 @@ class Store:
             raise DamagedError(f"no checkpoint in {self.root} is usable: {'; '.join(problems)}")
         return None
 
-    def begin(self) -> Path:
-        """A new partial folder. What earlier saves left unfinished is removed."""
-        for path in self.root.iterdir():
-            if _PARTIAL.fullmatch(path.name):
-                shutil.rmtree(path, ignore_errors=True)
+    def _records(self, index: int) -> dict[int, Path]:
+        paths = (self.root / _CLAIMS).glob(f"{index}-*")
+        return {int(tail): p for p in paths if (tail := p.name.partition("-")[2]).isdecimal()}
+
+    def latest_revision(self, index: int) -> int:
+        return max(self._records(index), default=0)
+
+    def take_over(self, index: int, boot: str) -> None:
+        """Shut earlier daemons of this index out of all later checkpoints."""
+        if revision := revision_of(boot):
+            (self.root / _CLAIMS).mkdir(exist_ok=True)
+            (self.root / _CLAIMS / f"{index}-{revision}").touch()
+            for earlier, path in self._records(index).items():
+                if earlier < revision:
+                    path.unlink(missing_ok=True)
+            self._sweep(index, boot)
+
+    def _require_current(self, index: int, boot: str) -> None:
+        if 0 < revision_of(boot) < self.latest_revision(index):
+            raise FencedError(index)
+
+    def _sweep(self, index: int, boot: str) -> None:
+        # Listed before the check, so none can be a successor's.
+        unfinished = [path for path in self.root.iterdir() if _PARTIAL.fullmatch(path.name)]
+        self._require_current(index, boot)
+        for path in unfinished:
+            self._remove(path)
+
+    def _remove(self, folder: Path) -> None:
+        # The rename comes first, so that half a folder can neither look complete nor be committed.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(self._partial_path()), ignore_errors=True)
+
+    def begin(self, boot: str = "") -> Path:
+        """A new partial folder for shard 0. What earlier saves left unfinished is removed."""
+        self._sweep(0, boot)
         folder = self._partial_path()
         folder.mkdir()
         return folder
@@ -108,6 +158,8 @@ class Store:
 
     def commit(self, partial: Path, manifest: Manifest, name: str) -> Path:
         manifest.write(partial)
+        for index, entry in enumerate(manifest.shards):
+            self._require_current(index, entry.boot)
         number = max((item.number for item in self._listed()), default=0) + 1
         folder = partial.rename(self.root / f"checkpoint-{number:06}{name and '-'}{name}")
         sync_folder(self.root)
@@ -119,5 +171,4 @@ class Store:
         for item in self._listed():
             seen[item.name] = seen.get(item.name, 0) + 1
             if seen[item.name] > (1 if item.name else keep):
-                # The rename comes first, so that a crash leaves nothing that looks complete.
-                shutil.rmtree(item.folder.rename(self._partial_path()), ignore_errors=True)
+                self._remove(item.folder)
