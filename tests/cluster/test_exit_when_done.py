@@ -1,5 +1,7 @@
 import pytest
+from safetensors.numpy import load_file
 
+from pserver.checkpoints.restore import export
 from pserver.checkpoints.store import Store
 from pserver.logic.roll import Roll
 from tests.cluster.daemons import ONES, by_role, counts, join_counting
@@ -27,14 +29,15 @@ def test_only_the_last_clean_close_ends_the_job(start_cluster, connect, tmp_path
     assert Store(tmp_path).choose().manifest.version == 3
 
 
-def test_spares_exit_too_even_if_shard_0_dies_at_the_end(job, connect):
+def test_spares_exit_too_even_if_shard_0_dies_at_the_end(job, connect, tmp_path):
     first, *others = by_role([job.serve(shards=2, exit_when_done=True) for _ in range(4)])
     trainers = [connect(job) for _ in range(2)]
     in_threads(lambda i: join_counting(trainers[i], trainers=2).step(ONES), 2)
     first.kill()  # so it never hears that the trainers have finished
     in_threads(lambda i: trainers[i].close(), 2)
     assert [daemon.status for daemon in others] == [0, 0, 0]
-    assert [entry.version for entry in Store(job.folder).choose().manifest.shards] == [0, 1]
+    export(job.folder, tmp_path / "model.safetensors")
+    assert counts(load_file(tmp_path / "model.safetensors")) == [0, 2]
 
 
 def test_a_successor_does_not_wait_for_trainers_that_have_been(job, connect):
