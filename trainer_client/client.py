@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -266,24 +267,25 @@ class Client:
             self._tables.write(self._tables.spec(name), ids, values)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Write all weights to one safetensors file on this machine, whole or not at all."""
+        """Write all weights and rows to one safetensors file here, whole or not at all."""
         catalog = self._catalog()
         with self._turn():
-            model_files.save(catalog, Path(path).expanduser(), self._run)
+            model_files.save(catalog, self._tables, Path(path).expanduser(), self._run)
 
     def load_model(self, path: str | os.PathLike[str]) -> None:
-        """Replace all weights with those of a file such as `save_model` writes.
+        """Replace all weights and rows with those of a file such as `save_model` writes.
 
         The initialiser may call it before `finish_init_params`, so that nobody sees other values.
         """
         file = Path(path).expanduser()
         with self._turn():
-            if specs := self._initialiser.specs:
-                with model_files.checked_values(specs, file) as fetch:
-                    for spec in specs.values():
-                        self._initialiser.upload(spec, fetch)
+            initialiser = self._initialiser
+            if initialiser.specs or initialiser.attempt:
+                specs, upload = initialiser.specs, partial(model_files.stage, initialiser)
             else:
-                model_files.load(self._shards.catalog(wait=False), file, self._run)
+                catalog = self._shards.catalog(wait=False)
+                specs, upload = catalog.specs, partial(model_files.replace, catalog, self._run)
+            model_files.load(specs, self._tables, file, upload)
 
     def save_checkpoint(self, name: str | None = None) -> str:
         """Have the shards write their whole state, and return its folder within --checkpoint-dir.

@@ -68,6 +68,10 @@ class Tables:
     def declare(self, spec: TableSpec) -> None:
         """Shard 0 comes first, so of two clients with different settings one wins everywhere."""
         spec.row_limit(Place(0, self._count))
+        if not self._attempt():  # after a rollback, shard 0 may lack what the others have
+            for table in self.listed():
+                if table.spec.name == spec.name:
+                    table.spec.require_same(spec)
         call = Call(table_message(spec, pb.TableCall.DECLARE, attempt=self._attempt()))
         others = self._count - 1
         run_as_reader(self._shards, [[call], *[[]] * others])

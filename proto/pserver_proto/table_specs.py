@@ -2,17 +2,27 @@
 
 import dataclasses
 import numbers
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from pserver_optimizers import Optimizer
 from pserver_proto import limits, model_pb2
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.optimizer_config import optimizer_from_proto, optimizer_to_proto
 from pserver_proto.placement import Place
-from pserver_proto.specs import check_name
+from pserver_proto.specs import ParameterSpec, check_name
+from pserver_proto.tensor_files import Shapes
+from pserver_proto.tensors import FLOAT32, INT64
 
 _MAX_INIT_STD = 1e30  # so that every first value is finite in float32
+
+
+class Layout(NamedTuple):
+    """What a shard keeps under each id: float32 of shape `record`, and perhaps its last use."""
+
+    record: tuple[int, int]
+    evicts: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +82,18 @@ class TableSpec:
             raise self._refusal("max_rows", f"be at least the number of shards, {place.shards}")
         return self.max_rows // place.shards + (place.shard < self.max_rows % place.shards)
 
+    @cached_property
+    def stores(self) -> dict[str, Layout]:
+        """Rows have weights, then optimizer state. Counts say how often ids that have no row yet
+        were pushed."""
+        arrays = 1 + len(self.optimizer.state_names if self.optimizer else ())
+        rows = {"rows": Layout((arrays, self.dim), self.max_rows is not None)}
+        return rows | ({"counts": Layout((1, 1), True)} if self.min_count > 1 else {})
+
     @property
     def file_tensors(self) -> tuple[str, str]:
         """The names of its ids and of its values, in a model's safetensors file."""
-        return f"{self.name}/ids", f"{self.name}/values"
+        return _file_tensors(self.name)
 
     @cached_property
     def message(self) -> model_pb2.Table:
@@ -102,3 +120,27 @@ class TableSpec:
         return cls(
             name, message.dim, optimizer, message.init_std, message.seed, cap, message.min_count
         )
+
+
+def _file_tensors(table: str) -> tuple[str, str]:
+    return f"{table}/ids", f"{table}/values"
+
+
+def table_of(tensor: str, tensors: Container[str]) -> str | None:
+    """The table that one of a model file's tensors seems to belong to."""
+    table = tensor.rpartition("/")[0]
+    pair = _file_tensors(table)
+    return table if tensor in pair and all(name in tensors for name in pair) else None
+
+
+def model_shapes(parameters: Iterable[ParameterSpec], rows: Mapping[TableSpec, int]) -> Shapes:
+    """The tensors of a model's safetensors file."""
+    shapes = {spec.name: (spec.dtype, spec.shape) for spec in parameters}
+    for table, count in rows.items():
+        ids, values = table.file_tensors
+        if taken := shapes.keys() & {ids, values}:
+            raise InvalidArgumentError(
+                f"table {table.name} and parameter {taken.pop()} would share a name in the file"
+            )
+        shapes |= {ids: (INT64, (count,)), values: (FLOAT32, (count, table.dim))}
+    return shapes

@@ -44,6 +44,10 @@ class TensorFile:
         self._file = file
         self.entries = entries
 
+    @property
+    def shapes(self) -> Shapes:
+        return {name: (entry.dtype, entry.shape) for name, entry in self.entries.items()}
+
     def read(self, name: str, start: int, stop: int) -> Array:
         values = np.empty(stop - start, self.entries[name].dtype)
         self._seek(name, start, stop)

@@ -93,8 +93,7 @@ def open_dense(checkpoint: Checkpoint) -> Iterator[DenseReader]:
         for index, entry in enumerate(manifest.shards):
             path = checkpoint.folder / entry.dense.name
             file = stack.enter_context(open_tensor_file(path))
-            found = {name: (tensor.dtype, tensor.shape) for name, tensor in file.entries.items()}
-            if found != _shapes(manifest.parameters, Place(index, len(manifest.shards))):
+            if file.shapes != _shapes(manifest.parameters, Place(index, len(manifest.shards))):
                 raise DamagedError(f"{path} does not hold the tensors that the manifest lists")
             files.append(file)
         yield DenseReader(files)

@@ -5,14 +5,16 @@ import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from pserver.logic.members import Cursor
 from pserver_proto import model_pb2
 from pserver_proto.errors import PServerError
 from pserver_proto.specs import ParameterSpec, Policy, in_order
+from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensor_files import replace_durably
 
 FORMAT = 1
@@ -53,6 +55,23 @@ class FileRecord:
             raise DamagedError(f"{path} does not match its checksum")
 
 
+class TableEntry(NamedTuple):
+    """One shard's part of a table: its count of updates, and the number of ids in each store."""
+
+    spec: TableSpec
+    steps: int
+    sizes: dict[str, int]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"table": _as_json(self.spec.message), "steps": self.steps, "sizes": self.sizes}
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Self:
+        spec = TableSpec.from_proto(json_format.ParseDict(fields["table"], model_pb2.Table()))
+        sizes = {store: _count(fields["sizes"][store]) for store in spec.stores}
+        return cls(spec, _count(fields["steps"]), sizes)
+
+
 @dataclass(frozen=True)
 class ShardEntry:
     """One shard's part of a checkpoint."""
@@ -61,9 +80,22 @@ class ShardEntry:
     version: int
     cursors: dict[str, Cursor]
     dense: FileRecord
+    tables: tuple[TableEntry, ...] = ()
+    rows: FileRecord | None = None  # the file of its tables
 
     def files(self) -> list[FileRecord]:
-        return [self.dense]
+        return [self.dense, self.rows] if self.rows else [self.dense]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {
+            "boot": self.boot,
+            "version": self.version,
+            "cursors": self.cursors,
+            "dense": asdict(self.dense),
+        }
+        if self.rows:
+            fields |= {"tables": [t.to_json() for t in self.tables], "rows": asdict(self.rows)}
+        return fields
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
@@ -71,9 +103,12 @@ class ShardEntry:
             trainer: Cursor(_count(round), rest if rest is None else list(rest))
             for trainer, (round, rest) in fields["cursors"].items()
         }
-        return cls(
-            fields["boot"], _count(fields["version"]), cursors, FileRecord(**fields["dense"])
+        tables = tuple(map(TableEntry.from_json, fields.get("tables", ())))
+        dense, rows = (
+            FileRecord(**fields["dense"]),
+            FileRecord(**fields["rows"]) if tables else None,
         )
+        return cls(fields["boot"], _count(fields["version"]), cursors, dense, tables, rows)
 
 
 @dataclass(frozen=True)
@@ -88,16 +123,21 @@ class Manifest:
     def version(self) -> int:
         return max(entry.version for entry in self.shards)
 
+    def table_steps(self) -> dict[TableSpec, int]:
+        """Every table, also one that only some shards had yet, with its highest count."""
+        steps: dict[TableSpec, int] = {}
+        for entry in self.shards:
+            for table in entry.tables:
+                steps[table.spec] = max(steps.get(table.spec, 0), table.steps)
+        return steps
+
     def to_json(self) -> dict[str, Any]:
         return {
             "job": self.job,
             "policy": asdict(self.policy),
             "final": self.final,
-            "parameters": [
-                json_format.MessageToDict(spec.to_proto(), preserving_proto_field_name=True)
-                for spec in self.parameters.values()
-            ],
-            "shards": [asdict(entry) for entry in self.shards],
+            "parameters": [_as_json(spec.to_proto()) for spec in self.parameters.values()],
+            "shards": [entry.to_json() for entry in self.shards],
         }
 
     @classmethod
@@ -109,6 +149,10 @@ class Manifest:
         shards = [ShardEntry.from_json(entry) for entry in fields["shards"]]
         if not shards or not isinstance(fields["job"], str):
             raise ValueError("it names no job or no shard")
+        specs: dict[str, TableSpec] = {}
+        for entry in shards:
+            for table in entry.tables:
+                specs.setdefault(table.spec.name, table.spec).require_same(table.spec)
         return cls(fields["job"], Policy(**fields["policy"]), fields["final"], parameters, shards)
 
     def write(self, folder: Path) -> None:
@@ -150,6 +194,10 @@ def checksum(body: Any) -> str:
     return hashlib.sha256(
         json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
     ).hexdigest()
+
+
+def _as_json(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
 def _count(value: Any) -> int:

@@ -5,12 +5,14 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from pserver.checkpoints.dense import DenseCopy
 from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest, ShardEntry
 from pserver.checkpoints.store import Store
+from pserver.checkpoints.tables import TablesCopy
 from pserver.logic.members import Cursor, Member
 from pserver.shard import Shard
 from pserver_proto import service_pb2 as pb
@@ -71,24 +73,43 @@ class Participant:
                 raise StateError(f"the checkpoint's hold on {shard.place} has run out")
             guest.expires = math.inf
             job.advance(guest, request.round)
-        try:
-            folder = self.store.partial(request.folder)
-            copy = DenseCopy(shard.model, shard.place)
-            instant = self._take(copy, guest, freeze=request.final and self.stopping)
-        except MemoryError:
-            raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
-        finally:
-            self._gate.drop(guest, "it was taken")
-        # The boot keeps a daemon that has been replaced from writing over its successor's file.
-        path = folder / f"shard-{shard.place.shard}-{shard.boot}.safetensors"
-        with disk_errors(f"{shard.place} cannot write its checkpoint"):
-            copy.write(path)
-            entry = ShardEntry(shard.boot, instant.version, instant.cursors, FileRecord.of(path))
+        with closing(TablesCopy()) as tables:
+            try:
+                folder = self.store.partial(request.folder)
+                dense = DenseCopy(shard.model, shard.place)
+                instant = self._take(dense, tables, guest, freeze=request.final and self.stopping)
+            except MemoryError:
+                raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
+            finally:
+                self._gate.drop(guest, "it was taken")
+            entry = self._write(folder, instant, dense, tables)
         self._last = instant, entry
         part = Manifest(shard.job_id, job.policy, request.final, shard.model.specs, [entry])
         return pb.SnapshotResponse(manifest=json.dumps(part.to_json()))
 
-    def _take(self, copy: DenseCopy, guest: Member, *, freeze: bool) -> _Instant:
+    def _write(
+        self, folder: Path, instant: _Instant, dense: DenseCopy, tables: TablesCopy
+    ) -> ShardEntry:
+        shard = self._shard
+        # The boot keeps a daemon that has been replaced from writing over its successor's files.
+        ending = f"{shard.place.shard}-{shard.boot}.safetensors"
+        dense_path, rows_path = folder / f"shard-{ending}", folder / f"rows-{ending}"
+        with disk_errors(f"{shard.place} cannot write its checkpoint"):
+            if tables.entries:  # first, since they slow training until they are out
+                tables.write(rows_path)
+            dense.write(dense_path)
+            return ShardEntry(
+                shard.boot,
+                instant.version,
+                instant.cursors,
+                FileRecord.of(dense_path),
+                tuple(tables.entries),
+                FileRecord.of(rows_path) if tables.entries else None,
+            )
+
+    def _take(
+        self, dense: DenseCopy, tables: TablesCopy, guest: Member, *, freeze: bool
+    ) -> _Instant:
         gate = self._gate
         with gate.locked() as job:
             if not gate.wait(lambda: job.has_reached(guest.round), _ROUND_SECONDS):
@@ -97,7 +118,8 @@ class Participant:
         try:
             with gate.locked():
                 instant = _Instant(job.version, gate.changes, job.cursors(), job.trainer_count)
-            copy.take()
+            dense.take()
+            tables.take(self._shard.tables)
             self._frozen = freeze
         finally:
             if not self._frozen:

@@ -45,10 +45,14 @@ def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuf
 
 
 def _change(shard: Shard, call: TableCall, payload: Array) -> None:
-    is_new = shard.tables.get(call.table.name) is None
+    tables, name = shard.tables, call.table.name
+    is_new = tables.get(name) is None
     table = find_or_create(shard, call)
-    if call.attempt and (is_new or call.action != TableCall.DECLARE):
-        shard.tables.mark_provisional(table.spec.name)
+    if call.action == TableCall.DECLARE:
+        if is_new or not call.attempt:
+            tables.note_declared(name, provisional=bool(call.attempt))
+    elif call.attempt:
+        tables.note_filled_provisionally(name)
     if call.action == TableCall.WRITE:
         ids, values = decode_rows(table, call, payload)
         with _changing(shard):

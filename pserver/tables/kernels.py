@@ -248,6 +248,16 @@ def gather(records: Array, slots: Array, out: Array) -> None:
                 target[column] = source[column]
 
 
+@_compiled("void(f4[:, :, ::1], i8[::1], f4[:, ::1])")
+def scatter(records: Array, slots: Array, values: Array) -> None:
+    """The reverse of `gather`. The last values for a repeated slot win."""
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            source, target = values[i], records[slots[i], 0]
+            for column in range(len(source)):
+                target[column] = source[column]
+
+
 @_compiled("void(i8[::1], i8[::1], f4[:, :, ::1], u8, f4[::1], f4[::1])")
 def draw(
     ids: Array, slots: Array, records: Array, seed: int, quantiles: Array, state: Array

@@ -20,7 +20,9 @@ class Tables:
     def __init__(self, place: Place, budget: Budget) -> None:
         self._place, self._budget = place, budget
         self._tables: dict[str, Table] = {}  # replaced, and never changed
-        self._provisional: set[str] = set()
+        # An initialiser's work, which must go if another takes over.
+        self._declared: set[str] = set()
+        self._filled: set[str] = set()
         self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator["Table"]:
@@ -52,15 +54,18 @@ class Tables:
                 self._tables = self._tables | {name: table}
             return self._tables[name]
 
-    def mark_provisional(self, name: str) -> None:
-        """The table has an initialiser's work in it, which must go if another takes over."""
+    def note_declared(self, name: str, *, provisional: bool) -> None:
         with self._lock:
-            self._provisional.add(name)
+            (self._declared.add if provisional else self._declared.discard)(name)
+
+    def note_filled_provisionally(self, name: str) -> None:
+        with self._lock:
+            self._filled.add(name)
 
     def discard_provisional(self) -> None:
         with self._lock:
-            names, self._provisional = self._provisional, set()
-            dropped = [table for table in self if table.spec.name in names]
-            self._tables = {name: t for name, t in self._tables.items() if name not in names}
-        for table in dropped:
+            spoiled = [table for table in self if table.spec.name in self._declared | self._filled]
+            self._tables = {n: t for n, t in self._tables.items() if n not in self._declared}
+            self._declared, self._filled = set(), set()
+        for table in spoiled:
             table.clear()

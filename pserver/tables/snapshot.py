@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pserver_proto.tensors import Array
+from pserver_proto.tensors import FLOAT32, INT64, Array
 
-CHUNK_BYTES = 2 << 20
+_CHUNK_BYTES = 2 << 20
 _BACKLOG_BYTES = 32 << 20
 
 
@@ -20,6 +20,10 @@ class Chunk(NamedTuple):
     used: Array | None
 
 
+def rows_in_a_chunk(shape: tuple[int, int]) -> int:
+    return max(1, _CHUNK_BYTES // (FLOAT32.itemsize * math.prod(shape) + 2 * INT64.itemsize))
+
+
 class Snapshot:
     """Gives out each row once, in no fixed order. The store's lock must be held.
 
@@ -28,11 +32,11 @@ class Snapshot:
     """
 
     def __init__(self, rows: int, shape: tuple[int, int], copy: Callable[[Array], Chunk]) -> None:
-        self.rows, self.shape = rows, shape
+        self.rows = rows
         self._copy = copy
         self._copied = np.zeros(rows, bool)
         self._swept = 0
-        self._chunk_rows = max(1, CHUNK_BYTES // (4 * math.prod(shape) + 16))
+        self._chunk_rows = rows_in_a_chunk(shape)
         self._backlog: list[Chunk] = []
         self._backlog_bytes = 0
 

@@ -1,6 +1,6 @@
 """Records of float32 under 64-bit ids, in memory that grows smoothly or stays under a limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -141,15 +141,20 @@ class RowStore:
         used = self._order.array[slots + 1, kernels.USED] if self._order else None
         return Chunk(self._nodes.array[slots, kernels.ID], self.records.take(slots, axis=0), used)
 
-    def load(self, chunk: Chunk) -> Array:
-        """Take rows that `copy` gave, within the limit, and return their slots."""
-        slots, _ = self.use(chunk.ids)
-        self.records[slots] = chunk.values
-        return slots
+    def load(self, chunks: Iterable[Chunk], last_uses: Array | None) -> None:
+        """Fill an empty store with copies. Past the limit, it keeps the most recently used.
 
-    def set_last_uses(self, times: Array) -> None:
-        """Order the rows by the times, one for each slot, that `copy` gave."""
-        if self._order and self._rows:
+        `last_uses` is the `used` of all chunks end to end, if the store evicts.
+        """
+        cutoff = 0
+        if last_uses is not None and self.limit is not None and len(last_uses) > self.limit:
+            cutoff = np.partition(last_uses, -self.limit - 1)[-self.limit - 1]
+        for ids, values, used in chunks:
+            kept = slice(None) if used is None else used > cutoff
+            slots, _ = self.use(ids[kept])
+            self.records[slots] = values[kept]
+        if self._order and last_uses is not None and self._rows:
+            times = last_uses[last_uses > cutoff]  # by slot
             self._touch(np.argsort(times, kind="stable"))
             self._order.array[1 : self._rows + 1, kernels.USED] = times
             self.clock = int(times.max())

@@ -3,7 +3,7 @@
 import functools
 import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -47,11 +47,7 @@ def _start_at_zero(ids: Array, slots: Array, records: Array) -> None:
 
 
 class Table:
-    """Thread-safe. Ids are flat, writable int64, and callers check the values that they pass.
-
-    A record in `rows` has a row's weights and then its optimizer state. One in `counts` has the
-    number of pushes in which an id without a row has come.
-    """
+    """Thread-safe. Ids are flat, writable int64, and callers check the values that they pass."""
 
     def __init__(self, spec: TableSpec, place: Place, budget: Budget) -> None:
         self.spec = spec
@@ -60,13 +56,15 @@ class Table:
         self._lock = threading.Condition()
         self._quantiles = _normal_quantiles() * np.float32(spec.init_std) + np.float32(0)  # no -0.0
         self._state = np.array(initial_state(spec.optimizer) if spec.optimizer else (), FLOAT32)
-        shape, limit = (1 + len(self._state), spec.dim), spec.row_limit(place)
+        shape, limit = spec.stores["rows"].record, spec.row_limit(place)
         self.rows = RowStore(f"table {spec.name}", shape, self._draw, limit, budget)
         self.stores = {"rows": self.rows}
-        if spec.min_count > 1:
+        if counts := spec.stores.get("counts"):
             candidates = _CANDIDATES if limit is None else max(_CAPPED_CANDIDATES, 2 * limit)
             what = f"the admission counts of table {spec.name}"
-            self.stores["counts"] = RowStore(what, (1, 1), _start_at_zero, candidates, budget)
+            self.stores["counts"] = RowStore(
+                what, counts.record, _start_at_zero, candidates, budget
+            )
         if spec.optimizer:
             prepare_rows(spec.optimizer)
 
@@ -96,13 +94,10 @@ class Table:
             self._draw(ids[positions], positions, out.reshape(len(ids), 1, -1))
 
     def write(self, ids: Array, values: Array) -> None:
-        ids, values = ids[::-1].copy(), values[::-1]  # the last of a repeated id wins
-        is_first = first_positions(ids) == np.arange(len(ids))
         with self._lock:
             self._await_snapshots()
             slots, _ = self.rows.use(ids)
-            chosen = is_first & (slots >= 0)
-            self.rows.records[slots[chosen], 0] = values[chosen]
+            kernels.scatter(self.rows.records, slots, values)
 
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a RowGradient, whose values are used up."""
@@ -135,7 +130,7 @@ class Table:
         counts = self.stores.get("counts")
         if counts is None:
             return None
-        counts.limit = max(counts.limit or 0, len(self.rows))
+        self._fit_counts()
         admitted = _NO_IDS
         for ids in pushes:
             waiting = distinct(ids[self.rows.find(ids)[0] < 0])
@@ -146,6 +141,17 @@ class Table:
             counts.records[slots, 0, 0] = np.where(ready, 0, seen)  # once evicted, it starts anew
             admitted = np.concatenate([admitted, waiting[ready]])
         return admitted
+
+    def _fit_counts(self) -> None:
+        """A larger table has more ids waiting to enter it."""
+        if (counts := self.stores.get("counts")) is not None:
+            counts.limit = max(counts.limit or 0, len(self.rows))
+
+    def load(self, store: str, chunks: Iterable[Chunk], last_uses: Array | None) -> None:
+        """Fill one of a new table's stores. They must come in their order."""
+        with self._lock:
+            self.stores[store].load(chunks, last_uses)
+            self._fit_counts()
 
     def scan(self, part: int, parts: int) -> Array:
         with self._lock:
