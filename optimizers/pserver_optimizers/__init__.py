@@ -1,38 +1,11 @@
 """Update rules and schedules. Importing this package loads no compiler and no device library."""
 
-from pserver_optimizers.base import Optimizer
-from pserver_optimizers.rules import SGD, Adadelta, Adagrad, Adam, AdamW, Ftrl, RMSprop, Sum
-from pserver_optimizers.schedules import (
-    CosineDecay,
-    ExponentialDecay,
-    InverseDecay,
-    LinearDecay,
-    MultiStepDecay,
-    PolynomialDecay,
-    Schedule,
-    SigmoidDecay,
-    StepDecay,
-    Warmup,
-)
+import typing
 
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "CosineDecay",
-    "ExponentialDecay",
-    "Ftrl",
-    "InverseDecay",
-    "LinearDecay",
-    "MultiStepDecay",
-    "Optimizer",
-    "PolynomialDecay",
-    "RMSprop",
-    "Schedule",
-    "SigmoidDecay",
-    "StepDecay",
-    "Sum",
-    "Warmup",
-]
+from pserver_optimizers import rules, schedules
+from pserver_optimizers.base import Optimizer as Optimizer
+from pserver_optimizers.rules import *  # noqa: F403 - so that a new rule changes one file
+from pserver_optimizers.schedules import *  # noqa: F403
+
+if not typing.TYPE_CHECKING:  # type checkers follow the imports, but cannot read a computed list
+    __all__ = ["Optimizer", *rules.__all__, *schedules.__all__]

@@ -27,7 +27,8 @@ _OPERATIONS = {
     "where": "select {B} {0}, {T} {1}, {T} {2}",
 }
 _LINE_BYTES = 64
-_ROWS_AHEAD = 12
+_BYTES_AHEAD = 2048
+_ROWS_AHEAD = 24
 _DATA_OFFSET = object.__basicsize__  # in NumPy's C ABI, an array's first field is its data pointer
 
 
@@ -97,34 +98,22 @@ class _Function:
         self.lines.append(f"br label %{label}")
         self.open(f"{label}.end")
 
-    def prefetch(self, place: str) -> None:
+    def prefetch(self, place: str, ahead: int = 0) -> None:
+        """It never faults, so the address may be anything."""
+        place = self.let(f"getelementptr i8, ptr {place}, i64 {ahead}")
         self.lines.append(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 3, i32 1)")
-
-    def sweep(
-        self, arrays: Sequence[str], gradient: str, wire: DType, size: str, echo: str | None
-    ) -> None:
-        """Update `size` values: whole cache lines first, and then what is left over."""
-        done = "0"
-        for width in (_LINE_BYTES // self.dtype.itemsize, 1):
-            lanes = _Lanes(self, width)
-            with self.loop(done, size, width) as done:
-                place = self.at(gradient, wire, done)
-                weight = lanes.update([self.at(a, self.dtype, done) for a in arrays], place, wire)
-                if echo:
-                    with self.when(echo):
-                        lanes.store(place, wire, weight)
 
 
 class _Lanes:
     """Writes instructions that act on `width` values at once."""
 
     def __init__(self, function: _Function, width: int) -> None:
-        self._function, self._let, self._width = function, function.let, width
+        self._function, self._let, self.width = function, function.let, width
         self._dtype = function.dtype
         self._constants = {n: self._splat(scalar) for n, scalar in function.constants.items()}
 
     def _vector(self, kind: DType | str) -> str:
-        return f"<{self._width} x {kind if isinstance(kind, str) else _TYPES[kind]}>"
+        return f"<{self.width} x {kind if isinstance(kind, str) else _TYPES[kind]}>"
 
     def _splat(self, scalar: str) -> str:
         vector, indices = self._vector(self._dtype), self._vector("i32")
@@ -139,7 +128,7 @@ class _Lanes:
         types = {
             "T": self._vector(dtype),
             "B": self._vector("i1"),
-            "suffix": f"v{self._width}f{8 * dtype.itemsize}",
+            "suffix": f"v{self.width}f{8 * dtype.itemsize}",
         }
         values: list[str] = []
         for number, (operation, operands, value) in enumerate(program.steps):
@@ -202,7 +191,20 @@ def dense(name: str, program: Program, dtype: DType, wire: DType) -> str:
     *arrays, gradient = function.data
     start, size, echo = function.integers
     arrays = [function.at(array, dtype, start) for array in arrays]
-    function.sweep(arrays, gradient, wire, size, function.let(f"icmp ne i64 {echo}, 0"))
+    echoes = function.let(f"icmp ne i64 {echo}, 0")
+    done = "0"
+    for width in (_LINE_BYTES // dtype.itemsize, 1):  # whole cache lines, then what is left over
+        lanes = _Lanes(function, width)
+        with function.loop(done, size, width) as done:
+            places = [function.at(array, dtype, done) for array in arrays]
+            source = function.at(gradient, wire, done)
+            for place in (
+                [source, *(places[array] for array in program.stores)] if width > 1 else ()
+            ):
+                function.prefetch(place, _BYTES_AHEAD)
+            weights = lanes.update(places, source, wire)
+            with function.when(echoes):
+                lanes.store(source, wire, weights)
     return function.text()
 
 
@@ -224,15 +226,20 @@ def rows(name: str, program: Program) -> str:
         first = row(storage, number, row_size)
         return [row(first, str(array), dim) for array in range(1 + len(program.states))]
 
+    line = _LINE_BYTES // FLOAT32.itemsize
+    widths = [_Lanes(function, width) for width in (line, 4, 1)]
     with function.loop("0", count, 1) as index:
         ahead = let(f"add i64 {index}, {_ROWS_AHEAD}")
         with function.when(let(f"icmp slt i64 {ahead}, {count}")):
-            coming = arrays_of(slot(ahead))  # if it is negative, no harm: a prefetch never faults
-            line = _LINE_BYTES // FLOAT32.itemsize
+            coming = arrays_of(slot(ahead))
             with function.loop("0", let(f"add i64 {dim}, {2 * line - 2}"), line) as offset:
                 for array in program.stores:
                     function.prefetch(function.at(coming[array], FLOAT32, offset))
         number = slot(index)
         with function.when(let(f"icmp sge i64 {number}, 0")):
-            function.sweep(arrays_of(number), row(gradients, index, dim), FLOAT32, dim, None)
+            arrays, gradient, done = arrays_of(number), row(gradients, index, dim), "0"
+            for lanes in widths:
+                with function.loop(done, dim, lanes.width) as done:
+                    places = [function.at(array, FLOAT32, done) for array in arrays]
+                    lanes.update(places, function.at(gradient, FLOAT32, done), FLOAT32)
     return function.text()

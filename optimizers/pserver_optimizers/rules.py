@@ -11,6 +11,8 @@ from pserver_optimizers.base import Descent, Optimizer
 from pserver_optimizers.settings import Amount, Betas, Flag, Fraction
 from pserver_optimizers.symbols import Names, Scalar, is_blank, is_zero, maximum, sign, sqrt, where
 
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Ftrl", "RMSprop", "Sum"]
+
 
 @dataclass(frozen=True)
 class Sum(Optimizer):

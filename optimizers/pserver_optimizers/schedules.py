@@ -16,6 +16,19 @@ from pserver_optimizers.settings import (
     Steps,
 )
 
+__all__ = [
+    "CosineDecay",
+    "ExponentialDecay",
+    "InverseDecay",
+    "LinearDecay",
+    "MultiStepDecay",
+    "PolynomialDecay",
+    "Schedule",
+    "SigmoidDecay",
+    "StepDecay",
+    "Warmup",
+]
+
 
 @dataclass(frozen=True)
 class Schedule(Settings):

@@ -1,6 +1,7 @@
 """The table of rules on every device, and what the table cannot show."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import pserver_optimizers
 from pserver_optimizers import SGD, Adam, Ftrl, RMSprop
 from pserver_optimizers.weights import Weights
+from tests.harness import ROOT
 from tests.optimizers.table import CASES, TOLERANCES, problem, worst_error
 
 START = 3  # so that no array is aligned
@@ -116,3 +118,15 @@ def test_a_value_does_not_depend_on_its_place_in_the_array(device):
     gradients = np.tile(np.random.default_rng(0).standard_normal((20, 1), np.float32), 37)
     read = train(device, lambda k: Adam(weight_decay=0.1), np.ones(37, np.float32), gradients)
     assert len(set(read().tolist())) == 1
+
+
+def test_the_rule_that_the_manual_adds(device):
+    manual = (ROOT / "docs/optimizers.md").read_text().partition("## Adding a rule")[2]
+    names = dict(vars(pserver_optimizers.rules))
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    lion = names["Lion"](0.01, weight_decay=0.1)
+    gradients = np.random.default_rng(0).standard_normal((50, 37))
+    w, m = np.ones(37), 0
+    for g in gradients:
+        w, m = w - 0.01 * (np.sign(0.9 * m + 0.1 * g) + 0.1 * w), 0.99 * m + 0.01 * g
+    np.testing.assert_allclose(train(device, lambda k: lion, np.ones(37), gradients)(), w, 1e-12)

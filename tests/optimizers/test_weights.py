@@ -61,11 +61,25 @@ def test_half_types_convert_as_numpy_does(half):
         )
 
 
-def test_a_processor_without_float16_instructions_works(monkeypatch):
-    monkeypatch.setattr(jit, "CONVERTS_FLOAT16", False)
-    weights, gradient = Weights(Cpu(), FLOAT16, Sum(), 3), np.float16([1, 2, 3])
-    weights.update(0, gradient, 2, Sum(), 0, echo=True)
-    assert gradient.tolist() == contents(weights, 3).tolist() == [2, 4, 6]
+@pytest.mark.parametrize(
+    "older", ["x86-64", "haswell"] if "+avx2" in jit._FEATURES else ["generic"]
+)
+def test_older_processors_give_the_same_bits(monkeypatch, older):
+    def echoes(device):
+        rng, results = np.random.default_rng(0), []
+        for dtype, optimizer in [(FLOAT32, Adam()), (FLOAT64, Sum())]:
+            weights = Weights(device, dtype, optimizer, 37)
+            for k, wire in enumerate(FLOATS):
+                gradient = rng.standard_normal(37).astype(wire)
+                weights.update(0, gradient, 0.3, optimizer, k, echo=True)
+                results.append(gradient.tobytes())
+        return results
+
+    expected = echoes(HOST)
+    monkeypatch.setattr(jit, "_CPU", older)
+    monkeypatch.setattr(jit, "_FEATURES", "")
+    monkeypatch.setattr(jit, "CONVERTS_FLOAT16", older == "haswell")
+    assert echoes(Cpu()) == expected
 
 
 @pytest.mark.parametrize("half", HALVES, ids=str)
