@@ -1,17 +1,20 @@
 """The `pserver` command. Each subcommand imports only what it needs, so that it starts quickly."""
 
 import argparse
+import json
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from pserver import settings
+from pserver.terminal import OneLineFormatter, printable, status_text
 from pserver_proto.addresses import parse_address
 from pserver_proto.channels import Channel, Credentials
-from pserver_proto.errors import InvalidArgumentError, PServerError
+from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
 
 _RUN_FLAGS = (
@@ -24,15 +27,22 @@ _RUN_FLAGS = (
     "max_memory",
 )
 _HEALTH_SECONDS = 5.0
+_WATCH_SECONDS = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(OneLineFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
     try:
         return int(arguments.action(arguments))
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (PServerError, OSError) as error:
-        print(f"pserver: {error}", file=sys.stderr)
+        print(f"pserver: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgumentError) else 1
     except KeyboardInterrupt:
         return 130
@@ -55,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
 
     health = command("health", "Exit with 0 if a daemon, shard or spare, is serving.", _health)
     health.add_argument("address", nargs="?", help="(default: where `pserver serve` would listen)")
+
+    status = command("status", "Show a job's shards and trainers.", _status)
+    status.add_argument("address", nargs="?", help="as for Client (default: $PSERVER_ADDRESS)")
+    status.add_argument("--json", action="store_true", help="print what Client.status() returns")
+    status.add_argument("--watch", action="store_true", help="again every second, until Ctrl-C")
 
     run = command("run", "Run shards and trainers on this machine.", _run)
     shard_count, trainer_count = (settings.number(int, 1, n) for n in (MAX_SHARDS, MAX_TRAINERS))
@@ -89,6 +104,26 @@ def _health(arguments: argparse.Namespace) -> int:
             raise PServerError(f"{address} is not serving")
     print(f"{address} is serving")
     return 0
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from trainer_client.status import survey
+
+    address = arguments.address or os.environ.get("PSERVER_ADDRESS", "").strip() or "127.0.0.1"
+    credentials = Credentials.for_client(None, None)
+    if not arguments.watch:
+        status = survey(address, credentials)
+        print(json.dumps(status, indent=2) if arguments.json else status_text(status))
+        return int(any(shard["error"] for shard in status["shards"]))
+    opening = "" if arguments.json else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+    while True:
+        try:
+            status = survey(address, credentials)
+            text = json.dumps(status) if arguments.json else status_text(status)
+        except (UnavailableError, StateError) as error:  # of etcd, which may come back
+            text = json.dumps({"error": str(error)}) if arguments.json else printable(str(error))
+        print(opening + text, flush=True)
+        time.sleep(_WATCH_SECONDS)
 
 
 def _serve(arguments: argparse.Namespace) -> int:

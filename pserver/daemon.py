@@ -28,6 +28,7 @@ from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.placement import Place
 
 if TYPE_CHECKING:
+    from pserver.metrics import Metrics
     from pserver.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,6 @@ class _Daemon:
         self._settings, self._cleanup = settings, cleanup
         self._signals: list[int] = []  # an Event's lock could be held when the handler runs
         self._tenancy: Tenancy | None = None
-        self._reporter: Reporter | None = None
         self._front = Front(settings)
         cleanup.callback(self._front.stop)
         host = self._front.address.host
@@ -58,6 +58,12 @@ class _Daemon:
             None if encrypted else listen_tcp(Address(host, settings.lane_port))
         )
         cleanup.callback(self._lanes.close)
+        self._metrics: Metrics | None = None
+        if settings.metrics_port is not None:
+            from pserver import metrics
+
+            self._metrics = metrics.Metrics(self._front, Address(host, settings.metrics_port))
+            log.info("metrics are at http://%s/metrics", self._metrics.address)
         try:
             self._device = open_device(settings.device)
         except ValueError as error:
@@ -69,6 +75,8 @@ class _Daemon:
 
     def run(self) -> int:
         settings = self._settings
+        if settings.is_exposed:
+            log.warning("--insecure: anyone who reaches %s can use this job", self._front.address)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: self._signals.append(number))
         if not settings.etcd:
@@ -82,6 +90,8 @@ class _Daemon:
         self._front.start()
         tenancy = self._tenancy = Tenancy(settings, self._front.address, recorded)
         self._cleanup.callback(tenancy.release)
+        if self._metrics:
+            self._metrics.tenancy = tenancy
         self._wait(lambda: tenancy.won or tenancy.was_spare or tenancy.failure)
         if tenancy.was_spare:
             self._announce("a spare")
@@ -114,7 +124,7 @@ class _Daemon:
         checkpointer = Checkpointer(
             shard, store, settings.credentials, lambda: self._peers(shard), keep=settings.keep
         )
-        reporter = self._reporter = Reporter(shard, store)
+        reporter = Reporter(shard, store)
         stopping, stopped = threading.Event(), threading.Event()
         self._cleanup.callback(shard.gate.close)
         self._cleanup.callback(stopped.set)
@@ -124,6 +134,8 @@ class _Daemon:
         if settings.exit_when_done:
             ending = Ending(shard, attendants, checkpointer)
             _in_background(self._end_when_done, ending, shard, stopping)
+        if self._metrics:
+            self._metrics.shard = reporter, checkpointer
         self._lanes.start(shard, reporter.traffic)
         self._front.open(Service(shard, attendants, self._lanes, checkpointer, reporter), boot)
         self._announce(place)

@@ -156,7 +156,7 @@ class _Lane:
             reply, data = session.answer(message, payload, self._buffer)
             meter.answered()
             self._send_frame(reply, data)
-            meter.sent(len(data), more=not reply)
+            meter.sent(len(data), message, reply)
             answered += 1
         # Closing with requests unread would reset the connection, and lose the error.
         while self._socket.recv(1 << 16):

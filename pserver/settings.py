@@ -143,13 +143,16 @@ class Settings:
             return f"--index {self.index} must be below --shards {self.shards or 1}"
         if self.advertise and self.advertise.is_wildcard:
             return f"--advertise needs an address that others can reach, not {self.advertise.host}"
-        guarded = self.credentials.token or self.tls_client_ca
-        if not (guarded or self.insecure or self.listen.is_loopback):
+        if self.is_exposed and not self.insecure:
             return (
                 f"anyone who reaches {self.listen} could read and change the model: "
                 "set PSERVER_TOKEN or --token-file, or accept that with --insecure"
             )
         return None
+
+    @property
+    def is_exposed(self) -> bool:
+        return not (self.credentials.token or self.tls_client_ca or self.listen.is_loopback)
 
     @property
     def label(self) -> str:

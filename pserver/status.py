@@ -18,12 +18,13 @@ class Reporter:
         self._shard, self._store = shard, store
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._rate = 0.0
+        self._first_version = shard.gate.job.version
 
     @property
     def updates(self) -> int:
-        """The job's count, less what a restored shard skipped to catch up."""
+        """Of this boot. A restored shard's version also counts what it lost."""
         with self._shard.gate.locked() as job:
-            return job.version - job.lost
+            return job.version - job.lost - self._first_version
 
     def sample(self) -> None:
         """Call it several times a second, from one thread."""
@@ -61,7 +62,6 @@ def _job_status(shard: Shard) -> ShardStatus:
         specs = shard.model.specs.values() if shard.initialized else ()
         status = ShardStatus(
             index=shard.place.shard,
-            shards=shard.place.shards,
             device=shard.device.name,
             initialized=shard.initialized,
             policy=job.policy.to_proto(),

@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 
+from pserver_proto.lane_pb2 import Request
+
+_LAST = Request(last=True).SerializeToString()  # its reply is empty if all in it is zero
+
 
 class Totals(NamedTuple):
     receiving_seconds: float = 0.0
@@ -39,12 +43,12 @@ class Meter:
     def answered(self) -> None:
         self._mark = perf_counter()
 
-    def sent(self, size: int, *, more: bool) -> None:
-        """`more` says that the push or pull goes on."""
+    def sent(self, size: int, request: bytes | memoryview, reply: bytes) -> None:
+        """The messages tell whether the push or pull goes on."""
         now = perf_counter()
         self._sent += size
         self._sending += now - self._mark
-        self._mark = now if more else 0.0
+        self._mark = 0.0 if reply or request[-len(_LAST) :] == _LAST else now
 
     def added_to(self, totals: Totals) -> Totals:
         return Totals(

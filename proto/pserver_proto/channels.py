@@ -177,7 +177,8 @@ class Channel:
         if code == grpc.StatusCode.UNAVAILABLE and _TLS_REFUSAL.search(details):
             return DeniedError(f"TLS with {self.address} failed ({details})")
         if code in _TRANSIENT:
-            return UnavailableError(f"{self.address} does not answer ({details})")
+            hint = _TLS_HINT if _HUNG_UP.search(details) else ""
+            return UnavailableError(f"{self.address} does not answer ({details}){hint}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return PServerError(f"{self.address} is not a pserver shard ({details})")
         return from_wire(code.value[0], details)
@@ -189,8 +190,10 @@ class Channel:
 # gRPC tells a handshake that can never succeed from a lost connection only in words.
 _TLS_REFUSAL = re.compile(
     "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification|not in peer certificate"
-    "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED"
+    "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED|create security handshaker"
 )
+_HUNG_UP = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
+_TLS_HINT = "; a daemon hangs up like this if it wants TLS, or another client certificate"
 
 # gRPC reports a connection that is cut in mid-message as any of these.
 _TRANSIENT = {

@@ -71,7 +71,7 @@ def free_port():
 class EtcdServer:
     """One member. `tls` is a client's SSLContext, if `flags` turn TLS on."""
 
-    def __init__(self, group, folder, *, host="127.0.0.1", prefix=(), flags=(), tls=None):
+    def __init__(self, group, folder, *, host="127.0.0.1", flags=(), tls=None):
         self.host, self.port = host, free_port()
         self.address = f"{host}:{self.port}"
         self.peer = f"http://127.0.0.1:{free_port()}"
@@ -79,7 +79,6 @@ class EtcdServer:
         self._group, self._tls = group, tls
         url = f"{'https' if tls else 'http'}://{self.address}"
         self.command = [
-            *prefix,
             program(),
             f"--name=m{self.port}",
             f"--data-dir={folder}",
@@ -104,7 +103,7 @@ class EtcdServer:
             assert self.process.poll() is None, self.output
             with suppress(OSError, ValueError, http.client.HTTPException):
                 reply = self.call("kv/range", key="/")
-                return "header" in reply or "user name" in str(reply)
+                return "header" in reply or reply.get("code") in (3, 7)  # or it wants a login
             return False
 
         wait_for(answers)

@@ -1,0 +1,85 @@
+"""What people read: the status tables and the log. Names stay text in both."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """With line breaks, escape sequences and other control characters spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class OneLineFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def status_text(status: dict[str, Any]) -> str:
+    """`status` is what Client.status() returns."""
+    shards, trainers = status["shards"], status["trainers"]
+    lines = [_headline(status), ""]
+    lines += _table(
+        ("SHARD", "ADDRESS", "DEVICE", "MEMORY", "VERSION", "UPDATES/S", "LAST CHECKPOINT"),
+        [_shard_row(shard) for shard in shards],
+    )
+    lines += [f"spare  {address}" for address in status["spares"]]
+    if trainers:
+        rows = [
+            (each["name"], each["round"], each["staleness"], _ago(each["seconds_since_seen"]))
+            for each in trainers
+        ]
+        lines += ["", *_table(("TRAINER", "ROUND", "STALENESS", "LAST SEEN"), rows)]
+    notes = [f"Waiting for {', '.join(status['waiting_for'])}."] * bool(status["waiting_for"])
+    for shard in shards:
+        name = shard["address"] if shard["index"] is None else shard["index"]
+        if shard["error"]:
+            notes.append(f"Shard {name}: {shard['error']}")
+        elif shard["lost"]:
+            notes.append(f"Shard {name} was restored, and lost {shard['lost']} updates.")
+    return "\n".join(map(printable, [*lines, "", *notes])).rstrip()
+
+
+def _headline(status: dict[str, Any]) -> str:
+    if all(shard["error"] for shard in status["shards"]):
+        return "No shard answers."
+    count = len(status["trainers"])
+    trainers = f"{count} trainer{'s' * (count != 1)}"
+    if status["mode"] is None:
+        return f"Not initialised, {trainers}"
+    bound = "" if status["staleness"] is None else f" with staleness {status['staleness']}"
+    return f"Mode {status['mode']}{bound}, version {status['version']}, {trainers}"
+
+
+def _shard_row(shard: dict[str, Any]) -> tuple[object, ...]:
+    start = "?" if shard["index"] is None else shard["index"], shard["address"] or "-"
+    if shard["error"]:
+        return *start, "unreachable", "-", "-", "-", "-"
+    checkpoint = shard["checkpoint"]
+    return (
+        *start,
+        shard["device"],
+        f"{_size(shard['memory_bytes'])} of {_size(shard['memory_limit_bytes'])}",
+        shard["version"],
+        f"{shard['updates_per_second']:.1f}",
+        f"{checkpoint['name']}, {_ago(checkpoint['age_seconds'])}" if checkpoint else "none",
+    )
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _size(count: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >> power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count} B"
+
+
+def _ago(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s ago"
+    return f"{seconds / 60:.0f} min ago" if seconds < 6000 else f"{seconds / 3600:.1f} h ago"

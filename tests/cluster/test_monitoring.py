@@ -1,0 +1,100 @@
+"""`pserver status`, Client.status(), metrics and logs."""
+
+import http.client
+import json
+import re
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.cluster.daemons import ONES, PSERVER, by_role, command, join_counting
+from tests.harness import TRANSPORTS, in_threads, wait_for
+
+HOSTILE = 'slow\n2026 ERROR forged \x1b[2J"\u202e'
+
+
+def scrape(log):
+    address = re.search(r"metrics are at http://(\S+)/metrics", log)[1]
+    with closing(http.client.HTTPConnection(address, timeout=10)) as connection:
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+    assert "forged" not in text
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return {s.labels.get("phase", s.name.removeprefix("pserver_")): s.value for s in samples}
+
+
+def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connect, tmp_path):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path, metrics_port=0, max_memory="1G")
+    reader = connect(cluster)
+    assert reader.status()["mode"] is None
+    assert reader.status()["waiting_for"] == ["a trainer to initialise the job"]
+    names = ["quick", "brisk", HOSTILE]
+    trainers = [
+        connect(cluster, name=n, transport=t) for n, t in zip(names, TRANSPORTS, strict=True)
+    ]
+    in_threads(lambda i: [join_counting(trainers[i], trainers=3).step(ONES) for _ in range(4)], 3)
+
+    with ThreadPoolExecutor() as pool:
+        steps = [pool.submit(trainer.step, ONES) for trainer in trainers[:2]]
+        wait_for(lambda: trainers[0].status()["waiting_for"] == [HOSTILE])
+        table = command("status", PSERVER_ADDRESS=cluster.address)
+        printed = json.loads(command("status", cluster.address, "--json").stdout)
+        trainers[2].step(ONES)
+        assert [step.result().version for step in steps] == [5, 5]
+
+    assert (printed["mode"], printed["version"], printed["waiting_for"]) == ("sync", 4, [HOSTILE])
+    assert {(t["name"], t["round"]) for t in printed["trainers"]} == {(n, 4) for n in names}
+    assert [shard["address"] for shard in printed["shards"]] == cluster.address.split(",")
+    assert sum(shard["parameter_bytes"] for shard in printed["shards"]) == ONES["count"].nbytes
+    assert table.returncode == 0 and "Mode sync, version 4, 3 trainers" in table.stdout
+    assert re.search(r"\n1 +127.0.0.1:\d+ +cpu.* of 1.0 GiB +4 .*checkpoint-000001", table.stdout)
+    assert r"Waiting for slow\n2026 ERROR forged \x1b[2J" in table.stdout
+    for text in (table.stdout, cluster.log(0)):
+        assert "forged" in text and not re.search("\x1b|\u202e|^2026 ERROR", text, re.MULTILINE)
+    wait_for(lambda: all(shard["updates_per_second"] for shard in reader.status()["shards"]))
+
+    def complete():  # a lane counts a reply just after sending it
+        both = [scrape(cluster.log(index)) for index in range(2)]
+        return sum(each["sent_bytes_total"] for each in both) == 15 * ONES["count"].nbytes and both
+
+    both = wait_for(complete)
+    assert sum(each["received_bytes_total"] for each in both) == 16 * ONES["count"].nbytes
+    large = max(both, key=lambda each: each["memory_bytes"])
+    assert min(large[phase] for phase in ("receiving", "waiting", "updating", "sending")) > 0
+    assert (large["updates_total"], large["trainers"], both[0]["checkpoints_total"]) == (5, 3, 1)
+
+    cluster.shards[0].process.send_signal(signal.SIGSTOP)
+    frozen, healthy = reader.status()["shards"]
+    assert frozen["index"] == 0 and "does not answer" in frozen["error"]
+    assert healthy["error"] is None and healthy["version"] == 5
+    cluster.kill(0)
+    result = command("status", cluster.address)
+    assert result.returncode == 1 and "unreachable" in result.stdout and "quick" in result.stdout
+
+
+def test_watching_a_job_in_etcd(job, etcd, connect):
+    watch = [*PSERVER, "status", job.address, "--watch", "--json"]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watcher:
+        try:
+            reports = map(json.loads, watcher.stdout)
+            assert "has no ps_desired" in next(reports)["error"]
+            etcd.call("kv/put", key=f"/{job.name}/ps_desired", value="1")
+            unclaimed = next(report for report in reports if "shards" in report)
+            assert unclaimed["shards"][0]["error"] == "no daemon has claimed it"
+
+            shard, spare = by_role([job.serve(metrics_port=0) for _ in range(2)])
+            fast, _ = (join_counting(connect(job), mode="ssp", staleness=5) for _ in range(2))
+            for _ in range(3):
+                fast.step(ONES)
+            for status in (next(r for r in reports if r["version"] == 3), fast.status()):
+                assert (status["mode"], status["staleness"]) == ("ssp", 5)
+                assert status["spares"] == [spare.address]
+                assert [trainer["staleness"] for trainer in status["trainers"]] == [3, 0]
+        finally:
+            watcher.send_signal(signal.SIGINT)
+        assert watcher.stderr.read() == b""
+    assert [scrape(daemon.log)["serving"] for daemon in (shard, spare)] == [1, 0]
+    assert [scrape(shard.log)[name] for name in ("spares", "staleness")] == [1, 3]
