@@ -79,9 +79,7 @@ def main():
     ]:
         print(f"| {what} | {max(measure() for _ in range(repeats)):.2f} | {target} |", flush=True)
     pause, copy = map(statistics.median, zip(*(checkpoint_pause() for _ in range(3)), strict=True))
-    print(
-        f"\nSaving 768 MiB pauses training for {1000 * pause:.0f} ms; a copy takes {1000 * copy:.0f} ms."
-    )
+    print(f"\nSaving 768 MiB pauses training for {pause:.3f} s; a copy takes {copy:.3f} s.")
 
 
 if __name__ == "__main__":

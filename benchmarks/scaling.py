@@ -68,7 +68,7 @@ def first_steps():
 
 
 def import_time():
-    code = "import time; t = time.perf_counter(); import trainer_client; print(time.perf_counter() - t)"
+    code = "from time import time; t = time(); import trainer_client; print(time() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
@@ -85,11 +85,9 @@ def main():
         ),
         ("launch to first step: RPC, then `pserver run`", first_steps, "under 1"),
     ]:
-        before, after = map(
-            statistics.median, zip(*(measure() for _ in range(REPEATS)), strict=True)
-        )
+        old, new = map(statistics.median, zip(*(measure() for _ in range(REPEATS)), strict=True))
         print(
-            f"| {what} | {1000 * before:.4g} | {1000 * after:.4g} | {after / before:.2f} | {target} |",
+            f"| {what} | {1e3 * old:.4g} | {1e3 * new:.4g} | {new / old:.2f} | {target} |",
             flush=True,
         )
     print(f"\n`import trainer_client`: {statistics.median(import_time() for _ in range(5)):.2f} s")

@@ -66,7 +66,7 @@ def print_tables(times):
             verdict = "none" if target is None else f"{target:g}" + " **missed**" * (ratio < target)
             cells = [summary(times[who, name, shape]) for who in (ours, peer)]
             print(
-                f"| {name} | {shape[0]} × {shape[1]} | {' | '.join(cells)} | {ratio:.2f} | {verdict} |"
+                "", name, f"{shape[0]} × {shape[1]}", *cells, f"{ratio:.2f}", verdict, "", sep="|"
             )
 
 

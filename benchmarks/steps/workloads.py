@@ -98,7 +98,7 @@ def check_weights(arrays, workload, trainers, compression=None):
 
 
 def row_batches(workload, trainer, trainers):
-    """Distinct ids for each step. Trainers share none, so that an async run has one right result."""
+    """Distinct ids for each step. Trainers share none, so an async run has one right result."""
     rng = np.random.default_rng([2, trainer])
     own = rng.permutation(np.random.default_rng(3).permutation(ROWS)[trainer::trainers])
     return [rng.choice(own, BATCH, replace=False) for _ in range(workload.total_steps)]

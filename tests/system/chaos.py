@@ -60,7 +60,7 @@ def wreak(cluster, trainers, observer, *, steps, interval, rng):
         time.sleep(interval * rng.uniform(0.5, 1.5))
         version, index, since = _version(observer), rng.randrange(2), len(trainers.lines)
         if version > steps - 100:
-            return losses
+            break
         if kind == "trainer":
             trainers.processes[index].kill()
             trainers.processes[index].wait()
@@ -77,6 +77,7 @@ def wreak(cluster, trainers, observer, *, steps, interval, rng):
                 f"step {version}: killed shard {index}; it came back and lost {lost} updates",
                 flush=True,
             )
+    return losses
 
 
 def _statuses(cluster):
