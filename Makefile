@@ -4,13 +4,27 @@ BIN := $(VENV)/bin
 PROTOC_VENV := .venv-protoc
 PROTOS := $(wildcard proto/pserver_proto/*.proto)
 
-.PHONY: demo test lint stubs check-stubs
+.PHONY: demo test test-extended chaos bench bench-all lint stubs check-stubs
 
 demo: $(VENV)/.demo
 	$(BIN)/pserver run --shards 2 --trainers 2 examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
+
+test-extended: $(VENV)/.dev
+	$(BIN)/pip install --quiet transformers accelerate
+	$(BIN)/pytest -m extended
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tests.system.chaos
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.steps
+
+bench-all: bench
+	for name in capped_link scaling recovery memory kernels tables executor; do \
+		$(BIN)/python -m benchmarks.$$name || exit 1; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
