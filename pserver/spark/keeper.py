@@ -4,13 +4,12 @@ A short task calls the driver, and hands that connection, the lifeline, to a kee
 holds no task slot, and it cannot outlive the driver. A lifeline carries lines of text:
 
     task:    a ticket, which is also the task's result
-    driver:  {"token": ..., "flags": {...}}, then nothing; hanging up stops the shard
+    driver:  the shard's flags and token as JSON, then nothing; hanging up stops the shard
     keeper:  "log LINE" for the shard's output, "ready ADDRESS", and at last "exit STATUS"
 """
 
 import contextlib
 import json
-import os
 import secrets
 import socket
 import subprocess
@@ -58,10 +57,9 @@ def launch(driver: Address) -> bytes:
 def main() -> None:
     lifeline = socket.socket(fileno=sys.stdin.fileno())
     try:
-        orders = json.loads(lifeline.makefile("rb").readline())
+        flags = json.loads(lifeline.makefile("rb").readline())
     except (OSError, ValueError):  # the driver has gone, or took another attempt of the task
         return
-    os.environ["PSERVER_TOKEN"] = orders["token"]
     lock = threading.Lock()
 
     def say(kind: str, text: object) -> None:
@@ -69,7 +67,7 @@ def main() -> None:
             lifeline.sendall(f"{kind} {text}\n".encode())
 
     # Of this machine's addresses, the one that leads to the driver is the cluster's network.
-    flags = orders["flags"] | {"listen": Address(lifeline.getsockname()[0], 0)}
+    flags["listen"] = Address(lifeline.getsockname()[0], 0)
     group = ProcessGroup()
     try:
         shard = ShardProcess(group, flags, lambda line: say("log", line))

@@ -34,8 +34,8 @@ class RemoteShard:
         self._host = lifeline.getpeername()[0]
         self._output: collections.deque[str] = collections.deque(maxlen=_LINES_IN_AN_ERROR)
 
-    def start(self, token: str, flags: Mapping[str, str]) -> None:
-        orders = {"token": token, "flags": {**flags, "index": self._index}}
+    def start(self, flags: Mapping[str, str]) -> None:
+        orders = {**flags, "index": self._index}
         keeper.hold_open(self._lifeline)
         with contextlib.suppress(OSError):  # the reader will find it broken too
             self._lifeline.sendall(json.dumps(orders).encode() + b"\n")
@@ -76,7 +76,7 @@ class ExecutorShards:
     def __init__(self, context: Any, count: int, flags: Mapping[str, object]) -> None:
         self.token = secrets.token_urlsafe(32)
         self._context, self._count = context, count
-        flags = {**flags, "shards": count, "cluster": secrets.token_hex(4)}
+        flags = {**flags, "shards": count, "cluster": secrets.token_hex(4), "token": self.token}
         self._flags = {name: str(value) for name, value in flags.items() if value is not None}
         self._shards: list[RemoteShard] = []
         self._cleanup = contextlib.ExitStack()
@@ -89,7 +89,7 @@ class ExecutorShards:
         try:
             for index, lifeline in enumerate(self._launch_keepers()):
                 self._shards.append(RemoteShard(index, lifeline))
-                self._shards[-1].start(self.token, self._flags)
+                self._shards[-1].start(self._flags)
             for shard in self._shards:
                 shard.settled.wait()  # the keeper has the deadline
                 self.require_alive()
