@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PROTOC_VENV := .venv-protoc
 PROTOS := $(wildcard proto/pserver_proto/*.proto)
 
-.PHONY: demo test test-extended chaos bench bench-all lint stubs check-stubs
+.PHONY: demo test test-extended test-gpu chaos bench bench-all lint stubs check-stubs
 
 demo: $(VENV)/.demo
 	$(BIN)/pserver run --shards 2 --trainers 2 examples/digits.py
@@ -15,6 +15,10 @@ test: $(VENV)/.dev
 test-extended: $(VENV)/.dev
 	$(BIN)/pip install --quiet transformers accelerate
 	$(BIN)/pytest -m extended
+
+test-gpu: $(VENV)/.dev
+	PSERVER_TEST_GPU=1 $(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/kernels.py --device cuda
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.system.chaos
