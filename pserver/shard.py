@@ -94,7 +94,7 @@ class Shard:
                 with self.gate.locked() as job:
                     job.finish_init(attempt, policy)
                     self.job_id = request.job
-            except PServerError:  # or the initialiser was dropped meanwhile
+            except PServerError:  # a name is taken, or the initialiser was dropped meanwhile
                 self._discard_values()
                 raise
         log.info("initialised %d parameters in mode %s", len(self._model.specs), policy)

@@ -34,7 +34,7 @@ class Growing:
         del self.array
         try:
             self._memory.resize(size)
-        except (BufferError, SystemError):  # a view is alive, or the system has no mremap
+        except (BufferError, SystemError, AttributeError):  # a live view, or no mremap
             larger = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
             larger[: len(self._memory)] = memoryview(self._memory)
             self._memory = larger

@@ -11,6 +11,7 @@ and entry slot + 1 holds its older and newer neighbours' entries and the time of
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -33,14 +34,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _compiled(signature: str | None = None) -> Callable[[_Function], _Function]:
-    """With a signature, it is compiled on import and never during a step."""
+    """With a signature, it is compiled on import and never during a step.
+
+    Without one it is a helper, which is cached as a part of its callers.
+    """
 
     def compile_(function: _Function) -> _Function:
-        options = {"nogil": True, "error_model": "numpy"}
+        jit = partial(numba.njit, signature, nogil=True, error_model="numpy")
         try:
-            return cast(_Function, numba.njit(signature, cache=True, **options)(function))
+            return cast(_Function, jit(cache=signature is not None)(function))
         except (RuntimeError, OSError):  # there is no folder, or no room, for the cache
-            return cast(_Function, numba.njit(signature, **options)(function))
+            return cast(_Function, jit()(function))
 
     return compile_
 
