@@ -115,14 +115,15 @@ class ExecutorShards:
                 raise shard.failure()
 
     @contextlib.contextmanager
-    def watching(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """If a shard ends, call `interrupt` until the block gives up, and raise the true cause."""
+    def watching(self, *interrupts: Callable[[], None]) -> Iterator[None]:
+        """If a shard ends, keep interrupting until the block gives up, and raise the true cause."""
         left = threading.Event()
 
         def watch() -> None:
             while not left.wait(0.1):
                 if any(shard.ended.is_set() for shard in self._shards):
-                    interrupt()
+                    for interrupt in interrupts:
+                        interrupt()
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()

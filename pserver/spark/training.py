@@ -54,7 +54,7 @@ def train(
         with (
             connect(name="driver") as reader,
             _cancellable(partitions.context) as cancel,
-            cluster.watching(cancel),
+            cluster.watching(cancel, reader.close),
         ):
             tasks = partitions.mapPartitionsWithIndex(partial(_run_partition, function, connect))
             for _ in range(epochs):

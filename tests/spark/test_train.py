@@ -36,29 +36,20 @@ def count_rows(ps, rows, **options):
         assert ps.send_grads({"seen": np.eye(ROWS, dtype=np.int64)[row]})
 
 
-def processes_with(marker):
-    """Those that inherited the marker, wherever in the process tree they have ended up."""
+def running(marker, *words):
+    """Processes that inherited the marker, wherever in the process tree they have ended up."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if marker in process.environ().values():
-                found.append(process)
-    return found
-
-
-def running(marker, word):
-    found = []
-    for process in processes_with(marker):
-        with suppress(psutil.Error):
-            if word in " ".join(process.cmdline()):
+            command = " ".join(process.cmdline())
+            if any(word in command for word in words) and marker in process.environ().values():
                 found.append(process)
     return found
 
 
 def ours(marker):
     """Shards, their keepers, and the keepers' watchdogs."""
-    words = ("pserver serve", "pserver.spark.keeper", "killpg")
-    return [process for word in words for process in running(marker, word)]
+    return running(marker, "pserver serve", "spark.keeper", "killpg")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -146,15 +137,19 @@ def test_an_exception_reaches_the_caller_and_the_token_reaches_nobody(
     assert (tmp_path / "token").read_text() not in caplog.text + str(caught.value)
 
 
-def test_a_dead_shard_ends_the_job_without_waiting_for_a_timeout(spark, marker):
+@pytest.mark.parametrize(
+    ("victim", "fate"),
+    [("pserver serve", "ended with status -9"), ("spark.keeper", "was lost with its executor")],
+)
+def test_a_dead_shard_ends_the_job_without_waiting_for_a_timeout(spark, marker, victim, fate):
     def saboteur(ps, rows):
         count_rows(ps, [])
-        (shard,) = running(marker, "--index=1")
-        shard.kill()
+        (process,) = running(marker, victim)
+        process.kill()
         threading.Event().wait()
 
-    with pytest.raises(PServerError, match=r"shard 1 on 127\.0\.0\.1 ended with status -9"):
-        train(spark.range(1, numPartitions=1), saboteur)
+    with pytest.raises(PServerError, match=f"shard 0 on 127.0.0.1 {fate}"):
+        train(spark.range(1, numPartitions=1), saboteur, shards=1)
 
     wait_for(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
     assert not spark.sparkContext.getJobTags()
