@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
+from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.specs import ParameterSpec
+from pserver_proto.table_specs import TableSpec
 from trainer_client.client import Client
 
 _MAX_DIFFERENCES = 12
@@ -17,6 +20,25 @@ def held_specs(client: Client, *, wait: bool = True) -> Specs:
     if not isinstance(client, Client):
         raise InvalidArgumentError(f"client must be a Client, not {type(client).__name__}")
     return (client._catalog() if wait else client._shards.catalog(wait=False)).specs
+
+
+def held_table(client: Client, name: str) -> TableSpec | None:
+    with client._turn():
+        return client._tables.find(name)
+
+
+def ensure_table(
+    client: Client, name: str, dim: int, rule: Optimizer | None, options: Mapping[str, Any]
+) -> None:
+    """Like `init_table`, but the table may exist with other numbers in its rule, since pushes
+    replace those. With no rule, any that it has will do."""
+    try:
+        client.init_table(name, dim, rule, **options)
+    except InvalidArgumentError:
+        held = held_table(client, name)
+        if held is None or (rule is not None and _kind(rule) != _kind(held.optimizer)):
+            raise
+        client.init_table(name, dim, held.optimizer, **options)
 
 
 def join(
@@ -63,7 +85,11 @@ def require_same(own: Specs, held: Specs, *, optimizers: bool = False) -> None:
 
 
 def _traits(spec: ParameterSpec) -> tuple[object, ...]:
-    if spec.optimizer is None:
-        return spec.shape, spec.dtype, "none"
-    flags = [name for name, value in vars(spec.optimizer).items() if value is True]
-    return spec.shape, spec.dtype, " with ".join([type(spec.optimizer).__name__, *flags])
+    return spec.shape, spec.dtype, _kind(spec.optimizer)
+
+
+def _kind(rule: Optimizer | None) -> str:
+    if rule is None:
+        return "none"
+    flags = [name for name, value in vars(rule).items() if value is True and name[0] != "_"]
+    return " with ".join([type(rule).__name__, *flags])

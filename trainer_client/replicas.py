@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pserver_proto.errors import InvalidArgumentError, unknown_parameter
+from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
 from pserver_proto.tensors import FLOAT32, HALVES
 from trainer_client import adapters
 from trainer_client.client import Client
+from trainer_client.rows import Rows, as_rows
 
 Batch = tuple[Any, ...]
 Gradients = dict[str, Any]
@@ -105,6 +106,8 @@ class ArrayReplicas:
 
     def _scale(self, name: str, grad: Any, share: float) -> Any:
         """A copy, since the function may return one array twice, or use it again."""
+        if isinstance(grad, Rows):
+            return self._scale_rows(name, grad, share)
         if name not in self._specs:
             raise unknown_parameter(name)
         spec, xp = self._specs[name], self._cupy or np
@@ -114,14 +117,21 @@ class ArrayReplicas:
             return grad.copy()
         return xp.multiply(grad, share, dtype=FLOAT32 if spec.dtype in HALVES else spec.dtype)
 
+    def _scale_rows(self, name: str, rows: Rows, share: float) -> Rows:
+        if (table := adapters.held_table(self._client, name)) is None:
+            raise UnknownNameError(f"table: {name} does not exist")
+        ids, values = as_rows(rows.ids, rows.values, table, "gradient")
+        averages = table.optimizer and table.optimizer.averages
+        return Rows(ids.copy(), values * np.float32(share if averages else 1))
+
     def add(self, first: Any, second: Any) -> Any:
+        if isinstance(first, Rows):
+            return Rows(*map(np.concatenate, zip(first, second, strict=True)))
         with first.device if self._cupy else contextlib.nullcontext():
             first += self._cupy.asarray(second) if self._cupy else second
         return first
 
     def update(self, grads: Gradients, weight: float) -> None:
-        if self._cupy:
-            grads = {name: self._cupy.asnumpy(grad) for name, grad in grads.items()}
         self._client.step(grads, out=self.params, weight=weight)
 
 

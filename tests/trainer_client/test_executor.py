@@ -8,6 +8,7 @@ import pytest
 
 from pserver_optimizers import SGD, Sum
 from tests.harness import in_threads, join
+from trainer_client import Rows
 from trainer_client.executor import ParallelExecutor
 
 FIRST = {"w": np.linspace(-1, 1, 4), "rows": np.zeros((), np.int64), "mass": np.zeros(())}
@@ -81,6 +82,20 @@ def test_replicas_share_the_weights_and_their_order_changes_nothing(client):
             results.append(executor.params["w"].tolist())
     assert results[0] == results[1] == results[2]
     np.testing.assert_allclose(results[0], replay([data(0, 9)]))
+
+
+def test_rows_are_weighted_like_dense_gradients(client):
+    client.init_table("means", 1, SGD(lr=1), init_std=0)
+    client.init_table("counts", 1, Sum(), init_std=0)
+
+    def count(params, ids):
+        ones = np.ones((len(ids), 1))
+        return 0.0, {"means": Rows(ids, ones / len(ids)), "counts": Rows(ids, ones)}
+
+    with ParallelExecutor(client, count, replicas=3) as executor:
+        executor.step(np.array([7, 8, 7, 7, 9]))
+    np.testing.assert_allclose(client.get_rows("means", [7, 8, 9])[:, 0], [-0.6, -0.2, -0.2], 1e-6)
+    assert client.get_rows("counts", [7, 8, 9])[:, 0].tolist() == [3, 1, 1]
 
 
 def test_a_failure_reaches_the_caller_and_nothing_is_pushed(client):

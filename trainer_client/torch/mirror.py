@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from pserver_optimizers import Optimizer
 from pserver_proto.specs import ParameterSpec
 from pserver_proto.tensors import Array
 from trainer_client.params import Params
+from trainer_client.torch.embeddings import Lookup
 from trainer_client.torch.tensors import checksum, numpy_type, to_array
 
 _AUDITED_PULLS = 10
@@ -23,7 +25,7 @@ class Entry:
         self._holder = owner._parameters if self.is_parameter else owner._buffers
         self._attribute = attribute
         # BatchNorm's kernels write its statistics without counting a version.
-        self._norm = owner if isinstance(owner, nn.modules.batchnorm._NormBase) else None
+        self._is_statistic = isinstance(owner, _NormBase) and not self.is_parameter
         self._mark: tuple[int, int] | None = None
         self._marked: torch.Tensor | None = None  # kept, so that its address is not used again
         self._checksum: int | None = None
@@ -65,9 +67,7 @@ class Entry:
 
     def has_changed(self, *, audit: bool) -> bool:
         tensor = self.tensor
-        if _mark_of(tensor) != self._mark:
-            return True
-        if self._norm is not None and not self.is_parameter and self._norm.training:
+        if self._is_statistic or _mark_of(tensor) != self._mark:
             return True
         if (audit or self._edited_unseen) and checksum(tensor) != self._checksum:
             self._edited_unseen = True
@@ -80,7 +80,7 @@ def _mark_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 class Mirror:
-    """Holds what `state_dict` holds. A tied tensor has only its first name.
+    """Holds what `state_dict` holds, and the model's lookups. A tied tensor has its first name.
 
     Torch counts a version for each edit in place, except those through `.data`. Finding these costs
     a checksum, so it is taken for the first few pulls, and after that only where it found one.
@@ -91,6 +91,7 @@ class Mirror:
         for entry in _entries(model, ""):
             entries.setdefault(id(entry.tensor), entry)
         self.entries = list(entries.values())
+        self.lookups = [module for module in model.modules() if isinstance(module, Lookup)]
         self._pulls = 0
 
     def fill(self, entries: Sequence[Entry], pull: Callable[[dict[str, Array]], Params]) -> Params:
@@ -116,6 +117,8 @@ class Mirror:
 def _entries(module: nn.Module, prefix: str) -> Iterator[Entry]:
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
+    if isinstance(module, Lookup):
+        return
     for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
         if tensor is not None and attribute not in module._non_persistent_buffers_set:
             yield Entry(prefix + attribute, module, attribute)

@@ -11,8 +11,10 @@ from pserver_proto.errors import InvalidArgumentError
 from trainer_client import adapters
 from trainer_client.client import Client
 from trainer_client.torch import state
+from trainer_client.torch.embeddings import gather_gradients
 from trainer_client.torch.job import Job
 from trainer_client.torch.mirror import Mirror
+from trainer_client.torch.tensors import never_compiled
 from trainer_client.torch.updates import (
     Closure,
     LocalUpdates,
@@ -81,6 +83,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             resuming = state.has_trained(optimizer)
             self._job.join(resuming=resuming, mode=mode, trainers=trainers, staleness=staleness)
             self._updates.resume(self._job)
+            rules = self._updates.table_rules
+            for lookup in sorted(mirror.lookups, key=lambda lookup: lookup not in rules):
+                lookup._join(self.client, rules.get(lookup))
         except BaseException:
             self._release_client()
             raise
@@ -97,6 +102,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """How many steps the job has taken, with those before this trainer joined."""
         return self._updates.count_steps(self._job)
 
+    @never_compiled
     def step(self, closure: Closure = None, *, weight: float = 1.0) -> Any:
         """Push the gradients and pull the new weights into the model.
 
@@ -105,30 +111,36 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._wrapped._opt_called = True  # type: ignore[attr-defined]  # its scheduler checks this
         overflowed = bool(getattr(self, "found_inf", False))
         if (scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
-            for grad in self._grads():
-                grad.div_(scale.to(grad.device))
+            self._scale_grads(1 / float(scale))
         return self._updates.step(self._job, closure, weight, skip=overflowed)
 
+    @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Clip this trainer's gradients, dense and sparse together. Returns their norm before."""
-        grads = list(self._grads())
+        """Clip this trainer's gradients, dense and rows together. Returns their norm before."""
+        counted = [g.coalesce().values() if g.is_sparse else g for g in self._grads()]
+        counted += [rows.values for rows in gather_gradients(self._updates.table_rules).values()]
         norms = [
             torch.linalg.vector_norm(values, norm_type).to("cpu", torch.float64)
-            for grad in grads
-            if (values := grad.coalesce().values() if grad.is_sparse else grad).numel()
+            for values in counted
+            if values.numel()
         ]
         if not norms:
             return torch.tensor(0.0)
         total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
         factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
         if factor != 1:
-            for grad in grads:
+            self._scale_grads(factor)
+        return total.detach().float()
+
+    def _scale_grads(self, factor: float) -> None:
+        """Rows follow their handles."""
+        with torch.no_grad():
+            for grad in self._grads():
                 grad.mul_(factor)
-        return total.float()
 
     def _grads(self) -> Iterator[torch.Tensor]:
         for group in self.param_groups:
-            yield from (p.grad.detach() for p in group["params"] if p.grad is not None)
+            yield from (p.grad for p in group["params"] if p.grad is not None)
 
     def flush(self) -> None:
         """Send what would wait for a later step: local steps, buffers and edited weights.
@@ -174,11 +186,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
 def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> int:
     """Fill `model` with the job's weights and buffers, without joining. Returns their version.
 
-    With `newer_than`, it waits for a later version.
+    Its embeddings read through `client` from then on. `newer_than` waits for a later version.
     """
     mirror = _mirror_of(model)
     specs = {entry.name: entry.spec() for entry in mirror.entries}
     adapters.require_same(specs, adapters.held_specs(client))
+    for lookup in mirror.lookups:
+        lookup._read_from(client)
     return mirror.fill(
         mirror.entries, lambda out: client.get_params(out=out, newer_than=newer_than)
     ).version

@@ -10,6 +10,8 @@ from torch import nn
 
 from pserver_proto.errors import InvalidArgumentError
 from trainer_client.replicas import Batch, Gradients, map_arrays, require_gpus
+from trainer_client.torch.embeddings import Lookup
+from trainer_client.torch.handle import Handle
 from trainer_client.torch.optimizer import DistributedOptimizer
 
 
@@ -27,7 +29,8 @@ class ModelReplicas:
         self._devices = _gpus_from(model, count) if use_cuda else [torch.device("cpu")] * count
         if not use_cuda and not all(tensor.is_cpu for tensor in model.parameters()):
             raise InvalidArgumentError("the model is not on the CPU: pass use_cuda=True")
-        self._models = [model, *(_replicate(model, device) for device in self._devices[1:])]
+        lookups = [module for module in model.modules() if isinstance(module, Lookup)]
+        self._models = [model, *(_replicate(model, lookups, d) for d in self._devices[1:])]
 
     @staticmethod
     def count_gpus() -> int:
@@ -56,7 +59,9 @@ class ModelReplicas:
                 raise InvalidArgumentError(f"the function must return one loss tensor, not {found}")
             # Not backward(): replicas would race to add into the shared parameters' .grad.
             grads = torch.autograd.grad(loss * share, list(trained.values()), allow_unused=True)
-        return loss.item(), _unshared(dict(zip(trained, grads, strict=True)))
+        # The rows' gradients are with their handles by now, which all replicas share.
+        pairs = zip(trained.items(), grads, strict=True)
+        return loss.item(), _unshared({n: g for (n, p), g in pairs if not isinstance(p, Handle)})
 
     def add(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         second = second.to(first.device)
@@ -85,10 +90,14 @@ def _tensors(model: nn.Module) -> list[torch.Tensor]:
     return list(itertools.chain(model.parameters(), model.buffers()))
 
 
-def _replicate(model: nn.Module, device: torch.device) -> nn.Module:
-    if device.type == "cuda":
-        return copy.deepcopy(model).to(device)
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in model.parameters()})
+def _replicate(model: nn.Module, lookups: list[Lookup], device: torch.device) -> nn.Module:
+    """deepcopy takes whatever its memo holds as copied already."""
+    memo: dict[int, Any] = {id(lookup): lookup for lookup in lookups}
+    for tensor in model.parameters():
+        moved = nn.Parameter(tensor.detach().to(device), tensor.requires_grad)
+        memo[id(tensor)] = tensor if tensor.device == device else moved
+    memo |= {id(buffer): buffer.detach().to(device, copy=True) for buffer in model.buffers()}
+    return copy.deepcopy(model, memo)
 
 
 def _gpus_from(model: nn.Module, count: int) -> list[torch.device]:

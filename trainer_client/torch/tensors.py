@@ -1,5 +1,8 @@
 """Tensors as NumPy arrays and back, sharing memory wherever they can."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import numpy as np
 import torch
 
@@ -8,6 +11,13 @@ from pserver_proto.tensors import BFLOAT16, DTYPES, Array, DType
 
 _NUMPY_TYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """torch.compile would trace into the client, whose NumPy and sockets it cannot follow."""
+    return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 def numpy_type(tensor: torch.Tensor, name: str) -> DType:

@@ -10,6 +10,7 @@ import torch
 from pserver_optimizers import SGD, Optimizer
 from pserver_proto.errors import InvalidArgumentError
 from trainer_client.torch import state
+from trainer_client.torch.embeddings import Lookup, gather_gradients
 from trainer_client.torch.job import Job
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.rules import Group, Rules, require_flags
@@ -21,7 +22,9 @@ Closure = Callable[[], Any] | None
 
 class Updates(Protocol):
     rules: dict[str, Optimizer]
-    """The server's rule for each name that it trains."""
+    """The server's rule for each parameter that it trains."""
+
+    table_rules: dict[Lookup, Optimizer]
 
     def resume(self, job: Job) -> None:
         """Take over the state that the wrapped optimizer came with."""
@@ -43,6 +46,7 @@ class Names:
 
     def __init__(self, mirror: Mirror, optimizer: torch.optim.Optimizer) -> None:
         self._of_model = {id(entry.tensor): entry.name for entry in mirror.entries}
+        self._of_model |= {id(lookup.handle): lookup.name for lookup in mirror.lookups}
         self._of_optimizer = {}
         for number, group in enumerate(optimizer.param_groups):
             for tensor in group["params"]:
@@ -53,6 +57,12 @@ class Names:
                         "wrap a module that holds them all, such as an nn.ModuleDict"
                     )
                 self._of_optimizer[id(tensor)] = self._of_model[id(tensor)]
+        self.lookups = {
+            id(lookup.handle): lookup
+            for lookup in mirror.lookups
+            if id(lookup.handle) in self._of_optimizer
+        }
+        """Those that the optimizer trains, by the id of their handles."""
 
     def of(self, group: Group) -> list[str]:
         try:
@@ -72,8 +82,16 @@ class ServerUpdates:
         self._optimizer, self._names = optimizer, names
         self._reader = Rules(optimizer)
         self.rules: dict[str, Optimizer] = {}
+        self.table_rules: dict[Lookup, Optimizer] = {}
+        self._by_name: dict[str, Optimizer] = {}
         for group in optimizer.param_groups:
-            self.rules |= dict.fromkeys(names.of(group), self._reader.rule(group))
+            rule = self._reader.rule(group)
+            for tensor, name in zip(group["params"], names.of(group), strict=True):
+                self._by_name[name] = rule
+                if lookup := names.lookups.get(id(tensor)):
+                    self.table_rules[lookup] = rule
+                else:
+                    self.rules[name] = rule
         if isinstance(optimizer, torch.optim.SparseAdam) and self.rules:
             raise InvalidArgumentError(
                 f"the server runs SparseAdam only on tables, and {next(iter(self.rules))} is none"
@@ -87,7 +105,7 @@ class ServerUpdates:
         if found != self._checked:
             for names, flags in found:
                 for name in names:
-                    require_flags(flags, self.rules[name], name)
+                    require_flags(flags, self._by_name[name], name)
             self._checked = found
         return [
             (names, self._reader.settings(group))
@@ -107,11 +125,15 @@ class ServerUpdates:
             return loss
         if self._optimizer.state:  # the program has loaded it into the wrapped optimizer
             self.resume(job)
-        grads, settings = {}, {}
+        grads: dict[str, Any] = gather_gradients(self.table_rules)
+        settings, lookups = {}, self._names.lookups
         groups = zip(self._optimizer.param_groups, self._read_groups(), strict=True)
         for group, (names, numbers) in groups:
             for tensor, name in zip(group["params"], names, strict=True):
-                if (grad := tensor.grad) is not None:
+                if lookup := lookups.get(id(tensor)):
+                    if lookup._own_rule is None:
+                        settings[name] = numbers
+                elif (grad := tensor.grad) is not None:
                     grads[name], settings[name] = to_array(grad), numbers
         job.push(grads, weight, settings)
         return loss
@@ -169,6 +191,9 @@ class LocalUpdates:
                 "outer must come from pserver_optimizers, such as SGD(lr=0.7, momentum=0.9), "
                 f"not be {type(outer).__module__}.{type(outer).__name__}"
             )
+        if lookup := next(iter(names.lookups.values()), None):
+            raise InvalidArgumentError(f"table {lookup.name} cannot be trained with local_steps")
+        self.table_rules: dict[Lookup, Optimizer] = {}
         self._optimizer, self._names, self._length = optimizer, names, operator.index(length)
         self.rules = dict.fromkeys(self._trained_names(), outer or SGD(lr=1.0))
         self._start: dict[str, torch.Tensor] = {}  # the weights when the window opened

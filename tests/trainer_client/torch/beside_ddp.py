@@ -1,12 +1,15 @@
 """A trainer that runs each loop twice, on DistributedDataParallel and on the server."""
 
+import math
 import os
 import sys
 
 from torch import distributed, optim
+from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.trainer_client.torch.loops import STEPS, assert_same, normed, train
+from tests.trainer_client.torch.ranker import Ranker
 from trainer_client.torch import DistributedOptimizer
 
 
@@ -30,12 +33,47 @@ def dense(rank):
         assert_same(model, reference)
 
 
+def tables(rank):
+    """Dense layers on DDP and rows on the server, against one process on both batches."""
+    model = Ranker(remote=True)
+    rows = DistributedOptimizer(model.tables, optim.Adagrad(model.tables.parameters(), lr=0.1))
+    reference = Ranker(remote=False).like(model, rows.client)
+    distributed.barrier()
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizers = [
+        rows,
+        optim.Adam(model.head.parameters(), lr=0.01),
+        optim.Adagrad(reference.tables.parameters(), lr=0.1),
+        optim.Adam(reference.head.parameters(), lr=0.01),
+    ]
+    for step in range(STEPS):
+        batches = [{"number": 2 * step + r, "history": r == 0 or step % 3 == 0} for r in range(2)]
+        ddp(**batches[rank]).backward()
+        (sum(reference(**batch) for batch in batches) / 2).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    reference.assert_matches(model, rows.client)
+
+    # Ranks must agree on the loss scale, so an overflow in the rows of one reaches all.
+    def overflow(module, inputs, output):
+        output.register_hook(lambda grad: grad * math.inf if rank else grad)
+
+    model.tables["users"].register_forward_hook(overflow)
+    scaler = GradScaler("cpu", init_scale=8)
+    scaler.scale(ddp(0)).backward()
+    scaler.step(rows)
+    scaler.update()
+    assert scaler.get_scale() == 4
+    reference.assert_matches(model, rows.client)
+
+
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     rank = int(os.environ["RANK"])
     store = distributed.FileStore(os.environ["MEETING_FILE"], 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    globals()[sys.argv[1]](rank)
+    {"dense": dense, "tables": tables}[sys.argv[1]](rank)
     distributed.barrier()
     distributed.destroy_process_group()
     print("matches DDP")

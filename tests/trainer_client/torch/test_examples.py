@@ -30,6 +30,12 @@ def test_jax_network(run_trainers):
     assert [found > 96 for found in accuracies(run_trainers("examples/jax_mlp.py"))] == [True, True]
 
 
+def test_movielens_beats_the_biases(run_trainers):
+    output = run_trainers("examples/movielens.py")
+    *_, error, biases_only = map(float, re.findall(r"held-out RMSE ([\d.]+)", output))
+    assert error <= min(0.90, biases_only - 0.005)
+
+
 @pytest.mark.extended
 @pytest.mark.timeout(1800)
 def test_distilgpt2_follows_the_local_run_across_a_resume(run_trainers, tmp_path):

@@ -218,6 +218,16 @@ def test_grad_scaler_skips_steps(wrap):
     assert scale == expected == 2.0**16
 
 
+def test_a_sparse_gradient_is_unscaled_and_clipped(wrap):
+    model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    optimizer, scaler = wrap(model, optim.SGD(model.parameters(), 1)), torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.tensor([0] * 3 + [2] * 4)).sum()).backward()
+    scaler.step(optimizer)
+    assert optimizer.clip_grad_norm_(1) == 5
+    optimizer.step()
+    assert model.weight[:, 0].tolist() == pytest.approx([-3.6, 0, -4.8])
+
+
 def test_bfloat16_trains_on_float32_masters(wrap):
     model, reference = mlp(dtype=torch.bfloat16), mlp(dtype=torch.bfloat16)
     train(model, wrap(model, optim.Adam(model.parameters(), lr=0.01)))
@@ -270,6 +280,9 @@ def test_statistics_that_begin_to_move_late_reach_the_server(wrap, cluster, conn
     model, evaluator = normed().eval(), normed(1)
     optimizer = wrap(model, optim.SGD(model.parameters(), lr=0.1))
     train(model, optimizer, after=lambda step: model.train(step > 15))
+    loss_of(model, 0)
+    model.eval()
+    optimizer.flush()
     pull(evaluator, connect(cluster))
-    assert evaluator[1].num_batches_tracked == 3
+    assert evaluator[1].num_batches_tracked == 4
     assert_same(evaluator, model, 0)

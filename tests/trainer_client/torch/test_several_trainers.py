@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import optim
 
@@ -5,8 +6,9 @@ from tests.harness import in_threads
 from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp
 
 
-def test_two_trainers_match_ddp_on_gloo(run_trainers):
-    output = run_trainers("-m", "tests.trainer_client.torch.beside_ddp", "dense")
+@pytest.mark.parametrize("scenario", ["dense", "tables"])
+def test_two_trainers_beside_ddp_on_gloo(run_trainers, scenario):
+    output = run_trainers("-m", "tests.trainer_client.torch.beside_ddp", scenario)
     assert output.count("matches DDP") == 2
 
 
@@ -27,6 +29,8 @@ def test_weights_give_the_mean_over_uneven_batches_and_an_overflow_sits_out(wrap
             scaler.scale(loss(model, step, parts[rank]) * factor).backward()
             scaler.step(optimizer, weight=(3, 5)[rank])
             scaler.update()
+            if rank == 0:  # alone
+                assert optimizer.state_dict()["state"][0]["step"] == step + 1
         return optimizer.job_steps
 
     assert in_threads(run, 2) == [STEPS, STEPS]
