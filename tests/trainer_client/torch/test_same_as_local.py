@@ -1,5 +1,6 @@
 """Each scenario runs twice, with and without the server, and must end in the same weights."""
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, load_model
@@ -247,6 +248,11 @@ def test_bfloat16_trains_on_float32_masters(wrap):
     assert_same(model, train(plain, optim.Adam(plain.parameters(), lr=0.01)), 0.02)
 
 
+def has_no_grpc_threads(worker):
+    """They would abort a forked worker, though only now and then."""
+    assert psutil.Process().num_threads() == 1
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_channels_last_with_batch_norm_and_loader_workers(wrap, cluster, connect, tmp_path, device):
     if device == "cuda" and not torch.cuda.is_available():
@@ -262,7 +268,9 @@ def test_channels_last_with_batch_norm_and_loader_workers(wrap, cluster, connect
         optimizer = wrap(model, optim.Adam(model.parameters(), lr=0.01))
         data = TensorDataset(torch.randn(80, 3, 3, 3).double(), batch(0, 80)[1])
         for _ in range(2):
-            for images, targets in DataLoader(data, 8, num_workers=1):
+            for images, targets in DataLoader(
+                data, 8, num_workers=1, worker_init_fn=has_no_grpc_threads
+            ):
                 optimizer.zero_grad()
                 nn.functional.mse_loss(model(images.to(device)), targets.to(device)).backward()
                 optimizer.step()
