@@ -1,12 +1,13 @@
 """`pserver serve`: one shard, with its listeners and its housekeeping, from start to exit."""
 
 import logging
+import resource
 import secrets
 import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from pserver.attendance import Attendants
@@ -39,6 +40,9 @@ _TICK_SECONDS = 0.05
 
 def serve(settings: Settings) -> int:
     """Run until a signal, the end of the job, or a takeover. Returns the exit status."""
+    with suppress(ValueError, OSError):  # the usual 1,024 files are too few for 1,024 trainers
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with ExitStack() as cleanup:
         return _Daemon(settings, cleanup).run()
 
@@ -79,6 +83,8 @@ class _Daemon:
             log.warning("--insecure: anyone who reaches %s can use this job", self._front.address)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: self._signals.append(number))
+            # Or one that came while Python winds down would replace the exit status.
+            self._cleanup.callback(signal.signal, number, signal.SIG_IGN)
         if not settings.etcd:
             return self._serve(
                 Place(settings.index or 0, settings.shards or 1), secrets.token_hex(8)
@@ -159,8 +165,10 @@ class _Daemon:
             place, self._device, budget, boot=boot, lease=settings.lease, cluster=settings.label
         )
         if store:
-            # --restore says where a job starts. A spare goes on from where it has come to.
-            name = None if self._tenancy and self._tenancy.was_spare else settings.restore
+            name = settings.restore
+            if name and self._tenancy and self._tenancy.was_spare:
+                log.warning("a spare goes on from the newest checkpoint, and not from %r", name)
+                name = None
             with disk_errors(f"cannot use {store.root} for checkpoints"):
                 store.take_over(place.shard, boot)
                 if checkpoint := store.choose(name):
@@ -184,7 +192,8 @@ class _Daemon:
                 return
         others = dict(enumerate(shard.peers))
         if self._tenancy:
-            others = {index: claim.address for index, claim in self._tenancy.claims.items()}
+            claims = self._tenancy.claims.items()
+            others = {i: claim.address for i, claim in claims if i < shard.place.shards}
         others.pop(shard.place.shard, None)
         spares = self._tenancy.spares if self._tenancy else []
         tell_of_the_end([*spares, *others.values()], shard.cluster, self._settings.credentials)

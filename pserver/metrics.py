@@ -62,6 +62,7 @@ def _of_shard(reporter: Reporter, checkpointer: Checkpointer) -> Iterator[Metric
     yield _gauge("staleness", staleness, "Pushes between the fastest and the slowest trainer")
     yield _gauge("memory_bytes", status.memory_bytes, "Weights, tables and optimizer state")
     yield _gauge("memory_limit_bytes", status.memory_limit_bytes, "--max-memory")
+    yield _gauge("table_rows", sum(status.table_rows.values()), "Rows of all embedding tables")
     yield _counter("received_bytes", status.received_bytes, "Payloads received on lanes")
     yield _counter("sent_bytes", status.sent_bytes, "Payloads sent on lanes")
     steps = CounterMetricFamily(

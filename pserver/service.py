@@ -14,6 +14,7 @@ from pserver.status import Reporter
 from pserver_proto import frames, status_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import DeadlineError
+from pserver_proto.specs import check_name
 
 _POLL_SECONDS = 1.0  # how soon a waiting call notices that its caller has gone
 _LONGEST_POLL_SECONDS = 30.0
@@ -39,6 +40,8 @@ class Service:
     def FinishInitParams(
         self, request: pb.FinishInitParamsRequest, _: Context
     ) -> pb.FinishInitParamsResponse:
+        if request.job:
+            check_name(request.job)
         self._shard.finish_init(request)
         self._checkpointer.save_first()
         return pb.FinishInitParamsResponse()
@@ -128,6 +131,7 @@ class Service:
         return self._reporter.status()
 
     def Hold(self, request: pb.HoldRequest, _: Context) -> pb.HoldResponse:
+        check_name(request.hold)
         return self._checkpointer.participant.hold(request)
 
     def Snapshot(self, request: pb.SnapshotRequest, _: Context) -> pb.SnapshotResponse:

@@ -80,5 +80,6 @@ def _job_status(shard: Shard) -> ShardStatus:
                 for member in trainers
             ],
         )
+    status.table_rows.update(shard.tables.row_counts())
     status.parameter_bytes = sum(shard.place.size(spec) * spec.dtype.itemsize for spec in specs)
     return status

@@ -163,14 +163,18 @@ class Tenancy:
             self._directory.offer_spare(view, self._daemon, address, self._lease)
         # An owner that only lost touch with etcd has the grace period to take its key back.
         grace = self._settings.etcd_lease / 2
-        due = [i for i in free if i not in self.claims or now - self._free_since[i] >= grace]
+        due = [i for i in free if now - self._free_since[i] >= grace or not self._last_revision(i)]
         if due:
             own = (i for i in due if i in self.claims and self.claims[i].address == address)
             index = next(own, due[0])
-            last = self.claims[index].revision if index in self.claims else 0
-            revision = max(view.revision, last, self._recorded_revision(index)) + 1
+            revision = max(view.revision, self._last_revision(index)) + 1
             claim = Claim(address, claimed_boot(revision, self._daemon))
             self._directory.claim(view, index, claim, self._lease)
+
+    def _last_revision(self, index: int) -> int:
+        """0 if the index was never claimed."""
+        seen = self.claims[index].revision if index in self.claims else 0
+        return max(seen, self._recorded_revision(index))
 
     def _keep(self, view: View, index: int, own: Claim) -> None:
         latest = self.claims[index]

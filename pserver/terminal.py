@@ -1,5 +1,6 @@
 """What people read: the status tables and the log. Names stay text in both."""
 
+import collections
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,11 @@ def status_text(status: dict[str, Any]) -> str:
         [_shard_row(shard) for shard in shards],
     )
     lines += [f"spare  {address}" for address in status["spares"]]
+    tables: collections.Counter[str] = collections.Counter()
+    for shard in shards:
+        tables.update(shard.get("table_rows", {}))
+    if tables:
+        lines += ["", *_table(("TABLE", "ROWS"), [(n, f"{rows:,}") for n, rows in tables.items()])]
     if trainers:
         rows = [
             (each["name"], each["round"], each["staleness"], _ago(each["seconds_since_seen"]))

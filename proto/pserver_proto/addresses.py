@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.limits import MAX_SHARDS
 
 DEFAULT_PORT = 7164
 _ETCD_PORT = 2379
+_MAX_LIST_LENGTH = MAX_SHARDS * 300
 _ETCD_URL = re.compile(r"etcd(?P<s>s?)://(?P<hosts>[^/]+)(?P<job>(?:/+[\w.-]+)*)/*", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 
@@ -86,9 +88,12 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
 def parse_addresses(text: str | Iterable[str], default_port: int = DEFAULT_PORT) -> list[Address]:
     """Read addresses that commas or white space set apart."""
     joined = text if isinstance(text, str) else ",".join(map(str, text))
-    parts = re.sub(r"\s*:\s*(?=[0-9]+\s*(,|$))", ":", joined).replace(",", " ").split()
+    if len(joined) > _MAX_LIST_LENGTH:
+        raise InvalidArgumentError(f"an address list is past the limit of {_MAX_LIST_LENGTH} bytes")
+    tight = re.sub(r" ?: ?(?=[0-9]+ ?(,|$))", ":", " ".join(joined.split()))
+    parts = tight.replace(",", " ").split()
     if not parts:
-        raise InvalidArgumentError(f"{text!r} holds no address")
+        raise InvalidArgumentError(f"{joined[:40]!r} holds no address")
     return [parse_address(part, default_port) for part in parts]
 
 

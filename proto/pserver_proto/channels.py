@@ -190,7 +190,8 @@ class Channel:
 # gRPC tells a handshake that can never succeed from a lost connection only in words.
 _TLS_REFUSAL = re.compile(
     "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification|not in peer certificate"
-    "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED|create security handshaker"
+    "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED"
+    "|create security handshaker"
 )
 _HUNG_UP = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
 _TLS_HINT = "; a daemon hangs up like this if it wants TLS, or another client certificate"

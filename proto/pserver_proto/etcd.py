@@ -8,10 +8,10 @@ import http.client
 import json
 import os
 import ssl
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pserver_proto.addresses import Address
 from pserver_proto.channels import TLS, read_secret, tls_from_variables
@@ -20,7 +20,10 @@ from pserver_proto.errors import DeniedError, InvalidArgumentError, UnavailableE
 _CALL_SECONDS = 2.0
 _MAX_REPLY_BYTES = 64 << 20
 _REFUSALS = (3, 7, 9, 16)  # the status codes with which etcd refuses a user, a password or a token
-_BROKEN = (OSError, http.client.HTTPException, ValueError, RecursionError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_BROKEN = (OSError, http.client.HTTPException, *_MALFORMED)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,7 @@ class Etcd:
 
     def read(self, prefix: str) -> tuple[int, dict[str, Entry]]:
         """The store's revision, and every key that starts with `prefix`."""
-        reply = self._call("kv/range", _span(prefix))
-        return int(reply["header"].get("revision", 0)), {
-            _decode(item["key"]): Entry(
-                _decode(item.get("value", "")), int(item["mod_revision"]), int(item.get("lease", 0))
-            )
-            for item in reply.get("kvs", ())
-        }
+        return self._call("kv/range", _span(prefix), _entries)
 
     def put(self, values: Mapping[str, tuple[str, int]], unchanged: Mapping[str, int]) -> None:
         """Write each (value, lease), if all keys in `unchanged` are still at those revisions.
@@ -85,20 +82,20 @@ class Etcd:
             {"request_put": {"key": _encode(key), "value": _encode(value), "lease": lease}}
             for key, (value, lease) in values.items()
         ]
-        self._call("kv/txn", {"compare": compare, "success": puts})
+        self._call("kv/txn", {"compare": compare, "success": puts}, dict)
 
     def delete(self, key: str) -> None:
-        self._call("kv/deleterange", {"key": _encode(key)})
+        self._call("kv/deleterange", {"key": _encode(key)}, dict)
 
     def grant(self, seconds: int) -> int:
-        return int(self._call("lease/grant", {"TTL": seconds})["ID"])
+        return self._call("lease/grant", {"TTL": seconds}, lambda reply: int(reply["ID"]))
 
     def renew(self, lease: int) -> bool:
         """Whether the lease was still alive."""
-        return int(self._call("lease/keepalive", {"ID": lease}).get("TTL", 0)) > 0
+        return self._call("lease/keepalive", {"ID": lease}, lambda r: int(r.get("TTL", 0)) > 0)
 
     def revoke(self, lease: int) -> None:
-        self._call("lease/revoke", {"ID": lease})
+        self._call("lease/revoke", {"ID": lease}, dict)
 
     def wait_for_change(self, prefix: str, revision: int, seconds: float) -> None:
         """Returns when a key may have changed since `revision`, or after that long."""
@@ -114,12 +111,12 @@ class Etcd:
         except _BROKEN as error:
             raise UnavailableError(f"cannot watch etcd at {self.endpoints[0]} ({error})") from None
 
-    def _call(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+    def _call(self, path: str, body: Mapping[str, Any], parse: Callable[[Any], T]) -> T:
         problems, endpoints = [], self.endpoints
         kind: type[DeniedError | UnavailableError] = DeniedError  # if every endpoint refuses
         for position, endpoint in enumerate(endpoints):
             try:
-                reply = self._call_as_user(endpoint, path, body)
+                reply = parse(self._call_as_user(endpoint, path, body))
             except (DeniedError, ssl.SSLError) as error:
                 problems.append(f"etcd at {endpoint} refuses access ({error})")
                 if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError):
@@ -180,6 +177,15 @@ def _next_message(response: http.client.HTTPResponse) -> dict[str, Any]:
     if error.get("code", error.get("grpc_code")) in _REFUSALS:
         raise DeniedError(text)
     raise ValueError(text)
+
+
+def _entries(reply: Any) -> tuple[int, dict[str, Entry]]:
+    return int(reply["header"].get("revision", 0)), {
+        _decode(item["key"]): Entry(
+            _decode(item.get("value", "")), int(item["mod_revision"]), int(item.get("lease", 0))
+        )
+        for item in reply.get("kvs", ())
+    }
 
 
 def _tls_context(tls: TLS) -> ssl.SSLContext:

@@ -11,7 +11,14 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes")
+    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows")
+    class TableRowsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     INDEX_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     INITIALIZED_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +35,7 @@ class ShardStatus(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     index: int
     device: str
     initialized: bool
@@ -44,7 +52,8 @@ class ShardStatus(_message.Message):
     step_seconds: StepSeconds
     received_bytes: int
     sent_bytes: int
-    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
+    table_rows: _containers.ScalarMap[str, int]
+    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class CheckpointStatus(_message.Message):
     __slots__ = ("name", "age_seconds")

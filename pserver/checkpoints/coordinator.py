@@ -52,7 +52,9 @@ class Checkpointer:
         self._enabled = store is not None
         self._leads = self._enabled and shard.place.shard == 0
         self._lock = threading.Lock()  # one save at a time
-        self._last_failed = False
+        # Shards report changes since their last snapshot, which a failure or an earlier boot of
+        # this shard may have left out of any checkpoint.
+        self._last_succeeded = shard.place.shards == 1
 
     def check_request(self, name: str) -> None:
         check_checkpoint_name(name)
@@ -122,15 +124,15 @@ class Checkpointer:
         return closing(Channel(address, self._credentials, boot))
 
     def _lead(self, name: str, *, final: bool, if_changed: bool) -> str:
-        skippable = if_changed and not self._last_failed
+        skippable = if_changed and self._last_succeeded
         try:
             folder = self._write(name, final=final, skippable=skippable)
         except Exception as error:
-            self._last_failed = True
+            self._last_succeeded = False
             self.failures += 1
             self.fenced |= isinstance(error, FencedError) and error.index == 0
             raise
-        self._last_failed = False
+        self._last_succeeded = True
         return folder
 
     def _write(self, name: str, *, final: bool, skippable: bool) -> str:

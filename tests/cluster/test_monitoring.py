@@ -8,8 +8,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from pserver.terminal import status_text
 from tests.cluster.daemons import ONES, PSERVER, by_role, command, join_counting
 from tests.harness import TRANSPORTS, in_threads, wait_for
 
@@ -65,6 +67,10 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
     large = max(both, key=lambda each: each["memory_bytes"])
     assert min(large[phase] for phase in ("receiving", "waiting", "updating", "sending")) > 0
     assert (large["updates_total"], large["trainers"], both[0]["checkpoints_total"]) == (5, 3, 1)
+
+    reader.init_table("users", 2, None)
+    reader.get_rows("users", np.arange(1500))
+    assert re.search(r"\nusers +1,500\n", status_text(reader.status()))
 
     cluster.shards[0].process.send_signal(signal.SIGSTOP)
     frozen, healthy = reader.status()["shards"]

@@ -86,13 +86,10 @@ def test_a_shard_that_is_cut_off_is_replaced_and_fenced(group, tmp_path, monkeyp
     victim, spare = daemons[index], daemons[2]
 
     outputs = {"auto": [], "grpc": []}
+    monkeypatch.chdir(ROOT)
+    script = [sys.executable, "-u", "-c", TRAINER, str(tmp_path)]
     trainers = [
-        office.start(
-            [sys.executable, "-u", "-c", f"import os; os.chdir({str(ROOT)!r})\n{TRAINER}"]
-            + [str(tmp_path), transport],
-            os.environ,
-            lines.append,
-        )
+        office.start([*script, transport], os.environ, lines.append)
         for transport, lines in outputs.items()
     ]
 
