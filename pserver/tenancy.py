@@ -45,7 +45,6 @@ class Tenancy:
         self.failure: Exception | None = None  # that ends the daemon
         self.claims: dict[int, Claim] = {}  # the latest that was seen of each index
         self.spares: list[Address] = []
-        self.in_touch = False
         access = Access(settings.etcd_tls, settings.etcd_user, settings.etcd_password)
         self._directory = Directory(settings.etcd, access)
         self._settings, self._bound, self._recorded_revision = settings, bound, recorded_revision
@@ -54,10 +53,15 @@ class Tenancy:
         self._shards: int | None = None
         self._lease = 0
         self._free_since: dict[int, float] = {}
-        self._last_news = ""
+        self._trouble: type[Exception] | None = None
+        self._asked_for_count = False
         self._lock = threading.Lock()  # so that nothing is written after `release`
         self._released = threading.Event()
         threading.Thread(target=self._run, name="etcd", daemon=True).start()
+
+    @property
+    def in_touch(self) -> bool:
+        return bool(self._lease) and self._trouble is None
 
     def release(self) -> None:
         """Free the index now, and not when the lease ends."""
@@ -78,9 +82,9 @@ class Tenancy:
                 if not isinstance(error, UnavailableError) and not (self.won or self.was_spare):
                     self.failure = error
                     return
-                if self.in_touch or not self._last_news:
-                    self._tell(logging.WARNING, f"trying on, because {error}")
-                self.in_touch = False
+                if self._trouble is not type(error):  # one line for each outage
+                    self._trouble = type(error)
+                    log.warning("still trying, because %s", error)
                 self._free_since.clear()  # owners get their whole grace once etcd is back
                 self._released.wait(_RETRY_SECONDS)
 
@@ -91,19 +95,14 @@ class Tenancy:
         except PServerError:
             self._released.wait(_RETRY_SECONDS)
 
-    def _tell(self, level: int, news: str) -> None:
-        if news != self._last_news:
-            self._last_news = news
-            log.log(level, "%s", news)
-
     def _step(self) -> View:
         etcd = self._directory.etcd
         if not self._lease or not etcd.renew(self._lease):
             self._lease = etcd.grant(self._settings.etcd_lease)
         view = self._directory.read()
-        if not self.in_touch and self._last_news:
-            self._tell(logging.INFO, "etcd answers")
-        self.in_touch = True
+        if self._trouble:
+            self._trouble = None
+            log.info("etcd answers again")
         self._address = self._address or self._choose_address()
         self._note(view)
         if self._agree_on_count(view):
@@ -141,8 +140,9 @@ class Tenancy:
                     f"--shards is {wanted}, but ps_desired of {self._directory.url} "
                     f"is {view.shards}"
                 )
-            if not view.shards and not wanted:
-                self._tell(logging.WARNING, "waiting for ps_desired in etcd; --shards would set it")
+            if not (view.shards or wanted or self._asked_for_count):
+                self._asked_for_count = True
+                log.warning("waiting for ps_desired in etcd; --shards would set it")
             self._shards = view.shards
         return self._shards is not None
 

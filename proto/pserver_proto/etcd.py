@@ -20,6 +20,7 @@ from pserver_proto.errors import DeniedError, InvalidArgumentError, UnavailableE
 _CALL_SECONDS = 2.0
 _MAX_REPLY_BYTES = 64 << 20
 _REFUSALS = (3, 7, 9, 16)  # the status codes with which etcd refuses a user, a password or a token
+_CUT = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _BROKEN = (OSError, http.client.HTTPException, *_MALFORMED)
 
@@ -117,13 +118,12 @@ class Etcd:
         for position, endpoint in enumerate(endpoints):
             try:
                 reply = parse(self._call_as_user(endpoint, path, body))
-            except (DeniedError, ssl.SSLError) as error:
-                problems.append(f"etcd at {endpoint} refuses access ({error})")
-                if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError):
+            except (DeniedError, *_BROKEN) as error:
+                if isinstance(error, DeniedError | ssl.SSLError) and not isinstance(error, _CUT):
+                    problems.append(f"etcd at {endpoint} refuses access ({error})")
+                else:
+                    problems.append(f"etcd at {endpoint} does not answer ({error})")
                     kind = UnavailableError
-            except _BROKEN as error:
-                problems.append(f"etcd at {endpoint} does not answer ({error})")
-                kind = UnavailableError
             else:
                 self.endpoints = endpoints[position:] + endpoints[:position]
                 return reply
