@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from pserver_proto.addresses import EtcdUrl
 from pserver_proto.directory import Claim, Directory, View
-from pserver_proto.errors import DeadlineError, PServerError, UnavailableError
+from pserver_proto.errors import PServerError, UnavailableError
 from pserver_proto.etcd import Access
 from pserver_proto.revisions import revision_of
 from trainer_client.deadline import Deadline
-from trainer_client.link import NOTICE_SECONDS, Link
+from trainer_client.link import Link, persist
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +30,7 @@ class Discovery:
 
     def wait_for_claims(self, deadline: Deadline) -> list[Claim]:
         """One for each shard, by index."""
-        noticed = False
-        while True:
-            try:
-                return self._claims(self.refresh())
-            except UnavailableError as error:
-                deadline.sleep(_RETRY_SECONDS)
-                if not deadline.remaining():
-                    raise DeadlineError(f"gave up after {deadline.seconds:g} s: {error}") from None
-                if not noticed and deadline.elapsed() > NOTICE_SECONDS:
-                    noticed = True
-                    log.warning("waiting up to %g s, because %s", deadline.seconds, error)
+        return persist(lambda: self._claims(self.refresh()), deadline, _RETRY_SECONDS)
 
     def _claims(self, view: View) -> list[Claim]:
         if view.shards is None:

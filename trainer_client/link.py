@@ -3,8 +3,9 @@
 import logging
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
@@ -23,7 +24,24 @@ RETRY_SECONDS = 0.05
 POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for something
 _ATTEMPT_SECONDS = 5.0
 _CONNECT_SECONDS = 2.0
-NOTICE_SECONDS = 5.0
+_NOTICE_SECONDS = 5.0
+
+T = TypeVar("T")
+
+
+def persist(attempt: Callable[[], T], deadline: Deadline, pause: float) -> T:
+    """Try until something other than UnavailableError comes of it. A long wait is logged once."""
+    noticed = False
+    while True:
+        try:
+            return attempt()
+        except UnavailableError as error:
+            deadline.sleep(pause)
+            if not deadline.remaining():
+                raise DeadlineError(f"gave up after {deadline.seconds:g} s: {error}") from None
+            if not noticed and deadline.elapsed() > _NOTICE_SECONDS:
+                noticed = True
+                log.warning("waiting up to %g s, because %s", deadline.seconds, error)
 
 
 class Link:
@@ -68,22 +86,17 @@ class Link:
 
     def call(self, method: str, request: Message, deadline: Deadline, *, slow: bool = False) -> Any:
         """Retry until the shard answers. One attempt at a `slow` call may take all of the time."""
-        noticed = False
-        while True:
+
+        def attempt() -> Any:
             timeout = deadline.remaining() if slow else deadline.remaining(_ATTEMPT_SECONDS)
             try:
                 return self.channel.call(method, request, max(timeout, 0.25))
-            except UnavailableError as error:
-                deadline.sleep(RETRY_SECONDS)
-                if not deadline.remaining():
-                    raise DeadlineError(f"gave up after {deadline.seconds:g} s: {error}") from None
-                if not noticed and deadline.elapsed() > NOTICE_SECONDS:
-                    noticed = True
-                    log.warning("waiting up to %g s, because %s", deadline.seconds, error)
             except PServerError as error:
                 if str(self.address) not in str(error):
                     error.add_note(f"from the shard at {self.address}")
                 raise
+
+        return persist(attempt, deadline, RETRY_SECONDS)
 
     def timed_out(self, deadline: Deadline, otherwise: str) -> DeadlineError:
         """An error that says whom this shard waits for."""
