@@ -118,7 +118,8 @@ def as_destination(
         raise InvalidArgumentError(f"out[{spec.name!r}] is read-only")
     if value.dtype == spec.dtype and flags.c_contiguous:
         return value, np.asarray(value).ravel(), partial(assign, value) if assign else None
-    if not np.can_cast(spec.dtype, value.dtype):
+    rounds = spec.dtype.kind in "iu" and spec.dtype.itemsize == 8 and value.dtype.kind == "f"
+    if rounds or not np.can_cast(spec.dtype, value.dtype):
         raise InvalidArgumentError(
             f"parameter {spec.name} has type {spec.dtype}, which out's {value.dtype} cannot hold"
         )

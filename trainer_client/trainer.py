@@ -1,7 +1,6 @@
 """A client's life as a trainer: joining, the election, rounds, and joining again."""
 
 import secrets
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,6 +11,7 @@ from pserver_proto.specs import Policy
 from trainer_client.deadline import Deadline
 from trainer_client.exchange import Strand, exchange
 from trainer_client.link import POLL_SECONDS
+from trainer_client.losses import Losses, warn
 from trainer_client.payload import Call
 from trainer_client.presence import Presence
 from trainer_client.shards import Shards
@@ -19,22 +19,20 @@ from trainer_client.shards import Shards
 _PARTLY_APPLIED = "each block has all of this push's gradient or none"
 
 
-class PServerWarning(UserWarning):
-    """Training goes on, but something was lost: a push, or a shard's latest updates."""
-
-
 class Trainer:
     """Not thread-safe. After an eviction or a failed push it joins again under a new identity."""
 
     def __init__(self, shards: Shards, name: str, policy: Policy, trainers: int) -> None:
         self.policy = policy
+        self.stale = False  # it was evicted, and has pulled no weights since
         self._shards, self._name, self._trainers = shards, name, trainers
         self._identity = ""
         self._presences: list[Presence] = []
         self._first_seat = pb.SeatRequest()
         self._seated = False
         self._round = 0
-        self._boots: dict[int, str] = {}  # by shard, at its last acknowledgement
+        self._losses = Losses()
+        self._remembered: dict[int, tuple[int, int]] = {}  # earlier identities' Presence.progress
 
     def begin(self) -> int:
         """Join. Returns the attempt under which to initialise, or 0 once another has."""
@@ -75,11 +73,16 @@ class Trainer:
         self._presences.insert(0, Presence(first, hello))
         replies.insert(0, self._presences[0].wait_until_joined(deadline))
         running = [reply.progress for reply in replies if reply.HasField("progress")]
+        rounds = [reply.round for reply in replies]
+        counts = [progress.trainers for progress in running]
+        if self._remembered and not running:  # all have restarted, and only trainers know the rest
+            rounds.append(self._round)
+            counts = [trainers for _, trainers in self._remembered.values()]
         self._first_seat = pb.SeatRequest(
             trainer=self._identity,
-            round=max(reply.round for reply in replies),
+            round=max(rounds),
             seniority=replies[0].seniority,
-            progress=max(running, key=lambda progress: progress.trainers, default=None),
+            progress=pb.Progress(trainers=max(counts)) if counts else None,
         )
 
     def _stand_for_election(self, deadline: Deadline) -> int:
@@ -108,9 +111,13 @@ class Trainer:
             seat = self._first_seat
             seat.job, self._round = self._shards.links[0].job or "", seat.round
             for presence in self._presences:
+                if remembered := self._remembered.get(presence.link.index):
+                    presence.note_progress(*remembered)
+                if seat.HasField("progress"):
+                    seat.progress.version = remembered[0] if remembered else 0
                 presence.link.call("Seat", seat, deadline)
                 presence.round, presence.seat = seat.round, seat
-                self._boots.setdefault(presence.link.index, presence.boot)
+                self._losses.meet(presence.link, presence.boot)
         except BaseException:
             self.leave()
             raise
@@ -129,12 +136,20 @@ class Trainer:
         presences, self._presences, self._seated = self._presences, [], False
         for presence in presences:
             presence.leave(finished=finished)
+            if presence.progress:
+                self._remembered[presence.link.index] = presence.progress
+        for presence in presences if finished else ():
+            self._losses.check_boot(presence.link, presence.boot)
 
     def push(self, calls: Sequence[list[Call]], pushes: Sequence[lane_pb2.Push]) -> int | None:
         """One call list and one Push for each shard. Returns the version, or None if the trainer
         had been evicted: its gradient is then stale, and goes into no later round."""
         if not self._seated:
             self.ensure_seated()
+        if self.stale:
+            self.stale = False
+            warn("a push was dropped, since it rests on weights from before the eviction")
+            return None
         try:
             for presence in self._presences:
                 presence.require_alive()
@@ -161,26 +176,31 @@ class Trainer:
             else:
                 error.add_note(f"pserver: {_PARTLY_APPLIED}")
             raise
-        self._warn_of_losses(strands)
+        self._report_losses(strands)
         return version
 
     def pull(self, calls: Sequence[list[Call]]) -> int:
         """In a sync job, this reads exactly the trainer's last round."""
         while True:
-            self.ensure_seated()
+            if not self._seated:
+                self.ensure_seated()
             strands = [
                 Strand(presence.link, shard_calls, partial(self._header, presence, None))
                 for presence, shard_calls in zip(self._presences, calls, strict=True)
                 if shard_calls or (presence.link.index == 0 and not any(calls))
             ]
             try:
-                return exchange(strands, self._shards.deadline())
+                version = exchange(strands, self._shards.deadline())
             except EvictedError as error:
+                self.stale = True
                 self._rejoin(str(error))
+            else:
+                self._report_losses(strands)
+                return version
 
     def _rejoin(self, news: str) -> None:
         self.leave()
-        warnings.warn(f"{news}; joining again", PServerWarning, stacklevel=2)
+        warn(f"{news}; joining again")
         self.ensure_seated()
 
     def _header(self, presence: Presence, push: lane_pb2.Push | None) -> bytes:
@@ -194,14 +214,7 @@ class Trainer:
         presence.round = self._round + 1
         presence.note_progress(reply.version, reply.trainers)
 
-    def _warn_of_losses(self, strands: Sequence[Strand]) -> None:
+    def _report_losses(self, strands: Sequence[Strand]) -> None:
         for strand in strands:
-            link = strand.link
-            if self._boots[link.index] != link.lane_boot and strand.reply is not None:
-                self._boots[link.index] = link.lane_boot
-                warnings.warn(
-                    f"{link} restarted from a checkpoint and lost {strand.reply.lost} updates; "
-                    f"training goes on from version {strand.reply.version}",
-                    PServerWarning,
-                    stacklevel=2,
-                )
+            assert strand.reply is not None
+            self._losses.check_reply(strand.link, strand.reply)

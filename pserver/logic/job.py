@@ -31,6 +31,7 @@ class Job:
         self._pacing: Pacing = Bounded(self.members.values(), 0, None)
         self._quorum = Quorum()
         self._restored_version: int | None = None
+        self._lost_before = 0  # by the time of the restored checkpoint
         self._restored_cursors: dict[str, Cursor] = {}
         self._first_version: int | None = None  # at the first push of this boot
         self._last_tick: float | None = None
@@ -41,7 +42,10 @@ class Job:
         self.election.finish(attempt)
         self._begin(policy, 0)
 
-    def restore(self, policy: Policy, version: int, cursors: Mapping[str, Cursor]) -> None:
+    def restore(
+        self, policy: Policy, version: int, cursors: Mapping[str, Cursor], lost: int = 0
+    ) -> None:
+        self._lost_before = lost
         self.election.restore()
         self._restored_version, self._restored_cursors = version, dict(cursors)
         self._begin(policy, version)
@@ -91,17 +95,15 @@ class Job:
         if applicant.trainer in self.members:
             return self.reconnect(applicant.trainer, now)
         sync = self.policy.mode == "sync"
-        if not self._quorum.started:
-            reached = round if sync else seen.version if seen else 0
-            self._begin(self.policy, max(self.version, reached))
+        if sync and not self._quorum.started:
+            self._begin(self.policy, max(self.version, round))
         elif sync and round < self._pacing.first_round():
             raise EvictedError(f"{applicant.name} came back after its round had gone by")
         member = self.join(applicant, now)
         if not sync:
             # The checkpoint may hold a push whose acknowledgement died with the shard.
             member.round, member.rest = self._restored_cursors.pop(member.id, Cursor(round))
-        # Who had joined and gone is forgotten, so the wait for `trainers` might never end.
-        self.seat(member, round, seniority, seen or Progress(0, applicant.trainers), now)
+        self.seat(member, round, seniority, seen, now)
         return member
 
     def seat(
@@ -112,6 +114,8 @@ class Job:
         member.seniority = seniority
         if running:
             self._quorum.reconvene(running.trainers, now)
+            if self.was_restored and not self._quorum.started and self.policy.mode != "sync":
+                self._begin(self.policy, max(self.version, running.version))
         self.advance(member, round)
         self._pacing.changed(member)
 
@@ -211,11 +215,11 @@ class Job:
 
     @property
     def lost(self) -> int:
-        """Updates that the job had made, and the restored checkpoint lacks."""
+        """Updates that the job has made and this shard lacks, over all of its rollbacks."""
         if self._restored_version is None:
             return 0
         caught_up = self.version if self._first_version is None else self._first_version
-        return caught_up - self._restored_version
+        return self._lost_before + caught_up - self._restored_version
 
     def progress(self) -> Progress | None:
         return Progress(self.version, self.trainer_count) if self._quorum.started else None

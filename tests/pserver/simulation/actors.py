@@ -32,14 +32,12 @@ class Shard(Process):
         self.sim, self.world, self.index = sim, sim.world, index
         self.job = Job(arbiter=index == 0, lease=LEASE)
         self.initial = self.attempt = None
-        self.resumed = False
+        self.resumed = False  # by a trainer that had seen the job run
         self.history = {unit: [] for unit in UNITS}  # of Updates
-        self.lost_before = self.updating = self.pauses = 0
+        self.updating = self.pauses = 0
         if checkpoint:
-            version, cursors, self.history, self.initial, self.lost_before = copy.deepcopy(
-                checkpoint
-            )
-            self.job.restore(sim.policy, version, cursors)
+            version, cursors, self.history, self.initial, lost = copy.deepcopy(checkpoint)
+            self.job.restore(sim.policy, version, cursors, lost)
         self.world.spawn(self._tick(), self)
 
     def _tick(self):
@@ -60,7 +58,8 @@ class Shard(Process):
         elif seat is None:
             raise EvictedError("restarted")
         else:
-            member, self.resumed = job.resume(applicant, *seat, now), True
+            member = job.resume(applicant, *seat, now)
+            self.resumed |= seat[2] is not None
         yield 0
         return self, member.round, job.progress()
 
@@ -133,7 +132,7 @@ class Shard(Process):
         self.pauses += 1
         yield from wait(lambda: not self.updating)
         self.pauses -= 1
-        state = job.version, job.cursors(), self.history, self.initial, self.lost_before + job.lost
+        state = job.version, job.cursors(), self.history, self.initial, job.lost
         state = copy.deepcopy(state)
         job.drop(member, "taken")
         return state
@@ -204,7 +203,7 @@ class Trainer(Process):
                 yield from self._call(index, "finish", attempt)
         self.round = max(presence.first[0] for presence in self.presences)
         reports = [presence.first[1] for presence in self.presences if presence.first[1]]
-        running = max(reports, key=lambda progress: progress.trainers, default=None)
+        running = Progress(0, max(report.trainers for report in reports)) if reports else None
         for index, presence in enumerate(self.presences):
             yield from self._call(index, "seat", self.id, self.round, seniority, running)
             presence.round, presence.seniority = self.round, seniority

@@ -87,9 +87,9 @@ class Simulation:
             yield self.world.rng.random() * 2 * LEASE
             self.shards[index] = Shard(self, index, self.checkpoints[-1][1][index])
             yield 2 * LEASE
-            if not any(shard.job.progress() or shard.resumed for shard in self.shards):
-                # Nobody remembers the job, so it starts afresh and needs all of its trainers.
-                for _ in range(self.quorum):
+            if not self.shards[index].resumed:
+                # To this shard the job starts afresh, so it needs all of its trainers again.
+                for _ in range(sum(not t.alive or t.task.done for t in self.trainers)):
                     self.add_trainer()
 
     def check_staleness(self, push):
@@ -123,7 +123,7 @@ def check_losses_are_reported(sim):
             and job.progress()
             and all(p.acknowledged for p in sim.pushes)
         ):
-            lost = shard.lost_before + job.lost
+            lost = job.lost
             if sim.policy.mode == "sync":
                 assert len(shard.history[0]) == job.version - lost
             else:  # a push that straddles the checkpoint is reported, though a part survives
