@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 from pserver.gate import OpenPush
 from pserver.logic.members import Member
 from pserver.model import local_blocks
+from pserver.selection import Selection
 from pserver.shard import Shard
-from pserver.slab import Piece, Slab, Span
+from pserver.slab import Gradient, Piece
 from pserver.tables import calls as table_calls
 from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2 as pb
@@ -22,19 +23,9 @@ from pserver_proto.errors import (
     wire_message,
 )
 from pserver_proto.frames import NO_BYTES
-from pserver_proto.specs import STEP, WEIGHTS, ParameterSpec, optimizer_for_push
+from pserver_proto.specs import ParameterSpec, optimizer_for_push
 from pserver_proto.table_specs import TableSpec
-from pserver_proto.tensors import (
-    FLOAT16,
-    FLOAT64,
-    FLOATS,
-    Array,
-    DType,
-    all_finite,
-    decode,
-    dtype_from_code,
-    require_finite,
-)
+from pserver_proto.tensors import FLOAT16, Array, all_finite, decode
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +39,7 @@ class Session:
         self._member: Member | None = None
         self._push: OpenPush | None = None
         self._announced = pb.Push()
+        self._slabs: set[int] = set()  # that it announced
         self._optimizers: dict[tuple[int, int], Optimizer] = {}
         self._last_slab = -1
         self._last_table = ""
@@ -56,23 +48,16 @@ class Session:
     def answer(
         self, message: bytes | memoryview, payload: Array, reply_buffer: Callable[[int], Array]
     ) -> tuple[bytes, Array]:
-        """The reply's message, and its payload in a `reply_buffer`, which may overlay `payload`.
+        """The reply's message, and its payload: a `reply_buffer`, or else `payload` written over.
 
-        `payload` is aligned and writable, and must stay untouched until this returns.
+        `payload` is aligned and writable, and a `reply_buffer` may overlay it. It must stay
+        untouched until this returns.
         """
         try:
             request = pb.Request.FromString(message)  # type: ignore[arg-type]
             if request.HasField("header"):
                 self._begin(request.header)
-            data, kind = NO_BYTES, request.WhichOneof("input")
-            if kind in _INPUTS:
-                _INPUTS[kind](self, getattr(request, kind), payload)
-            elif kind == "table_call":
-                data = self._table_call(request.table_call, payload, reply_buffer)
-            elif kind == "list_tables":
-                data = table_calls.list_tables(self._shard, reply_buffer)
-            if request.HasField("read"):
-                data = self._read(request.read, reply_buffer)
+            data = self._act(request, payload, reply_buffer)
             return self._end() if request.last else b"", data
         except DecodeError:
             return self.refuse(InvalidArgumentError("a frame's message is malformed")), NO_BYTES
@@ -101,12 +86,12 @@ class Session:
         push = self._announced = header.push
         if not 0 <= push.weight < math.inf:
             raise InvalidArgumentError(f"weight must be finite and at least 0, not {push.weight}")
-        slabs = list(push.slabs)
+        slabs = self._slabs = set(push.slabs)
         if slabs:
             self._shard.model.slab(max(slabs))
         self._optimizers.clear()
         self._last_slab, self._last_table = -1, ""
-        units = [*slabs, *push.tables]
+        units = [*push.slabs, *push.tables]
         self._push = self._gate.begin_push(header.trainer, header.round, push.weight, units)
         self._member = self._push.member
 
@@ -120,25 +105,41 @@ class Session:
         reply = pb.Reply(version=version, trainers=job.trainer_count, lost=job.lost)
         return reply.SerializeToString()
 
-    def _gradient(self, blocks: pb.Blocks, payload: Array) -> None:
-        number = blocks.slab
+    def _act(
+        self, request: pb.Request, payload: Array, reply_buffer: Callable[[int], Array]
+    ) -> Array:
+        kind = request.WhichOneof("input")
+        wanted = self._shard.select(request.read) if request.HasField("read") else None
+        data = NO_BYTES
+        if kind == "gradient":
+            if self._gradient(self._shard.select(request.gradient), payload, wanted):
+                assert wanted
+                return self._checked_reply(wanted, payload)
+        elif kind == "write":
+            self._write(self._shard.select(request.write), payload)
+        elif kind == "init":
+            self._init(request.init, payload)
+        elif kind == "table_call":
+            data = self._table_call(request.table_call, payload, reply_buffer)
+        elif kind == "list_tables":
+            data = table_calls.list_tables(self._shard, reply_buffer)
+        return self._read(wanted, reply_buffer) if wanted else data
+
+    def _gradient(self, given: Selection, payload: Array, wanted: Selection | None) -> bool:
+        """Returns whether the update has left the `wanted` weights in `payload`."""
+        number, slab = given.number, given.slab
         in_order = number > self._last_slab and not self._last_table
-        if not self._push or not in_order or number not in self._announced.slabs:
+        if not self._push or not in_order or number not in self._slabs:
             raise InvalidArgumentError(f"a gradient for slab {number} is not the push's next")
         self._last_slab = number
-        slab, spans, dtype, size = self._select(blocks, any_float=True)
-        values = decode(payload, dtype, size, _Naming("the gradient", slab, spans))
-        if dtype == FLOAT64 != slab.spec.dtype:  # its cast could make an infinity
-            raise InvalidArgumentError(f"{_Naming('the gradient', slab, spans)} cannot be float64")
-        if not all_finite(values):
-            _name_the_culprit(slab, spans, values, "gradient")
+        parts = slab.split(given.spans, given.gradient(payload))
         pieces = [
-            Piece(*span, self._optimizer(slab.blocks[span[0]].spec, message.settings), part)
-            for span, message, part in zip(
-                spans, blocks.spans, slab.split(spans, values), strict=True
-            )
+            Piece(first, end, self._optimizer(slab.blocks[first].spec, group), part)
+            for (first, end), group, part in zip(given.spans, given.groups, parts, strict=True)
         ]
-        self._gate.contribute(self._push, number, pieces, slab.apply)
+        gradient = Gradient(pieces, echo=wanted is not None and wanted.layout == given.layout)
+        self._gate.contribute(self._push, number, gradient, slab.apply)
+        return gradient.echoed
 
     def _table_call(
         self, call: pb.TableCall, payload: Array, reply_buffer: Callable[[int], Array]
@@ -173,16 +174,10 @@ class Session:
             )
         return self._optimizers[key]
 
-    def _write(self, blocks: pb.Blocks, payload: Array) -> None:
-        slab, spans, dtype, size = self._select(blocks, any_float=False)
-        slot = blocks.slot
-        values = decode(payload, dtype, size, _Naming(f"the {slot or 'value'}", slab, spans))
-        if slot == STEP:
-            slab.spec.check_values(values, slot)
-        elif slab.spec.optimizer and not all_finite(values):
-            _name_the_culprit(slab, spans, values, slot or "value")
+    def _write(self, selection: Selection, payload: Array) -> None:
+        values = selection.new_values(payload)
         with self._gate.changing():
-            slab.write(spans, values, slot)
+            selection.slab.write(selection.spans, values, selection.slot)
 
     def _init(self, init: pb.Init, payload: Array) -> None:
         spec = ParameterSpec.from_proto(init.parameter)
@@ -198,64 +193,18 @@ class Session:
                 spec.check_values(values)
                 staging.fill(block, values)
 
-    def _read(self, blocks: pb.Blocks, reply_buffer: Callable[[int], Array]) -> Array:
-        slot = blocks.slot
-        slab, spans, dtype, size = self._select(blocks, any_float=slot == WEIGHTS)
-        if self._push and blocks.slab != self._last_slab:
-            self._gate.await_unit(self._push, blocks.slab)
+    def _read(self, wanted: Selection, reply_buffer: Callable[[int], Array]) -> Array:
+        if self._push and wanted.number != self._last_slab:
+            self._gate.await_unit(self._push, wanted.number)
         if self._version is None:
             self._version = self._gate.job.version
-        data = reply_buffer(size * dtype.itemsize)
-        values = data.view(dtype)
-        slab.read(spans, values, slot)
+        data = reply_buffer(wanted.size * wanted.dtype.itemsize)
+        wanted.slab.read(wanted.spans, data.view(wanted.dtype), wanted.slot)
         if self._member:
             self._member.require_present()  # or later rounds may have got into the copy
-        if dtype == FLOAT16 != slab.spec.dtype and not all_finite(values):
-            raise StateError(f"{_Naming('a value', slab, spans)} is too large for float16")
+        return self._checked_reply(wanted, data)
+
+    def _checked_reply(self, wanted: Selection, data: Array) -> Array:
+        if wanted.is_cast and wanted.dtype == FLOAT16 and not all_finite(data.view(FLOAT16)):
+            raise StateError(f"a value of {wanted} is too large for float16")
         return data
-
-    def _select(self, blocks: pb.Blocks, *, any_float: bool) -> tuple[Slab, list[Span], DType, int]:
-        """The slab, the spans, and the payload's type and count of values; all checked."""
-        slab, slot = self._shard.model.slab(blocks.slab), blocks.slot
-        spans = [(span.first, span.end) for span in blocks.spans]
-        size = reached = 0
-        for first, end in spans:
-            if not reached <= first < end <= len(slab.blocks):
-                raise InvalidArgumentError(f"blocks {first}:{end} do not fit slab {blocks.slab}")
-            size += slab.size((first, end), slot)
-            reached = end
-        if not spans:
-            raise InvalidArgumentError(f"a request names no block of slab {blocks.slab}")
-        own, dtype = slab.spec.slots.get(slot), dtype_from_code(blocks.dtype)
-        if own is None or (slot and any_float):
-            raise InvalidArgumentError(f"{_Naming(f'slot {slot!r}', slab, spans)} does not exist")
-        if dtype != own and not (any_float and dtype in FLOATS and own in FLOATS):
-            raise InvalidArgumentError(f"{_Naming('the type', slab, spans)} is {own}, not {dtype}")
-        return slab, spans, dtype, size
-
-
-_INPUTS: dict[str, Callable[..., None]] = {
-    "gradient": Session._gradient,
-    "write": Session._write,
-    "init": Session._init,
-}
-
-
-class _Naming:
-    """Words for an error, put together only if there is one."""
-
-    def __init__(self, what: str, slab: Slab, spans: list[Span]) -> None:
-        self._what, self._slab, self._spans = what, slab, spans
-
-    def __str__(self) -> str:
-        blocks = self._slab.blocks
-        first, last = blocks[self._spans[0][0]].spec.name, blocks[self._spans[-1][1] - 1].spec.name
-        names = f"parameter {first}" if first == last else f"parameters {first} to {last}"
-        return f"{self._what} of {names}"
-
-
-def _name_the_culprit(slab: Slab, spans: list[Span], values: Array, what: str) -> None:
-    singles = [(position, position + 1) for span in spans for position in range(*span)]
-    for (position, _), part in zip(singles, slab.split(singles, values), strict=True):
-        block = slab.blocks[position]
-        require_finite(part, f"block {block.number} of the {what} of parameter {block.spec.name}")

@@ -10,11 +10,13 @@ from pserver.gate import Gate
 from pserver.logic.job import Job
 from pserver.memory import Budget
 from pserver.model import Model, Staging
+from pserver.selection import Selection, Selector
 from pserver.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_proto import service_pb2 as pb
 from pserver_proto.addresses import Address, parse_addresses
 from pserver_proto.errors import InvalidArgumentError, PServerError, StateError
+from pserver_proto.lane_pb2 import Blocks
 from pserver_proto.placement import Place
 from pserver_proto.specs import Policy
 
@@ -32,6 +34,7 @@ class Shard:
         self.peers: list[Address] = []  # all shards by index, as a client last saw them
         self.tables = Tables(place, budget)
         self._model: Model | None = None
+        self._selector: Selector | None = None
         self._staging = Staging(place, device, budget)
         self._staged_attempt = 0
         self._init_lock = threading.Lock()  # taken before the gate's
@@ -42,6 +45,12 @@ class Shard:
         if model is None or not self.initialized:
             raise StateError("pserver not fully initialized")
         return model
+
+    def select(self, blocks: Blocks) -> Selection:
+        model, selector = self.model, self._selector
+        if selector is None or selector.model is not model:
+            selector = self._selector = Selector(model)
+        return selector.select(blocks)
 
     @property
     def initialized(self) -> bool:
@@ -71,7 +80,7 @@ class Shard:
         self.tables.discard_provisional()
         if self._model:
             self.budget.claim(-self._model.stored_bytes, "the model")
-            self._model = None
+            self._model = self._selector = None
 
     def finish_init(self, request: pb.FinishInitParamsRequest) -> None:
         attempt, policy = request.attempt, Policy.from_proto(request.policy)

@@ -1,8 +1,10 @@
 """A run of blocks that is locked, updated and sent as one."""
 
 import itertools
+import operator
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pserver.logic.round import Update
@@ -24,6 +26,19 @@ class Piece(NamedTuple):
     end: int
     optimizer: Optimizer
     values: Array
+
+
+@dataclass(slots=True)
+class Gradient:
+    """One push's gradient for a slab. `echo` asks for the new weights to be written over it, which
+    saves a pass. The update does so for at most one gradient, and marks that one `echoed`."""
+
+    pieces: list[Piece]
+    echo: bool = False
+    echoed: bool = False
+
+    def spans(self) -> list[Span]:
+        return [piece[:2] for piece in self.pieces]
 
 
 class _ThreadScratch(Scratch, threading.local):
@@ -73,39 +88,48 @@ class Slab:
                     self._weights.write(self.offsets[first], part, _state_name(slot))
 
     def apply(self, update: Update) -> None:
-        """Each gradient in `update` is a list of Pieces."""
-        if self.spec.optimizer and self.spec.optimizer.averages:
-            total = update.total_weight
-            shares = [(weight / total, pieces) for weight, pieces in update.gradients if weight]
-        else:
-            shares = [(1.0, pieces) for _, pieces in update.gradients]
+        """Each gradient in `update` is a Gradient, whose values are used up."""
+        assert self.spec.optimizer
+        shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
             return
-        scale, pieces = shares[0] if len(shares) == 1 else (1.0, self._sum(shares))
+        scale, gradient = shares[0] if len(shares) == 1 else self._sum(shares)
         with self._lock:
-            for piece in pieces:
-                self._step(piece, scale)
+            for piece in gradient.pieces:
+                self._step(piece, scale, gradient.echo)
+        gradient.echoed = gradient.echo
 
-    def _sum(self, shares: list[tuple[float, list[Piece]]]) -> list[Piece]:
-        """One gradient from many. A block takes the optimizer of the first that covers it."""
+    def _sum(self, shares: list[tuple[float, Gradient]]) -> tuple[float, Gradient]:
+        """One share from many. A block takes the optimizer of the first that covers it."""
+        scale, heaviest = max(shares, key=operator.itemgetter(0))
+        spans = heaviest.spans()
+        if heaviest.pieces[0].values.dtype != self._weights.dtype or any(
+            gradient.spans() != spans for _, gradient in shares
+        ):
+            return 1.0, self._sum_apart(shares)
+        for share, gradient in shares:  # in place, which saves a pass
+            if gradient is not heaviest:
+                for total, piece in zip(heaviest.pieces, gradient.pieces, strict=True):
+                    add_scaled(total.values, piece.values, share / scale, fresh=False)
+        if heaviest is not shares[0][1]:
+            pairs = zip(shares[0][1].pieces, heaviest.pieces, strict=True)
+            heaviest.pieces = [leading._replace(values=own.values) for leading, own in pairs]
+        return scale, heaviest
+
+    def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> Gradient:
         offsets, dtype = self.offsets, self._weights.dtype
         total = _sums.take(offsets[-1] * dtype.itemsize).view(dtype)
-        leading = shares[0][1]
-        spans = [piece[:2] for piece in leading]
-        alike = all([piece[:2] for piece in pieces] == spans for _, pieces in shares[1:])
-        if not alike:
-            total[:] = 0
-        for share, pieces in shares:
-            for first, end, _, values in pieces:
-                part = total[offsets[first] : offsets[end]]
-                add_scaled(part, values, share, fresh=alike and pieces is leading)
-        runs = [piece[:3] for piece in leading] if alike else self._union(shares)
-        return [Piece(a, b, rule, total[offsets[a] : offsets[b]]) for a, b, rule in runs]
+        total[:] = 0
+        for share, gradient in shares:
+            for first, end, _, values in gradient.pieces:
+                add_scaled(total[offsets[first] : offsets[end]], values, share, fresh=False)
+        runs = self._union(shares)
+        return Gradient([Piece(a, b, rule, total[offsets[a] : offsets[b]]) for a, b, rule in runs])
 
-    def _union(self, shares: list[tuple[float, list[Piece]]]) -> list[tuple[int, int, Optimizer]]:
+    def _union(self, shares: list[tuple[float, Gradient]]) -> list[tuple[int, int, Optimizer]]:
         optimizers: list[Optimizer | None] = [None] * len(self.blocks)
-        for _, pieces in reversed(shares):
-            for first, end, optimizer, _ in pieces:
+        for _, gradient in reversed(shares):
+            for first, end, optimizer, _ in gradient.pieces:
                 optimizers[first:end] = [optimizer] * (end - first)
         runs, first = [], 0
         for chosen, run in itertools.groupby(optimizers):
@@ -115,14 +139,14 @@ class Slab:
             first = end
         return runs
 
-    def _step(self, piece: Piece, scale: float) -> None:
+    def _step(self, piece: Piece, scale: float, echo: bool) -> None:
         """One kernel call for each run of blocks that have had equally many updates."""
         first, base = piece.first, self.offsets[piece.first]
         for count, run in itertools.groupby(self._counts[first : piece.end]):
             end = first + len(list(run))
             start, stop = self.offsets[first], self.offsets[end]
             gradient = piece.values[start - base : stop - base]
-            self._weights.update(start, gradient, scale, piece.optimizer, count)
+            self._weights.update(start, gradient, scale, piece.optimizer, count, echo=echo)
             self._counts[first:end] = [count + 1] * (end - first)
             first = end
 

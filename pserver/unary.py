@@ -8,7 +8,7 @@ import numpy as np
 
 from pserver.model import local_blocks
 from pserver.shard import Shard
-from pserver.slab import Piece
+from pserver.slab import Gradient, Piece
 from pserver_optimizers.weights import working_dtype
 from pserver_proto import model_pb2
 from pserver_proto import service_pb2 as pb
@@ -49,7 +49,7 @@ def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:
     try:
         push = gate.begin_push(guest.id, guest.round, 1.0, slabs)
         for number, pieces in slabs.items():
-            gate.contribute(push, number, pieces, model.slabs[number].apply)
+            gate.contribute(push, number, Gradient(pieces), model.slabs[number].apply)
     finally:
         gate.drop(guest, "it ended")
     return gate.job.version

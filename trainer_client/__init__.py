@@ -3,8 +3,9 @@
 from pserver_proto.channels import TLS
 from pserver_proto.errors import PServerError
 from trainer_client.client import Client
+from trainer_client.executor import ParallelExecutor
+from trainer_client.losses import PServerWarning
 from trainer_client.params import Params
 from trainer_client.rows import Rows
-from trainer_client.trainer import PServerWarning
 
-__all__ = ["TLS", "Client", "PServerError", "PServerWarning", "Params", "Rows"]
+__all__ = ["TLS", "Client", "PServerError", "PServerWarning", "ParallelExecutor", "Params", "Rows"]

@@ -88,11 +88,11 @@ def as_gradient(value: Any, spec: ParameterSpec, compression: DType | None) -> A
         if not all_finite(flat):
             require_finite(flat, f"the gradient of parameter {spec.name}")
     elif flat.dtype in FLOATS:
-        _require_compressible(flat, compression, f"the gradient of parameter {spec.name}")
+        require_compressible(flat, compression, f"the gradient of parameter {spec.name}")
     return flat
 
 
-def _require_compressible(flat: Array, compression: DType, what: str) -> None:
+def require_compressible(flat: Array, compression: DType, what: str) -> None:
     limit = _OVERFLOWS[compression]
     if flat.dtype not in HALVES and float(np.vdot(flat, flat)) < limit * limit / 4:
         return

@@ -1,34 +1,39 @@
 """The client's public face. It checks arguments, and leaves the work to the modules beside it."""
 
 import atexit
-import math
-import operator
 import os
-import socket
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
 from pserver_proto.channels import TLS, Credentials
 from pserver_proto.errors import InvalidArgumentError, StateError
-from pserver_proto.limits import MAX_TRAINERS
 from pserver_proto.placement import fnv1a
-from pserver_proto.specs import WEIGHTS, ParameterSpec, Policy, check_name
+from pserver_proto.specs import WEIGHTS, Policy, check_name
 from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensors import BFLOAT16, FLOAT16, Array
 from trainer_client import forks, model_files
 from trainer_client import state as optimizer_state
+from trainer_client.arguments import (
+    Names,
+    chosen_names,
+    default_name,
+    file_path,
+    finite_number,
+    require_mapping,
+    trainer_count,
+    whole_number,
+)
 from trainer_client.arrays import as_values, refuse_overlap
 from trainer_client.catalog import Catalog, Route, calls_for
 from trainer_client.initialiser import Initialiser
 from trainer_client.link import TRANSPORTS
 from trainer_client.params import Destinations, Params
 from trainer_client.payload import Call
-from trainer_client.pushes import Push, require_mapping
+from trainer_client.pushes import Push
 from trainer_client.reader import run_as_reader
 from trainer_client.shards import Shards
 from trainer_client.status import read_status
@@ -37,7 +42,6 @@ from trainer_client.trainer import Trainer
 
 _COMPRESSIONS = {None: None, "float16": FLOAT16, "bfloat16": BFLOAT16}
 
-Names = str | Iterable[str] | None
 SettingsByName = Mapping[str, Mapping[str, float]] | None
 
 
@@ -73,9 +77,11 @@ class Client:
             raise InvalidArgumentError(
                 f"compression must be one of {tuple(_COMPRESSIONS)}, not {compression!r}"
             )
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        if not isinstance(address, str | Iterable):
+            raise InvalidArgumentError(f'address must be such as "host:7164", not {address!r}')
+        if (timeout := finite_number(timeout, "timeout")) <= 0:
             raise InvalidArgumentError(f"timeout must be a number of seconds, not {timeout!r}")
-        self._name = check_name(_default_name() if name is None else name)
+        self._name = check_name(default_name() if name is None else name)
         self._compression = _COMPRESSIONS[compression]
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -99,7 +105,8 @@ class Client:
 
         A sync job's first round waits until `trainers` (default: $WORLD_SIZE, else 1) have joined.
         """
-        policy, count = Policy(mode, staleness), _trainer_count(trainers)
+        staleness = None if staleness is None else whole_number(staleness, "staleness")
+        policy, count = Policy(mode, staleness), trainer_count(trainers)
         with self._turn():
             if self._trainer and self._trainer.policy != policy:
                 raise InvalidArgumentError(
@@ -165,7 +172,7 @@ class Client:
                 settings=settings,
                 compression=self._compression,
             )
-            pulled = Destinations(_choose(catalog, None, out), out)
+            pulled = Destinations(catalog.lookup(chosen_names(None, out, catalog.specs)), out)
             refuse_overlap(push.flats, pulled.given)
             plan = catalog.plan(push.route._replace(received=tuple(pulled.flats)))
             calls = calls_for(plan, push.flats, pulled.flats)
@@ -197,15 +204,19 @@ class Client:
         It waits for initialisation to end and, with `newer_than`, for a later `.version`.
         """
         catalog = self._catalog()
-        pulled = Destinations(_choose(catalog, names, out), out)
-        if newer_than is not None and _whole(newer_than, "newer_than") >= 0:
-            self._shards.wait_for_version(operator.index(newer_than))
+        pulled = Destinations(catalog.lookup(chosen_names(names, out, catalog.specs)), out)
+        catalog.lookup(out or ())  # a misspelt name would leave its array as it was
+        if newer_than is not None and (version := whole_number(newer_than, "newer_than")) >= 0:
+            self._shards.wait_for_version(version)
         with self._turn():
             return pulled.finish(self._pull_into(catalog, pulled))
 
     def _pull_into(self, catalog: Catalog, pulled: Destinations) -> int:
         plan = catalog.plan(Route(received=tuple(pulled.flats)))
-        return self._run(calls_for(plan, {}, pulled.flats))
+        version = self._run(calls_for(plan, {}, pulled.flats))
+        if self._trainer and pulled.flats:
+            self._trainer.stale = False
+        return version
 
     def set_params(self, values: Mapping[str, Any]) -> None:
         """Replace weights, and leave optimizer state as it is. The last writer wins."""
@@ -220,7 +231,9 @@ class Client:
         names, such as "exp_avg". A half type also has "master", its float32 weights."""
         catalog = self._catalog()
         with self._turn():
-            return optimizer_state.read(catalog, _choose(catalog, names, None), self._run)
+            return optimizer_state.read(
+                catalog, catalog.lookup(chosen_names(names, None, catalog.specs)), self._run
+            )
 
     def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace all or part of what `get_state` returns. The last writer wins."""
@@ -270,14 +283,14 @@ class Client:
         """Write all weights and rows to one safetensors file here, whole or not at all."""
         catalog = self._catalog()
         with self._turn():
-            model_files.save(catalog, self._tables, Path(path).expanduser(), self._run)
+            model_files.save(catalog, self._tables, file_path(path), self._run)
 
     def load_model(self, path: str | os.PathLike[str]) -> None:
         """Replace all weights and rows with those of a file such as `save_model` writes.
 
         The initialiser may call it before `finish_init_params`, so that nobody sees other values.
         """
-        file = Path(path).expanduser()
+        file = file_path(path)
         with self._turn():
             initialiser = self._initialiser
             if initialiser.specs or initialiser.attempt:
@@ -349,34 +362,3 @@ class Client:
     def _run_on_tables(self, calls: Sequence[list[Call]]) -> int:
         """Tables can be used during initialisation, when the initialiser has no round yet."""
         return run_as_reader(self._shards, calls) if self._initialiser.attempt else self._run(calls)
-
-
-def _choose(catalog: Catalog, names: Names, out: Mapping[str, Any] | None) -> list[ParameterSpec]:
-    if out is not None:
-        require_mapping(out, "out")
-    if names is None:
-        return catalog.lookup(catalog.specs if out is None else out)
-    return catalog.lookup([names] if isinstance(names, str) else names)
-
-
-def _whole(value: Any, what: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InvalidArgumentError(f"{what} must be a whole number, not {value!r}") from None
-
-
-def _trainer_count(trainers: int | None) -> int:
-    what, value = "trainers", trainers
-    if trainers is None:
-        what, text = "WORLD_SIZE", os.environ.get("WORLD_SIZE", "").strip() or "1"
-        value = int(text) if text.isdecimal() else text  # type: ignore[assignment]
-    count = _whole(value, what)
-    if not 1 <= count <= MAX_TRAINERS:
-        raise InvalidArgumentError(f"{what} must be from 1 to {MAX_TRAINERS}, not {count}")
-    return count
-
-
-def _default_name() -> str:
-    rank = os.environ.get("RANK")
-    return f"trainer {rank}" if rank else f"{socket.gethostname()}:{os.getpid()}"

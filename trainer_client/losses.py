@@ -40,7 +40,7 @@ class Losses:
         seen = self._seen.get(link.index)
         if seen and seen.boot != boot:
             seen.boot = boot
-            _warn_of_restart(link, "its updates")
+            _warn_of_restart(link, "its later updates")
 
 
 def warn(text: str) -> None:
@@ -49,4 +49,4 @@ def warn(text: str) -> None:
 
 
 def _warn_of_restart(link: Link, what: str) -> None:
-    warn(f"{link} restarted and lost {what}, and any values set, since its checkpoint")
+    warn(f"{link} restarted from a checkpoint and lost {what}, and any values set since then")

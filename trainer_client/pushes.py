@@ -1,7 +1,5 @@
 """A push, checked from end to end before any shard hears of it."""
 
-import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,26 +7,12 @@ from pserver_proto import lane_pb2, model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
 from pserver_proto.specs import ParameterSpec, Settings, optimizer_for_push
 from pserver_proto.tensors import Array, DType
+from trainer_client.arguments import finite_number, require_mapping
 from trainer_client.arrays import as_gradient, refuse_overlap
 from trainer_client.catalog import Catalog, Plan, Route
 from trainer_client.payload import Call
 from trainer_client.rows import RowPush, Rows
 from trainer_client.tables import Tables
-
-
-def require_mapping(value: Any, what: str) -> None:
-    if not isinstance(value, Mapping):
-        raise InvalidArgumentError(f"{what} must be a dict by name, not {type(value).__name__}")
-
-
-def _number(value: Any, what: str) -> float:
-    try:
-        number = float(value) if isinstance(value, numbers.Real) or hasattr(value, "item") else None
-    except (TypeError, ValueError):
-        number = None
-    if number is None or not math.isfinite(number):
-        raise InvalidArgumentError(f"{what} must be a finite number, not {value!r}")
-    return number
 
 
 class Push:
@@ -44,8 +28,8 @@ class Push:
         compression: DType | None,
     ) -> None:
         require_mapping(grads, "grads")
-        self._weight = _number(weight, "weight")
-        self._lr = None if lr is None else _number(lr, "lr")
+        self._weight = finite_number(weight, "weight")
+        self._lr = None if lr is None else finite_number(lr, "lr")
         if self._weight < 0:
             raise InvalidArgumentError(f"weight must be at least 0, not {weight}")
         self._catalog, self._tables = catalog, tables
@@ -93,7 +77,7 @@ class Push:
             if key not in seen:
                 what = f"the settings of {spec.kind} {name}"
                 require_mapping(values, what)
-                items = tuple((k, _number(v, f"{k} in {what}")) for k, v in values.items())
+                items = tuple((k, finite_number(v, f"{k} in {what}")) for k, v in values.items())
                 optimizer_for_push(name, spec.optimizer, self._lr, items, spec.kind)
                 seen[key] = self._settings.setdefault(items, len(self._settings) + 1)
             groups[spec.name] = seen[key]

@@ -11,7 +11,7 @@ from pserver_proto.frames import check_frame_size
 from pserver_proto.placement import shards_of_rows
 from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensors import BYTE, FLOAT32, INT64, Array, DType, dtype_code, require_finite
-from trainer_client.arrays import _require_compressible, as_array, cast
+from trainer_client.arrays import as_array, cast, require_compressible
 from trainer_client.payload import Call, Payload
 
 _HEADER_ROOM = 1 << 20  # in a frame, for its message and for what opens the push
@@ -52,7 +52,7 @@ def as_rows(
     if compression is None:
         require_finite(flat, what)
     else:
-        _require_compressible(flat, compression, what)
+        require_compressible(flat, compression, what)
     return ids.reshape(-1), flat.reshape(-1, spec.dim)
 
 

@@ -1,6 +1,5 @@
 """Optimizer state as users see it: name -> {"step": count, slot: array}."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,11 +9,11 @@ from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.placement import block_count
 from pserver_proto.specs import STEP, WEIGHTS, ParameterSpec
 from pserver_proto.tensors import INT64, Array
+from trainer_client.arguments import finite_number, require_mapping
 from trainer_client.arrays import as_values
 from trainer_client.catalog import Catalog, Route, calls_for
 from trainer_client.model_files import Run
 from trainer_client.payload import Call
-from trainer_client.pushes import require_mapping
 
 State = dict[str, dict[str, Any]]
 _BySlot = dict[str, dict[str, Array]]  # slot -> name -> flat
@@ -53,16 +52,10 @@ def write(catalog: Catalog, state: Mapping[str, Mapping[str, Any]], run: Run) ->
 
 
 def _counts(spec: ParameterSpec, value: Any) -> Array:
-    try:
-        count = operator.index(value) if hasattr(value, "__index__") else None
-    except TypeError:
-        count = None
-    if count is None and hasattr(value, "__float__") and float(value).is_integer():
-        count = int(value)  # torch counts in floats
-    if count is None or not 0 <= count < 1 << 62:
-        raise InvalidArgumentError(
-            f"the step of parameter {spec.name} must be a whole number from 0, not {value!r}"
-        )
+    what = f"the step of parameter {spec.name}"
+    count = finite_number(value, what)  # torch counts in floats
+    if not count.is_integer() or not 0 <= count <= 2**53:
+        raise InvalidArgumentError(f"{what} must be a whole number from 0, not {value!r}")
     return np.full(block_count(spec), count, INT64)
 
 

@@ -78,6 +78,7 @@ class ShardEntry:
 
     boot: str
     version: int
+    lost: int  # in rollbacks before this checkpoint
     cursors: dict[str, Cursor]
     dense: FileRecord
     tables: tuple[TableEntry, ...] = ()
@@ -90,6 +91,7 @@ class ShardEntry:
         fields = {
             "boot": self.boot,
             "version": self.version,
+            "lost": self.lost,
             "cursors": self.cursors,
             "dense": asdict(self.dense),
         }
@@ -108,7 +110,8 @@ class ShardEntry:
             FileRecord(**fields["dense"]),
             FileRecord(**fields["rows"]) if tables else None,
         )
-        return cls(fields["boot"], _count(fields["version"]), cursors, dense, tables, rows)
+        version, lost = _count(fields["version"]), _count(fields["lost"])
+        return cls(fields["boot"], version, lost, cursors, dense, tables, rows)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class _Instant:
     """The shard, at a copy."""
 
     version: int
+    lost: int
     changes: int
     cursors: dict[str, Cursor]
     trainers: int
@@ -101,6 +102,7 @@ class Participant:
             return ShardEntry(
                 shard.boot,
                 instant.version,
+                instant.lost,
                 instant.cursors,
                 FileRecord.of(dense_path),
                 tuple(tables.entries),
@@ -117,7 +119,9 @@ class Participant:
         gate.pause()
         try:
             with gate.locked():
-                instant = _Instant(job.version, gate.changes, job.cursors(), job.trainer_count)
+                instant = _Instant(
+                    job.version, job.lost, gate.changes, job.cursors(), job.trainer_count
+                )
             dense.take()
             tables.take(self._shard.tables)
             self._frozen = freeze

@@ -38,8 +38,9 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
         for table, count in steps.items():
             _restore_table(shard, table, count, rows)
     version = own.version if own else manifest.version
+    lost = own.lost if own else max(entry.lost for entry in manifest.shards)
     with shard.gate.locked() as job:
-        job.restore(manifest.policy, version, own.cursors if own else {})
+        job.restore(manifest.policy, version, own.cursors if own else {}, lost)
     log.info("restored %s, at version %d", checkpoint.folder.name, version)
 
 

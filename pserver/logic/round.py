@@ -16,6 +16,12 @@ class Update(NamedTuple):
     gradients: list[tuple[float, Any]]
     total_weight: float
 
+    def shares(self, *, mean: bool) -> list[tuple[float, Any]]:
+        """The gradients that count, each with its factor in the weighted mean or the plain sum."""
+        if not mean:
+            return [(1.0, gradient) for _, gradient in self.gradients]
+        return [(weight / self.total_weight, g) for weight, g in self.gradients if weight]
+
 
 class _Push(NamedTuple):
     rank: tuple[int, str]

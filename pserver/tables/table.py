@@ -102,11 +102,7 @@ class Table:
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a RowGradient, whose values are used up."""
         assert self.spec.optimizer
-        if self.spec.optimizer.averages:
-            total = update.total_weight
-            shares = [(weight / total, rows) for weight, rows in update.gradients if weight]
-        else:
-            shares = [(1.0, rows) for _, rows in update.gradients]
+        shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
             return
         scale, (ids, values, optimizer) = shares[0] if len(shares) == 1 else (1.0, _join(shares))

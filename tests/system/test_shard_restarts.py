@@ -8,7 +8,8 @@ import pytest
 
 from pserver_optimizers import Sum
 from tests.harness import TRANSPORTS, join, shard_status, wait_for
-from trainer_client import Client, PServerError
+from tests.system.chaos import main as run_chaos
+from trainer_client import Client, PServerError, PServerWarning
 
 START = {"count": np.zeros(300_000, np.int64)}
 ONE = {"count": np.ones(300_000, np.int64)}
@@ -86,3 +87,55 @@ def test_a_shard_that_stays_away_is_named(start_cluster, connect, number):
     wait_for(lambda: number == signal.SIGSTOP or cluster.shards[1].process.poll())
     with pytest.raises(TimeoutError, match=cluster.shards[1].address):
         ps.step(ONE)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_each_loss_is_reported_once_whatever_the_trainer_does_next(
+    start_cluster, connect, tmp_path, mode
+):
+    cluster = start_cluster(1, checkpoint_dir=tmp_path)
+    ps = join(connect(cluster), START, Sum(), mode=mode, trainers=2)
+    join(connect(cluster), {}, mode=mode, trainers=2).close()
+
+    push(ps, 5)
+    cluster.kill(0)
+    cluster.restart(0)
+    with pytest.warns(PServerWarning, match="lost 5 updates"):
+        ps.save_model(tmp_path / "model")
+
+    push(ps, 3)
+    cluster.kill(0)
+    ps._shards._timeout, timeout = 0.3, ps._shards._timeout
+    with pytest.raises(TimeoutError):  # so the trainer comes back under a new identity
+        ps.step(ONE)
+    ps._shards._timeout = timeout
+    cluster.restart(0)
+    with pytest.warns(PServerWarning, match="lost 3 updates"):
+        params = ps.step(ONE)
+    assert params.version == 9 and (params["count"] == 1).all()
+
+    ps.save_checkpoint()
+    push(ps, 2)
+    cluster.kill(0)
+    cluster.restart(0)
+    with pytest.warns(PServerWarning, match="lost 2 updates"):
+        assert (ps.step(ONE)["count"] == 2).all()
+    assert shard_status(cluster.address).lost == 10
+
+
+def test_a_restart_does_not_cut_the_wait_for_the_first_round_short(
+    start_cluster, connect, tmp_path
+):
+    cluster = start_cluster(1, checkpoint_dir=tmp_path)
+    ps = join(connect(cluster, timeout=20), START, Sum(), trainers=2)
+    cluster.kill(0)
+    cluster.restart(0)
+    wait_for(lambda: shard_status(cluster.address).trainers)
+    ps._shards._timeout = 3  # past the wait for returning trainers
+    with pytest.raises(TimeoutError, match="1 more trainer to join"):
+        ps.step(ONE)
+
+
+def test_chaos_balances_its_books(capsys):
+    run_chaos(["--steps=900", "--interval=0.7"])
+    assert "killed shard" in capsys.readouterr().out

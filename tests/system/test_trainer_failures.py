@@ -201,3 +201,15 @@ def test_a_frozen_initialiser_cannot_undo_its_successors_work(start_cluster, con
         first.call(Client.finish_init_params)
     assert not first.call(Client.begin_init_params)
     assert (heir.get_params()["count"] == 0).all()
+
+
+def test_a_read_does_not_hide_an_eviction_from_the_next_push(start_cluster, remote):
+    cluster = start_cluster(1, lease=2)
+    sleeper = remote(cluster)
+    sleeper.call(join, START, Sum())
+    for read, applied in ((Client.get_state, False), (Client.get_params, True)):
+        sleeper.signal(signal.SIGSTOP)
+        wait_for(lambda: names_at(cluster) == [[]])
+        sleeper.signal(signal.SIGCONT)
+        sleeper.call(read)
+        assert sleeper.call(Client.send_grads, adding(1)) == applied

@@ -175,6 +175,13 @@ REFUSED = [
     (lambda ps: ps.init_param("late", CLEAN), PServerError, "pserver already initialized"),
     (lambda ps: ps.finish_init_params(), PServerError, "pserver already initialized"),
     (lambda ps: ps.save_model("/no/such/folder/x"), OSError, "/no/such/folder"),
+    (lambda ps: ps.get_params(5), ValueError, "names must be strings, not 5"),
+    (lambda ps: ps.get_params([["w"]]), ValueError, "names must be strings"),
+    (lambda ps: ps.get_params("w", out={"ww": CLEAN}), KeyError, "ww does not exist"),
+    (lambda ps: ps.get_params(out={"u64": np.zeros(2)}), ValueError, "u64.*uint64.*float64"),
+    (lambda ps: ps.save_model(None), ValueError, "path"),
+    (lambda ps: ps.set_state({"adam": {"step": CLEAN}}), ValueError, "step of parameter adam"),
+    (lambda ps: ps.step(GOOD, weight=10**400), ValueError, "weight must be a finite number"),
     (lambda ps: ps.save_checkpoint(), PServerError, "--checkpoint-dir"),
 ]
 
