@@ -11,10 +11,10 @@ from pserver_optimizers import Optimizer
 from pserver_proto.specs import MASTER, STEP
 from trainer_client import adapters
 from trainer_client.client import Client, SettingsByName
+from trainer_client.losses import PServerWarning
 from trainer_client.state import State
 from trainer_client.torch.mirror import Entry, Mirror
 from trainer_client.torch.tensors import to_array
-from trainer_client.trainer import PServerWarning
 
 _SMALL = 1 << 16  # values
 
