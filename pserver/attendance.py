@@ -48,7 +48,7 @@ class Attendants:
     def admit(self, hello: pb.Heartbeat) -> Attendance:
         """Join, reconnect or resume the trainer."""
         applicant = _applicant(hello)
-        self._shard.learn_peers(hello.addresses)
+        self._shard.peers.learn(hello.addresses)
         with self._shard.gate.locked():
             member, event = self._admit(applicant, hello)
             self._roll.arrive(applicant.client, applicant.trainers)

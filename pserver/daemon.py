@@ -137,6 +137,8 @@ class _Daemon:
         _in_background(_tick, shard, reporter, stopped)
         if settings.checkpoint_every:
             _in_background(checkpointer.save_regularly, settings.checkpoint_every, stopping)
+        if settings.restore:
+            _in_background(checkpointer.save_once_trained, stopping)
         if settings.exit_when_done:
             ending = Ending(shard, attendants, checkpointer)
             _in_background(self._end_when_done, ending, shard, stopping)
@@ -178,9 +180,10 @@ class _Daemon:
     def _peers(self, shard: Shard) -> list[Peer]:
         """All shards by index."""
         if not self._tenancy:
-            if not shard.peers:
+            addresses = shard.peers.best(shard.job_id, self._settings.credentials)
+            if not addresses:
                 raise StateError("no client has told this shard the other shards' addresses yet")
-            return [(address, "") for address in shard.peers]
+            return [(address, "") for address in addresses]
         claims, indices = self._tenancy.claims, range(shard.place.shards)
         if missing := [index for index in indices if index not in claims]:
             raise StateError(f"no daemon has claimed shard {missing[0]} yet")
@@ -190,7 +193,7 @@ class _Daemon:
         while not ending.is_ripe():
             if stopping.wait(_TICK_SECONDS):
                 return
-        others = dict(enumerate(shard.peers))
+        others = dict(enumerate(shard.peers.best(shard.job_id, self._settings.credentials)))
         if self._tenancy:
             claims = self._tenancy.claims.items()
             others = {i: claim.address for i, claim in claims if i < shard.place.shards}

@@ -176,7 +176,7 @@ class _Lane:
         if size and not in_ring:
             self._meter.begin()
         message = memoryview(bytearray(message_size))
-        payload = self._buffer(size) if in_ring else self._scratch.take(size)
+        payload = self._buffer(size)  # where a reply of its size belongs, since it may become one
         _receive(self._socket, [message] if in_ring else [message, payload.data])
         return message, payload
 

@@ -14,7 +14,10 @@ from typing import Any
 
 from pserver.cluster import LocalCluster
 from pserver.processes import ProcessGroup
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.addresses import parse_address
+from pserver_proto.channels import Channel, Credentials
+from pserver_proto.errors import InvalidArgumentError, PServerError
+from pserver_proto.status_pb2 import StatusRequest
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 10.0  # for trainers to end by themselves after a signal
@@ -28,12 +31,29 @@ def _say(label: str, line: str | None) -> None:
 
 
 class _LabelledCluster(LocalCluster):
+    _has_started = False
+
     def _report(self, index: int, line: str) -> None:
         _say(f"shard {index}", line)
 
     def dead_shard(self) -> int | None:
         dead = (i for i, shard in enumerate(self._shards) if shard.process.poll() is not None)
         return next(dead, None)
+
+    def waits_beyond(self, trainers: int) -> bool:
+        """Whether that many have joined, and the first round still needs more."""
+        if self._has_started:
+            return False
+        address = parse_address(self._shards[0].address)
+        credentials = Credentials.for_client(None, None)
+        try:
+            with contextlib.closing(Channel(address, credentials)) as channel:
+                status = channel.call("Status", StatusRequest(), 1.0)
+        except PServerError:
+            return False
+        self._has_started = status.version > 0
+        short = any(whom.endswith(" to join") for whom in status.waiting_for)
+        return short and len(status.trainers) == trainers
 
 
 def run(command: Sequence[str], *, shards: int, trainers: int, flags: dict[str, Any]) -> int:
@@ -85,7 +105,7 @@ def _environment(address: str, rank: int, trainers: int) -> dict[str, str]:
 def _supervise(
     running: dict[int, subprocess.Popen[bytes]], cluster: _LabelledCluster, signals: list[int]
 ) -> int:
-    status = 0
+    status, started = 0, len(running)
     while running and not signals:
         time.sleep(_POLL_SECONDS)
         for rank, process in list(running.items()):
@@ -96,6 +116,9 @@ def _supervise(
                     status = status or (code if code > 0 else 128 - code)
         if (index := cluster.dead_shard()) is not None:
             _say("pserver", f"shard {index} has died, so the job ends")
+            return status or 1
+        if 0 < len(running) < started and cluster.waits_beyond(len(running)):
+            _say("pserver", "a trainer ended before it joined, so the first round cannot start")
             return status or 1
     if not signals:
         return status

@@ -54,7 +54,7 @@ class Service:
         return unary.get_param(self._shard, request)
 
     def Save(self, request: pb.SaveRequest, context: Context) -> pb.SaveResponse:
-        self._shard.learn_peers(request.addresses)
+        self._shard.peers.learn(request.addresses)
         self._checkpointer.check_request(request.name)
         self._wait_for_model(context)
         name = self._checkpointer.save(
@@ -120,6 +120,7 @@ class Service:
 
     def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
         shard, lanes = self._shard, self._lanes
+        shard.peers.learn(request.addresses)
         return pb.LaneOffer(
             ticket=lanes.issue_ticket() if request.direct else b"",
             tcp_port=lanes.tcp_port,

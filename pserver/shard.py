@@ -3,19 +3,19 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pserver.gate import Gate
 from pserver.logic.job import Job
 from pserver.memory import Budget
 from pserver.model import Model, Staging
+from pserver.peers import AddressBook
 from pserver.selection import Selection, Selector
 from pserver.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_proto import service_pb2 as pb
-from pserver_proto.addresses import Address, parse_addresses
-from pserver_proto.errors import InvalidArgumentError, PServerError, StateError
+from pserver_proto.errors import PServerError, StateError
 from pserver_proto.lane_pb2 import Blocks
 from pserver_proto.placement import Place
 from pserver_proto.specs import Policy
@@ -31,7 +31,7 @@ class Shard:
         self.boot = boot  # differs each time that a daemon starts
         self.job_id = self.boot
         self.gate = Gate(Job(arbiter=place.shard == 0, lease=lease))
-        self.peers: list[Address] = []  # all shards by index, as a client last saw them
+        self.peers = AddressBook(place)
         self.tables = Tables(place, budget)
         self._model: Model | None = None
         self._selector: Selector | None = None
@@ -95,7 +95,7 @@ class Shard:
                     f"{self.place} knows {len(staging)} of {request.parameters} parameters: "
                     "it has restarted, or an init_param was cut short"
                 )
-            self.learn_peers(request.addresses)
+            self.peers.learn(request.addresses)
             self._model = staging.build()
             try:
                 for name in self._model.specs:
@@ -111,13 +111,6 @@ class Shard:
     def adopt(self, model: Model, job_id: str) -> None:
         """Start from a checkpoint's model. Call it before serving."""
         self._model, self.job_id = model, job_id
-
-    def learn_peers(self, addresses: Sequence[str]) -> None:
-        if addresses:
-            peers = parse_addresses(addresses)
-            if len(peers) != self.place.shards:
-                raise InvalidArgumentError(f"{len(peers)} addresses were sent to {self.place}")
-            self.peers = peers
 
     def require_job(self, job_id: str) -> None:
         if not self.initialized:

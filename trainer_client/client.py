@@ -337,6 +337,7 @@ class Client:
             if self._trainer:
                 self._trainer.leave(finished=finished)
             self._shards.close()
+        forks.note_close()
 
     def _turn(self) -> threading.RLock:
         """The lock that a call holds while it uses the lanes."""

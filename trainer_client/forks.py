@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import socket
 import stat
+import time
 import weakref
 
 from pserver_proto.errors import StateError
@@ -12,10 +14,23 @@ from trainer_client.shards import Shards
 
 _open: weakref.WeakSet[Shards] = weakref.WeakSet()
 _inherited_grpc = False
+_last_close = -math.inf
+_WIND_DOWN_SECONDS = 0.25
 
 
 def watch(shards: Shards) -> None:
     _open.add(shards)
+
+
+def note_close() -> None:
+    global _last_close
+    _last_close = time.monotonic()
+
+
+def _let_grpc_wind_down() -> None:
+    """Its threads end some milliseconds after its last channel. A child forked before then would
+    hang in a Client of its own."""
+    time.sleep(max(0, _last_close + _WIND_DOWN_SECONDS - time.monotonic()))
 
 
 def require_usable_grpc() -> None:
@@ -66,4 +81,7 @@ def _peer_port(descriptor: int) -> int | None:
     return int(peer[1]) if isinstance(peer, tuple) else None
 
 
-os.register_at_fork(after_in_child=_let_go)
+# gRPC would restart its threads in each forked child, where they can abort the process. It reads
+# this when the first channel opens.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.register_at_fork(before=_let_grpc_wind_down, after_in_child=_let_go)

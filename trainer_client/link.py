@@ -23,6 +23,7 @@ TRANSPORTS = ("auto", "shm", "tcp", "grpc")
 RETRY_SECONDS = 0.05
 POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for something
 _ATTEMPT_SECONDS = 5.0
+_SLACK_SECONDS = 1.0  # a poll that ends with the deadline must still get its answer
 _CONNECT_SECONDS = 2.0
 _NOTICE_SECONDS = 5.0
 
@@ -53,6 +54,7 @@ class Link:
         self.channel = Channel(address, credentials, boot)
         self.index = -1  # known once the shard has described itself
         self.job: str | None = None  # known once the job is initialised
+        self.all_addresses: list[str] = []  # shards learn of each other from clients
         self.lane: Lane | None = None
         self.lane_boot = ""
         self.transport_in_use = ""
@@ -90,7 +92,7 @@ class Link:
         def attempt() -> Any:
             timeout = deadline.remaining() if slow else deadline.remaining(_ATTEMPT_SECONDS)
             try:
-                return self.channel.call(method, request, max(timeout, 0.25))
+                return self.channel.call(method, request, timeout + _SLACK_SECONDS)
             except PServerError as error:
                 if str(self.address) not in str(error):
                     error.add_note(f"from the shard at {self.address}")
@@ -154,7 +156,7 @@ class Link:
 
     def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
         offer: pb.LaneOffer = self.channel.call(
-            "OpenLane", pb.OpenLaneRequest(direct=direct), timeout
+            "OpenLane", pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses), timeout
         )
         self.require_same_job(offer.shard)
         return offer

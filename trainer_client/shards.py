@@ -56,6 +56,8 @@ class Shards:
             link.index = info.index
         self.links.sort(key=lambda link: link.index)
         self.describe(deadline)
+        for link in self.links:
+            link.all_addresses = self.addresses
 
     def describe(self, deadline: Deadline, *, list_parameters: bool = False) -> list[pb.ShardInfo]:
         """Ask every shard, and check that they hold one job."""

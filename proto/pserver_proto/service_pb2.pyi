@@ -219,10 +219,12 @@ class LeaveResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class OpenLaneRequest(_message.Message):
-    __slots__ = ("direct",)
+    __slots__ = ("direct", "addresses")
     DIRECT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     direct: bool
-    def __init__(self, direct: bool = ...) -> None: ...
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, direct: bool = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LaneOffer(_message.Message):
     __slots__ = ("ticket", "tcp_port", "unix_name", "shard")

@@ -27,6 +27,7 @@ from pserver_proto.specs import in_order
 log = logging.getLogger(__name__)
 
 _HOLD_SECONDS = 5.0
+_TRAINED_POLL_SECONDS = 0.05
 _WRITE_SECONDS = 3600.0  # pings notice a dead shard long before
 
 Caller = Callable[[str, Message, float], Any]
@@ -85,6 +86,13 @@ class Checkpointer:
         while self._leads and not stopped.wait(seconds):
             if self._shard.initialized and self._knows_peers():
                 self._save_or_log(if_changed=True)
+
+    def save_once_trained(self, stopped: threading.Event) -> None:
+        """After --restore. Or a shard that restarts would take the abandoned run's newest."""
+        while self._leads and not stopped.wait(_TRAINED_POLL_SECONDS):
+            if self._shard.gate.changes:
+                self.save_first()
+                return
 
     def _knows_peers(self) -> bool:
         with suppress(StateError):

@@ -189,6 +189,8 @@ _MALFORMED = (
     TypeError,
     AttributeError,
     RecursionError,
+    OverflowError,
+    SystemError,  # protobuf's, for a lone surrogate
     json_format.ParseError,
 )
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 EDGES = [0, 1, 2, 3, 7, 13, 255, 1 << 16, (1 << 31) - 1, (1 << 32) - 1, 1 << 40, (1 << 64) - 1]
 FLOATS = [0.0, -1.0, 0.5, 1e-320, 1e300, math.nan, math.inf, -math.inf]
 TEXTS = ["", "w", "n", "t", "step", "exp_avg", "lr", "../x", "\0", "\n", "__metadata__", "é" * 600]
-JSON_VALUES = [None, True, -1, 1.5, 1 << 70, [], [[]], [0, 0], {}, {"a": 1}]
+JSON_VALUES = [None, True, -1, 1.5, 1 << 70, 10**400, "\ud800", [], [[]], [0, 0], {}, {"a": 1}]
 
 
 def seeded(examples):

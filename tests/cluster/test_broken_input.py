@@ -124,8 +124,7 @@ def has_a_valid_first_part(message, error):
     except DecodeError:
         return False
     empty_push = request.header.HasField("push") and not request.header.push.slabs
-    input_and_read = request.WhichOneof("input") and request.HasField("read")
-    return empty_push or input_and_read or "a push ends without" in error.message
+    return empty_push or "a push ends without" in error.message
 
 
 @seeded(300)

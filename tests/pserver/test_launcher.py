@@ -66,6 +66,18 @@ def test_no_process_is_left_behind(tmp_path, number):
     assert ("KeyboardInterrupt" in output) == (number == signal.SIGINT)
 
 
+def test_a_trainer_that_fails_before_joining_ends_the_job(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import os, sys, trainer_client\n"
+        "if os.environ['RANK'] == '1': sys.exit(3)\n"
+        "ps = trainer_client.Client()\n"
+        "ps.begin_init_params(), ps.finish_init_params(), ps.send_grads({})\n"
+    )
+    result = run("--trainers", 2, script)
+    assert result.returncode == 3 and "ended before it joined" in result.stdout
+
+
 def test_a_cluster_that_cannot_start_says_why():
     with pytest.raises(PServerError, match="abacus"), LocalCluster(2, device="abacus"):
         pass

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +18,9 @@ from safetensors.numpy import load_file
 
 from pserver.checkpoints.restore import export
 from pserver_optimizers import SGD, Adam, Sum
-from pserver_proto.service_pb2 import SaveRequest
+from pserver_proto.addresses import parse_address
+from pserver_proto.channels import Channel, Credentials
+from pserver_proto.service_pb2 import OpenLaneRequest, SaveRequest
 from tests.harness import Cluster, join, random_arrays, wait_for
 from trainer_client import PServerError
 
@@ -110,7 +112,9 @@ def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp
         with pytest.raises(ValueError, match="name"):
             ps.save_checkpoint(name)
     assert folders(tmp_path) == ["saved"]
-    assert connect(start_cluster(1, checkpoint_dir=root, restore="best")).get_params().version == 2
+    branch = start_cluster(1, checkpoint_dir=root, restore="best")
+    assert join(connect(branch), {}).step(ONE).version == 3
+    wait_for(lambda: "saved checkpoint-000008, at version 3" in branch.log(0))
     with pytest.raises(PServerError, match="no checkpoint 'worst'"):
         start_cluster(1, checkpoint_dir=root, restore="worst")
 
@@ -134,6 +138,22 @@ def test_sigterm_to_all_shards_at_once_loses_no_acknowledged_push(connect, tmp_p
     count = exported(tmp_path / "saved", tmp_path)["count"]
     assert len(acknowledged) <= count.min() <= count.max() <= len(acknowledged) + 1
     assert mode == "async" or count.min() == count.max()
+
+
+def test_the_last_checkpoint_needs_no_trainer_and_survives_a_strange_address_list(
+    connect, stack, tmp_path
+):
+    root = tmp_path / "saved"
+    with Cluster(2, device="cpu", checkpoint_dir=root) as cluster:
+        join(connect(cluster), COUNT, Sum()).close()
+    with Cluster(2, device="cpu", checkpoint_dir=root) as cluster:
+        for shard in cluster.shards:  # as a client behind a tunnel would
+            channel = stack.enter_context(
+                closing(Channel(parse_address(shard.address), Credentials()))
+            )
+            channel.call("OpenLane", OpenLaneRequest(addresses=["127.0.0.1:1"] * 2), 10)
+        connect(cluster).set_params(ONE)
+    assert (exported(root, tmp_path)["count"] == 1).all()
 
 
 def test_a_full_disk_fails_the_save_and_nothing_else(start_cluster, connect, tmp_path):

@@ -213,3 +213,18 @@ def test_a_read_does_not_hide_an_eviction_from_the_next_push(start_cluster, remo
         sleeper.signal(signal.SIGCONT)
         sleeper.call(read)
         assert sleeper.call(Client.send_grads, adding(1)) == applied
+
+
+def reconnect_in_a_child(ps, address):
+    ps.close()
+    if not (child := os.fork()):
+        signal.alarm(30)
+        os._exit(int(Client(address).get_params()["count"][0]))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_child_forked_after_close_can_connect(start_cluster, remote):
+    cluster = start_cluster(1)
+    trainer = remote(cluster)
+    trainer.call(join, adding(7))
+    assert trainer.call(reconnect_in_a_child, cluster.address) == 7
