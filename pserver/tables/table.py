@@ -115,6 +115,8 @@ class Table:
                 store.clock = max(store.clock, self.steps * _TICKS_IN_A_STEP)
             admitted = self._admit([gradient.ids for _, gradient in shares])
             slots, _ = self.rows.use(ids, admitted)
+            if admitted is not None:
+                self._reset_counts(admitted)
             kernels.fold(firsts, slots, values)
             update_rows(optimizer, count, self.rows.records, slots, values, scale)
 
@@ -132,11 +134,16 @@ class Table:
             waiting = distinct(ids[self.rows.find(ids)[0] < 0])
             slots, _ = counts.use(waiting)
             waiting, slots = waiting[slots >= 0], slots[slots >= 0]
-            seen = counts.records[slots, 0, 0] + 1
-            ready = seen >= self.spec.min_count
-            counts.records[slots, 0, 0] = np.where(ready, 0, seen)  # once evicted, it starts anew
+            counts.records[slots, 0, 0] += 1
+            ready = counts.records[slots, 0, 0] >= self.spec.min_count
             admitted = np.concatenate([admitted, waiting[ready]])
         return admitted
+
+    def _reset_counts(self, admitted: Array) -> None:
+        """Once evicted, an id starts anew. `_admit` has used them, so snapshots have copies."""
+        counts = self.stores["counts"]
+        slots, _ = counts.find(admitted)
+        counts.records[slots[slots >= 0]] = 0
 
     def _fit_counts(self) -> None:
         """A larger table has more ids waiting to enter it."""

@@ -108,6 +108,27 @@ def test_each_trainers_push_counts_once_towards_admission():
     assert held(table) == [2] and read(table, [1, 2]) == [0, 2]
 
 
+def test_an_evicted_id_keeps_no_count_from_the_round_that_admitted_it():
+    table = make_table(min_count=2, max_rows=1)
+    push(table, [1], [1], [1])
+    push(table, [2], [2])
+    push(table, [1])
+    assert held(table) == [2]
+
+
+def test_an_id_that_a_full_shard_refused_keeps_its_count():
+    budget = Budget()
+    table = make_table(min_count=2, budget=budget)
+    push(table, [1])
+    budget.limit = budget.used
+    for _ in range(2):
+        with pytest.raises(ExhaustedError, match="rows to table t"):
+            push(table, [1])
+    budget.limit = None
+    push(table, [1])
+    assert read(table, [1]) == [1]
+
+
 def test_admission_counts_stay_bounded_and_never_admit_early(monkeypatch):
     monkeypatch.setattr(tables, "_CANDIDATES", 1000)
     budget = Budget()
