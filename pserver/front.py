@@ -43,8 +43,8 @@ class Front(grpc.ServerInterceptor):
         token = settings.credentials.token
         self._bearer = token and f"Bearer {token}".encode()
         self._denial_logged_at = -math.inf
-        self._boot = ""
-        self._handlers = handlers_for(self)
+        # The shard's boot, once there is one, and the handlers. A call must see both or neither.
+        self._serving = "", handlers_for(self)
         self._started = False
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_CALLS),
@@ -83,8 +83,7 @@ class Front(grpc.ServerInterceptor):
 
     def open(self, service: object, boot: str) -> None:
         """Let calls through to a shard's service."""
-        self._boot = boot
-        self._handlers = self._handlers | handlers_for(service)
+        self._serving = boot, handlers_for(self) | handlers_for(service)
         self._health.set(SERVICE, _HEALTH.SERVING)
         self.start()
 
@@ -110,12 +109,13 @@ class Front(grpc.ServerInterceptor):
                 return refusal(partial(self._denial, "a wrong token" if shown else "no token"))
         if not method.startswith(f"/{SERVICE}/"):
             return continuation(handler_call_details)
+        boot, handlers = self._serving
         # The address of a claim may have passed to another daemon since the caller read it.
-        if self._boot and metadata.get(BOOT_KEY, self._boot) != self._boot:
+        if boot and metadata.get(BOOT_KEY, boot) != boot:
             return refusal(lambda _: UnavailableError("another daemon has this address now"))
-        if not self._boot and method not in self._handlers:
+        if not boot and method not in handlers:
             return refusal(lambda _: UnavailableError("it is a spare, or is still starting"))
-        return self._handlers.get(method)
+        return handlers.get(method)
 
     def _denial(self, what: str, context: Context) -> PServerError:
         self.denied += 1

@@ -8,9 +8,12 @@ from contextlib import closing
 
 import pytest
 
+from pserver.front import Front
+from pserver.settings import Settings
 from pserver_proto.addresses import parse_address, parse_etcd_url
 from pserver_proto.channels import Channel, Credentials
-from pserver_proto.service_pb2 import DescribeRequest
+from pserver_proto.errors import UnavailableError
+from pserver_proto.service_pb2 import DescribeRequest, ShardInfo
 from tests.cluster.daemons import ONES, by_role, command, counts, join_counting, ready
 from tests.cluster.etcd_server import EtcdServer
 from tests.harness import TRANSPORTS, in_threads, wait_for
@@ -97,6 +100,23 @@ def test_a_sleeper_is_fenced_even_if_its_successor_has_gone(job, etcd):
     assert spare.status == 0 and etcd.get(f"/{job.name}/ps/0") is None
     sleeper.process.send_signal(signal.SIGCONT)
     assert sleeper.status == 3 and etcd.get(f"/{job.name}/ps/0") is None
+
+
+def test_a_call_that_comes_while_a_spare_becomes_a_shard_may_be_retried(stack):
+    front = Front(Settings(listen=parse_address("127.0.0.1:0")))
+    stack.callback(front.stop)
+    front.start()
+    channel = stack.enter_context(closing(Channel(front.address, Credentials(), "r1-a")))
+
+    class Opening:
+        @property
+        def Describe(self):  # `open` looks it up
+            with pytest.raises(UnavailableError, match="is still starting"):
+                channel.call("Describe", DescribeRequest(), 10)
+            return lambda *_: ShardInfo(index=3)
+
+    front.open(Opening(), "r1-a")
+    assert channel.call("Describe", DescribeRequest(), 10).index == 3
 
 
 def test_jobs_do_not_see_each_other(job, etcd, connect):
