@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from http.server import ThreadingHTTPServer
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
 _IDLE_SECONDS = 10.0
 
 
+class _Handler(MetricsHandler):
+    timeout = _IDLE_SECONDS
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # a scraper or a probe that hangs up is no event
+            super().handle()
+
+
 class Metrics(Collector):
     """All is read when Prometheus asks, so a step pays nothing. The daemon fills in the fields."""
 
@@ -31,9 +40,7 @@ class Metrics(Collector):
         registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        handler = type(
-            "Handler", (MetricsHandler,), {"registry": registry, "timeout": _IDLE_SECONDS}
-        )
+        handler = _Handler.factory(registry)
         # Left to bind by itself, the server would look its own name up in DNS.
         server = ThreadingHTTPServer(where, handler, bind_and_activate=False)
         server.socket.close()
@@ -57,7 +64,7 @@ def _of_shard(reporter: Reporter, checkpointer: Checkpointer) -> Iterator[Metric
     yield _gauge("shard_index", status.index, "Which shard this is")
     yield _gauge("version", status.version, "The job's count of updates")
     yield _counter("updates", reporter.updates, "Updates that this daemon has applied")
-    yield _gauge("lost_updates", status.lost, "Updates lost when this shard was restored")
+    yield _gauge("lost_updates", status.lost, "Updates lost over all of this shard's restores")
     yield _gauge("trainers", len(status.trainers), "Trainers in the job")
     yield _gauge("staleness", staleness, "Pushes between the fastest and the slowest trainer")
     yield _gauge("memory_bytes", status.memory_bytes, "Weights, tables and optimizer state")

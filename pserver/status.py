@@ -18,13 +18,13 @@ class Reporter:
         self._shard, self._store = shard, store
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._rate = 0.0
-        self._first_version = shard.gate.job.version
+        self._updates_before = shard.gate.job.version - shard.gate.job.lost
 
     @property
     def updates(self) -> int:
         """Of this boot. A restored shard's version also counts what it lost."""
         with self._shard.gate.locked() as job:
-            return job.version - job.lost - self._first_version
+            return job.version - job.lost - self._updates_before
 
     def sample(self) -> None:
         """Call it several times a second, from one thread."""

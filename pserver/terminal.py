@@ -1,6 +1,5 @@
 """What people read: the status tables and the log. Names stay text in both."""
 
-import collections
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,13 @@ def printable(text: str) -> str:
 
 
 class OneLineFormatter(logging.Formatter):
+    """A traceback follows its event indented, so that none of its lines can pass for another."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
+
+    def formatException(self, ei: Any) -> str:
+        return "\n".join(f"  {printable(line)}" for line in super().formatException(ei).split("\n"))
 
 
 def status_text(status: dict[str, Any]) -> str:
@@ -25,11 +29,9 @@ def status_text(status: dict[str, Any]) -> str:
         [_shard_row(shard) for shard in shards],
     )
     lines += [f"spare  {address}" for address in status["spares"]]
-    tables: collections.Counter[str] = collections.Counter()
-    for shard in shards:
-        tables.update(shard.get("table_rows", {}))
-    if tables:
-        lines += ["", *_table(("TABLE", "ROWS"), [(n, f"{rows:,}") for n, rows in tables.items()])]
+    if tables := sorted({name for shard in shards for name in shard.get("table_rows", ())}):
+        counts = [_row_counts(name, shards) for name in tables]
+        lines += ["", *_table(("TABLE", "ROWS", "BY SHARD"), counts)]
     if trainers:
         rows = [
             (each["name"], each["round"], each["staleness"], _ago(each["seconds_since_seen"]))
@@ -70,6 +72,13 @@ def _shard_row(shard: dict[str, Any]) -> tuple[object, ...]:
         f"{shard['updates_per_second']:.1f}",
         f"{checkpoint['name']}, {_ago(checkpoint['age_seconds'])}" if checkpoint else "none",
     )
+
+
+def _row_counts(table: str, shards: Sequence[dict[str, Any]]) -> tuple[str, str, str]:
+    counts = [None if shard["error"] else shard["table_rows"].get(table, 0) for shard in shards]
+    total = None if None in counts else sum(filter(None, counts))
+    texts = ["?" if count is None else f"{count:,}" for count in (total, *counts)]
+    return table, texts[0], " + ".join(texts[1:])
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

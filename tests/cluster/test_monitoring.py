@@ -2,17 +2,28 @@
 
 import http.client
 import json
+import logging
 import re
 import signal
+import socket
+import struct
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from pserver.terminal import status_text
+from pserver.metrics import Metrics
+from pserver.status import Reporter
+from pserver.terminal import OneLineFormatter, status_text
+from pserver_proto.addresses import Address
+from pserver_proto.placement import shards_of_rows
+from pserver_proto.specs import Policy
 from tests.cluster.daemons import ONES, PSERVER, by_role, command, join_counting
+from tests.cluster.in_process import empty_shard
 from tests.harness import TRANSPORTS, in_threads, wait_for
 
 HOSTILE = 'slow\n2026 ERROR forged \x1b[2J"\u202e'
@@ -70,7 +81,8 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
 
     reader.init_table("users", 2, None)
     reader.get_rows("users", np.arange(1500))
-    assert re.search(r"\nusers +1,500\n", status_text(reader.status()))
+    rows = np.bincount(shards_of_rows(np.arange(1500), 2))
+    assert re.search(rf"\nusers +1,500 +{rows[0]} \+ {rows[1]}\n", status_text(reader.status()))
 
     cluster.shards[0].process.send_signal(signal.SIGSTOP)
     frozen, healthy = reader.status()["shards"]
@@ -79,6 +91,31 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
     cluster.kill(0)
     result = command("status", cluster.address)
     assert result.returncode == 1 and "unreachable" in result.stdout and "quick" in result.stdout
+    assert re.search(rf"\nusers +\? +{rows[1]} \+ \?\n", result.stdout)  # shard 0 is last
+
+
+def test_the_count_of_updates_starts_at_0_after_a_second_rollback():
+    shard = empty_shard()
+    shard.gate.job.restore(Policy(), 50, {}, lost=7)
+    assert Reporter(shard, None).updates == 0
+
+
+def test_a_name_stays_text_in_a_logged_traceback():
+    error = KeyError()
+    error.__cause__ = ValueError(HOSTILE)
+    record = logging.makeLogRecord({"msg": "failed", "exc_info": (KeyError, error, None)})
+    text = OneLineFormatter().format(record)
+    assert "forged" in text and not re.search("\x1b|\u202e|^2026 ERROR", text, re.MULTILINE)
+
+
+def test_a_scraper_that_hangs_up_leaves_nothing_in_the_log(capfd):
+    metrics = Metrics(SimpleNamespace(denied=0), Address("127.0.0.1", 0))
+    before = set(threading.enumerate())
+    with socket.create_connection(metrics.address) as scraper:
+        (handler,) = wait_for(lambda: set(threading.enumerate()) - before)
+        scraper.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # a reset
+    wait_for(lambda: handler not in threading.enumerate())
+    assert capfd.readouterr().err == ""
 
 
 def test_watching_a_job_in_etcd(job, etcd, connect):
