@@ -55,8 +55,10 @@ class Lookup(nn.Module):
 
     def _join(self, client: Client, rule: Optimizer | None) -> None:
         """Create the table if it is absent. Without its group's rule, no gradient is kept."""
-        chosen = self._own_rule or rule
-        adapters.ensure_table(client, self.name, self.embedding_dim, chosen, self._options)
+        if self._own_rule:  # no push replaces its numbers, so they must be the table's
+            client.init_table(self.name, self.embedding_dim, self._own_rule, **self._options)
+        else:
+            adapters.ensure_table(client, self.name, self.embedding_dim, rule, self._options)
         self._client, self._is_trained = client, rule is not None
 
     def _read_from(self, client: Client) -> None:

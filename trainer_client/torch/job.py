@@ -66,6 +66,11 @@ class Job:
         self._version = pulled.version
         self._mirror.mark(entries)
 
+    def note_pull(self, pulled: Sequence[Entry]) -> None:
+        """What came from the job is no edit. Sent back, it would undo the updates since."""
+        tensors = {id(entry.tensor) for entry in pulled}
+        self._mirror.mark(entry for entry in self._mirror.entries if id(entry.tensor) in tensors)
+
     def push(self, grads: Mapping[str, Any], weight: float, settings: SettingsByName) -> None:
         self.send_carried()
         self._version = self._mirror.fill(

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from pserver_optimizers import Optimizer
+from pserver_proto.errors import StateError
 from pserver_proto.specs import ParameterSpec
 from pserver_proto.tensors import Array
 from trainer_client.params import Params
@@ -35,8 +36,12 @@ class Entry:
     @property
     def tensor(self) -> torch.Tensor:
         """Looked up each time, since modules may replace their buffers."""
-        tensor = self._holder[self._attribute]
-        assert tensor is not None
+        tensor = self._holder.get(self._attribute)
+        if tensor is None:
+            raise StateError(
+                f"{self.name} has left the model, whose tensors are fixed when the job starts; "
+                "prune or parametrize it before wrapping"
+            )
         return tensor
 
     def spec(self, optimizer: Optimizer | None = None) -> ParameterSpec:

@@ -1,5 +1,6 @@
 """`DistributedOptimizer`, which stands in for a torch optimizer, and `pull`."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ from trainer_client.torch.updates import (
     StateDict,
     Updates,
 )
+
+_jobs: weakref.WeakValueDictionary[Client, Job] = weakref.WeakValueDictionary()
 
 
 def _shared(attribute: str) -> Any:
@@ -89,6 +92,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         except BaseException:
             self._release_client()
             raise
+        _jobs[self.client] = self._job
 
     def _share_hooks(self, *, of_step: bool) -> None:
         """A wrapped optimizer that takes steps itself also runs its own hooks for them."""
@@ -193,9 +197,12 @@ def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> 
     adapters.require_same(specs, adapters.held_specs(client))
     for lookup in mirror.lookups:
         lookup._read_from(client)
-    return mirror.fill(
+    pulled = mirror.fill(
         mirror.entries, lambda out: client.get_params(out=out, newer_than=newer_than)
-    ).version
+    )
+    if job := _jobs.get(client):
+        job.note_pull(mirror.entries)
+    return pulled.version
 
 
 def _mirror_of(model: nn.Module) -> Mirror:

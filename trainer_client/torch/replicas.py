@@ -41,7 +41,8 @@ class ModelReplicas:
         model, *others = self._models
         for replica in others:
             for own, original in zip(replica.modules(), model.modules(), strict=True):
-                own.training = original.training
+                own.training = original.training  # a scripted module keeps it outside vars
+                vars(own).update(_settings(original))
             for mine, theirs in zip(_tensors(replica), _tensors(model), strict=True):
                 if mine is not theirs:
                     mine.requires_grad_(theirs.requires_grad).detach().copy_(theirs.detach())
@@ -84,6 +85,12 @@ def _unshared(grads: Mapping[str, torch.Tensor | None]) -> Gradients:
             result[name] = grad if alone else grad.clone()
             seen.add(address)
     return result
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """The plain values that a loop may change, such as a dropout rate."""
+    plain = (int, float, str)
+    return {name: value for name, value in vars(module).items() if isinstance(value, plain)}
 
 
 def _tensors(model: nn.Module) -> list[torch.Tensor]:

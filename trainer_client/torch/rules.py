@@ -35,6 +35,12 @@ class Rules:
         self._flags = [name for name in options if isinstance(known.get(name), bool)]
         self._numbers = [name for name in options if isinstance(known.get(name), float)]
         self._has_betas = "betas" in options
+        # Torch fills Adagrad's state from the constructor's value, whatever a group says.
+        self._ungrouped = {
+            name: float(optimizer.defaults[name])
+            for name in options
+            if name == "initial_accumulator_value"
+        }
         arguments = inspect.signature(kind).parameters
         # Options that the server lacks must keep torch's default.
         self._fixed = {
@@ -62,7 +68,7 @@ class Rules:
             raise InvalidArgumentError(
                 f"a group of {self._kind.__name__} lacks the option {error}"
             ) from None
-        return settings
+        return settings | self._ungrouped
 
     def flags(self, group: Group) -> dict[str, bool]:
         for name, default in self._fixed.items():

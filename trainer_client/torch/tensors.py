@@ -1,6 +1,7 @@
 """Tensors as NumPy arrays and back, sharing memory wherever they can."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -30,6 +31,30 @@ def numpy_type(tensor: torch.Tensor, name: str) -> DType:
     else:
         return _NUMPY_TYPES[tensor.dtype]
     raise InvalidArgumentError(f"{name} {problem}")
+
+
+def require_apart(tensors: Mapping[str, torch.Tensor]) -> None:
+    """Torch applies both updates to memory that two parameters share. A pull would keep one."""
+    spans = sorted(
+        (str(tensor.device), tensor.data_ptr(), tensor.nbytes, name)
+        for name, tensor in tensors.items()
+        if _fills_its_span(tensor)
+    )
+    for (device, start, size, name), (other_device, other_start, _, other) in itertools.pairwise(
+        spans
+    ):
+        if device == other_device and other_start < start + size:
+            raise InvalidArgumentError(
+                f"{name} and {other} share memory, but the server would train them apart; "
+                "tie them as one Parameter, and transpose or slice that in forward"
+            )
+
+
+def _fills_its_span(tensor: torch.Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        return False
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return 0 <= last < tensor.numel()
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -14,7 +14,7 @@ from trainer_client.torch.embeddings import Lookup, gather_gradients
 from trainer_client.torch.job import Job
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.rules import Group, Rules, require_flags
-from trainer_client.torch.tensors import to_array
+from trainer_client.torch.tensors import require_apart, to_array
 
 StateDict = dict[str, Any]
 Closure = Callable[[], Any] | None
@@ -63,6 +63,14 @@ class Names:
             if id(lookup.handle) in self._of_optimizer
         }
         """Those that the optimizer trains, by the id of their handles."""
+        for lookup in mirror.lookups:
+            handle = lookup.handle
+            if lookup._own_rule and handle.requires_grad and id(handle) not in self.lookups:
+                raise InvalidArgumentError(
+                    f"table {lookup.name} has an optimizer of its own, but would not train, since "
+                    "its module's parameter is in no group. Put it in any, so that zero_grad "
+                    "reaches the rows, or freeze it by requires_grad_(False)"
+                )
 
     def of(self, group: Group) -> list[str]:
         try:
@@ -84,6 +92,7 @@ class ServerUpdates:
         self.rules: dict[str, Optimizer] = {}
         self.table_rules: dict[Lookup, Optimizer] = {}
         self._by_name: dict[str, Optimizer] = {}
+        dense: dict[str, torch.Tensor] = {}
         for group in optimizer.param_groups:
             rule = self._reader.rule(group)
             for tensor, name in zip(group["params"], names.of(group), strict=True):
@@ -91,7 +100,8 @@ class ServerUpdates:
                 if lookup := names.lookups.get(id(tensor)):
                     self.table_rules[lookup] = rule
                 else:
-                    self.rules[name] = rule
+                    self.rules[name], dense[name] = rule, tensor
+        require_apart(dense)
         if isinstance(optimizer, torch.optim.SparseAdam) and self.rules:
             raise InvalidArgumentError(
                 f"the server runs SparseAdam only on tables, and {next(iter(self.rules))} is none"
@@ -247,7 +257,8 @@ class LocalUpdates:
 
     def load_state_dict(self, job: Job, saved: StateDict) -> None:
         """The state of a plain optimizer will do, and leaves the outer one as it is."""
-        self._optimizer.load_state_dict({key: saved[key] for key in ("state", "param_groups")})
+        inner = {key: value for key, value in saved.items() if key not in ("outer", "window")}
+        self._optimizer.load_state_dict(inner)
         if "outer" not in saved:
             return
         window = saved["window"]

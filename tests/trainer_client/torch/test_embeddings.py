@@ -188,3 +188,18 @@ def test_a_table_with_its_own_rule_under_replicas_and_a_replacement(wrap):
                 reference(step).backward()
                 adagrad.step(), optim.SGD(rest, lr=lr).step()
     reference.assert_matches(model, optimizer.client)
+
+
+def test_a_rule_of_its_own_is_never_ignored(wrap):
+    def build(lr):
+        return nn.Sequential(Embedding("items", 2, optimizer=Adagrad(lr=lr)), nn.Linear(2, 1))
+
+    model = build(0.1)
+    with pytest.raises(ValueError, match=r"table items has an optimizer.*in no group"):
+        wrap(model, optim.Adam(model[1].parameters()))
+    model[0].requires_grad_(False)
+    wrap(model, optim.Adam(model[1].parameters())).client.close()
+
+    model = build(0.2)
+    with pytest.raises(ValueError, match=r"items.*lr=0\.1"):
+        wrap(model, optim.Adam(model.parameters()))

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 
 from pserver_optimizers import SGD
 from tests.trainer_client.torch.loops import assert_same, loss_of, mlp, train
@@ -93,4 +94,19 @@ def test_a_different_model_is_refused_with_the_differences(wrap, cluster, connec
     optimizer.close()
     assert not reader.get_params()["0.bias"].any()
     with pytest.raises(PServerError, match="closed"):
+        optimizer.step()
+
+
+def test_shared_memory_and_a_vanished_parameter_are_refused_by_name(wrap):
+    model = nn.Sequential(nn.Linear(6, 3), nn.Linear(3, 6))
+    model[1].weight = nn.Parameter(model[0].weight.detach().t())
+    with pytest.raises(ValueError, match=r"0\.weight and 1\.weight share memory"):
+        wrap(model, optim.SGD(model.parameters()))
+
+    whole = torch.zeros(9, 12)  # parts that interleave or adjoin share nothing
+    model[0].weight, model[1].weight = nn.Parameter(whole[:3, :6]), nn.Parameter(whole[:6, 6:9])
+    model[0].bias, model[1].bias = nn.Parameter(whole[8, :3]), nn.Parameter(whole[8, 3:9])
+    optimizer = wrap(model, optim.SGD(model.parameters()))
+    prune.identity(model[0], "weight")
+    with pytest.raises(PServerError, match=r"0\.weight has left the model"):
         optimizer.step()

@@ -69,3 +69,17 @@ def test_replicas_share_parameters_and_keep_their_own_statistics(wrap):
         assert executor.step(*batch(2)) == pytest.approx(expected)
     assert seen == [(True, True)] * 2 + [(True, False)] * 4
     assert optimizer.job_steps == 2
+
+
+def test_replicas_follow_settings_that_the_loop_changes(wrap):
+    model, reference = (nn.Sequential(mlp(), nn.LeakyReLU()) for _ in range(2))
+    plain = optim.SGD(reference.parameters(), lr=0.1)
+    optimizer = wrap(model, optim.SGD(model.parameters(), lr=0.1))
+    with ParallelExecutor(optimizer, loss, replicas=2) as executor:
+        for step in range(5):
+            model[1].negative_slope = reference[1].negative_slope = step / 5
+            executor.step(*batch(step))
+            plain.zero_grad()
+            loss(reference, *batch(step)).backward()
+            plain.step()
+    assert_same(model, reference)

@@ -134,3 +134,32 @@ def test_a_replacement_never_rewinds_the_job(wrap, cluster, connect):
     evaluator = normed(2)
     pull(evaluator, connect(cluster))
     assert_same(evaluator, train(reference, plain, range(10, STEPS)))
+
+
+def test_a_trainer_that_pulls_does_not_undo_the_steps_of_others(wrap):
+    one, other, reference = mlp(), mlp(), mlp()
+    first, second = (wrap(model, adam(model), mode="async") for model in (one, other))
+    second.step(weight=0)
+    train(one, first, range(3))
+    pull(other, second.client)
+    train(one, first, range(3, 6))
+    second.step(weight=0)
+    assert_same(other, train(reference, adam(reference), range(6)))
+
+
+def test_local_steps_resume_all_that_the_inner_optimizer_saves(wrap):
+    class Counting(optim.SGD):
+        count = 0
+
+        def state_dict(self):
+            return super().state_dict() | {"count": self.count}
+
+        def load_state_dict(self, state_dict):
+            super().load_state_dict(state_dict)
+            self.count = state_dict.get("count", 0)
+
+    model = mlp()
+    inner = Counting(model.parameters())
+    optimizer = wrap(model, inner, local_steps=2)
+    optimizer.load_state_dict(optimizer.state_dict() | {"count": 7})
+    assert inner.count == 7

@@ -40,7 +40,11 @@ GROUPS = {
         {"momentum": 0.8, "nesterov": True},
         {"maximize": True, "lr": torch.tensor(0.015625)},
     ],
-    optim.Adagrad: [{}, {"lr_decay": 0.1, "weight_decay": 0.1, "eps": 1e-3}],
+    optim.Adagrad: [
+        {},
+        {"lr_decay": 0.1, "weight_decay": 0.1, "eps": 1e-3},
+        {"initial_accumulator_value": 5.0},  # torch takes only the constructor's
+    ],
     optim.RMSprop: [{}, {"centered": True, "momentum": 0.5, "alpha": 0.9, "weight_decay": 0.1}],
     optim.Adadelta: [{}, {"rho": 0.5, "lr": 1, "weight_decay": 0.1}],
     optim.Adam: [
