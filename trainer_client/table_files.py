@@ -1,7 +1,7 @@
 """Tables in a model's safetensors file, a few megabytes at a time."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -12,7 +12,7 @@ from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensor_files import TensorFile
 from pserver_proto.tensors import FLOAT32, INT64, Array
-from trainer_client.rows import as_rows
+from trainer_client.rows import as_ids, as_rows
 from trainer_client.tables import Tables
 
 _BATCH_BYTES = 8 << 20
@@ -69,7 +69,17 @@ def check(spec: TableSpec, file: TensorFile, path: Path) -> None:
         raise InvalidArgumentError(f"in {path}, {error}") from None
 
 
+def require_room(tables: Tables, specs: Iterable[TableSpec], file: TensorFile) -> None:
+    def ids_of(spec: TableSpec) -> Iterator[Array]:
+        name = spec.file_tensors[0]
+        for start, stop in _batches(spec, file.entries[name].size):
+            yield as_ids(file.read(name, start, stop), spec)
+
+    tables.require_room({spec: ids_of(spec) for spec in specs})
+
+
 def load(tables: Tables, spec: TableSpec, file: TensorFile) -> None:
+    require_room(tables, [spec], file)
     tables.clear(spec)
     for batch in _read(spec, file):
         tables.write(spec, *batch)

@@ -1,12 +1,13 @@
 """A job's embedding tables, as a client reaches them outside a push."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import UnknownNameError
+from pserver_proto.errors import ExhaustedError, UnknownNameError
+from pserver_proto.limits import MAX_SHARD_ROWS
 from pserver_proto.placement import Place
 from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensors import FLOAT32, INT64, Array
@@ -14,6 +15,7 @@ from trainer_client.payload import NOTHING, Call, Inbox, payload_of
 from trainer_client.reader import run_as_reader
 from trainer_client.rows import RowPayload, as_ids, as_rows, deal, table_message
 from trainer_client.shards import Shards
+from trainer_client.status import read_status
 
 _FRAME_BYTES = 1 << 20  # of rows
 _SCAN_IDS = 1 << 16  # in one reply, on average at most
@@ -113,6 +115,26 @@ class Tables:
                 for share in deal(ids, self._count)
             ]
         )
+
+    def require_room(self, contents: Mapping[TableSpec, Iterable[Array]]) -> None:
+        """Raise unless each shard's memory would hold these ids in place of the tables' own."""
+        rows: dict[TableSpec, Array] = {spec: np.zeros(self._count, INT64) for spec in contents}
+        for spec, batches in contents.items():
+            for ids in batches:
+                rows[spec] += [len(share.ids) for share in deal(ids, self._count)]
+        for shard in read_status(self._shards)["shards"]:
+            if shard["error"]:
+                continue  # the next call waits for it
+            place, size = Place(shard["index"], self._count), shard["memory_bytes"]
+            for spec, counts in rows.items():
+                kept = min(int(counts[place.shard]), spec.row_limit(place) or MAX_SHARD_ROWS)
+                more = kept - shard["table_rows"].get(spec.name, 0)
+                size += more * spec.stores["rows"].row_bytes
+            if size > (limit := shard["memory_limit_bytes"]) > 0:
+                raise ExhaustedError(
+                    f"the new rows of table {', '.join(spec.name for spec in rows)} would take "
+                    f"{place} to {size} bytes, of its {limit}; add shards or raise --max-memory"
+                )
 
     def clear(self, spec: TableSpec) -> None:
         call = Call(table_message(spec, pb.TableCall.CLEAR, attempt=self._attempt()))

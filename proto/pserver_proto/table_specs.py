@@ -1,6 +1,7 @@
 """What an embedding table is, apart from its rows."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
@@ -23,6 +24,11 @@ class Layout(NamedTuple):
 
     record: tuple[int, int]
     evicts: bool
+
+    @property
+    def row_bytes(self) -> int:
+        """What a row counts towards --max-memory, with its index and its place in the order."""
+        return FLOAT32.itemsize * math.prod(self.record) + (48 if self.evicts else 24)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pserver.tables.growing import Growing
 from pserver.tables.snapshot import Chunk, Snapshot
 from pserver_proto.errors import ExhaustedError
 from pserver_proto.limits import MAX_SHARD_ROWS
+from pserver_proto.table_specs import Layout
 from pserver_proto.tensors import FLOAT32, INT64, Array
 
 # (ids, slots, records): gives new rows their first records
@@ -42,6 +43,7 @@ class RowStore:
         self.clock = 0  # the time of the latest use; it may be put forward
         self.snapshots: list[Snapshot] = []  # each gets a row before that changes
         self._what, self._fill, self._budget = what, fill, budget
+        self._row_bytes = Layout(shape, evicts=limit is not None).row_bytes
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -50,8 +52,6 @@ class RowStore:
         self._heads, self._nodes = Growing(np.int32), Growing(INT64, 2)
         self._heads.array[0] = -1
         self._order = None if self.limit is None else Growing(INT64, 3)
-        self._row_bytes = self._records.row_bytes + self._nodes.row_bytes
-        self._row_bytes += 2 * self._heads.row_bytes + (self._order.row_bytes if self._order else 0)
 
     def __len__(self) -> int:
         return self._rows

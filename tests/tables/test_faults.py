@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from pserver_optimizers import Sum
 from pserver_proto import frames, lane_pb2, model_pb2
@@ -73,6 +74,25 @@ def test_a_full_shard_refuses_new_rows_and_keeps_serving(cluster, connect):
         ps.get_rows("wide", new)
     assert ps.send_grads({"wide": Rows(old, np.ones((10, 8192)))})
     assert (ps.get_rows("wide", old) == 1).all()
+
+
+def test_a_file_that_would_not_fit_leaves_the_table_as_it_was(start_cluster, connect, tmp_path):
+    ps, path = connect(start_cluster(2, max_memory="1M")), tmp_path / "model.safetensors"
+    ps.init_table("t", 250, None)  # 1,024 bytes a row, so a shard holds 1,024
+    join(ps, {}, None)
+    owners = shards_of_rows(np.arange(3000), 2)
+
+    def load(rows, value):
+        ids = np.flatnonzero(owners == 1)[:rows]
+        save_file({"t/ids": ids, "t/values": np.full((rows, 250), value, np.float32)}, path)
+        ps.load_model(path)
+        return ids
+
+    load(1024, 1)
+    ids = load(1024, 2)  # the old rows make room
+    with pytest.raises(PServerError, match="table t would take shard 1 of 2 to 1049600 bytes"):
+        load(1025, 3)
+    assert (ps.get_rows("t", ids, create=False) == 2).all()
 
 
 HERE, THERE = (np.flatnonzero(shards_of_rows(np.arange(9), 2) == shard)[:1] for shard in (0, 1))
