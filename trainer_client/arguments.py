@@ -17,7 +17,7 @@ Names = str | Iterable[str] | None
 
 
 def require_mapping(value: Any, what: str) -> None:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict) and not isinstance(value, Mapping):  # the first is quicker
         raise InvalidArgumentError(f"{what} must be a dict by name, not {type(value).__name__}")
 
 

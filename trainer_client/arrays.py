@@ -1,6 +1,7 @@
 """Arrays as people have them, turned into the flat and contiguous ones that lanes move."""
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,15 @@ from pserver_proto.tensors import (
     DType,
     all_finite,
     require_finite,
+    surely_finite,
 )
 from trainer_client import foreign
 
 # The least magnitudes that round to infinity.
 _OVERFLOWS: dict[DType, float] = {FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+
+Form = tuple[DType, tuple[int, ...]]
+_FORM = operator.attrgetter("dtype", "shape")
 
 # What array libraries raise when they cannot hand an array over.
 _REFUSALS = (ValueError, TypeError, RuntimeError, BufferError)
@@ -92,6 +97,15 @@ def as_gradient(value: Any, spec: ParameterSpec, compression: DType | None) -> A
     return flat
 
 
+def plain_gradients(values: Collection[Any], forms: list[Form]) -> list[Array] | None:
+    """`as_gradient` for many at once, with no Python code for each. It gives None unless all are
+    finite NumPy arrays of just those forms."""
+    if set(map(type, values)) != {np.ndarray} or list(map(_FORM, values)) != forms:
+        return None
+    flats = list(map(np.ndarray.ravel, values))
+    return flats if surely_finite(flats) else None
+
+
 def require_compressible(flat: Array, compression: DType, what: str) -> None:
     limit = _OVERFLOWS[compression]
     if flat.dtype not in HALVES and float(np.vdot(flat, flat)) < limit * limit / 4:
@@ -137,33 +151,3 @@ def _foreign_destination(value: Any, what: str) -> tuple[Array, Callable[[Array]
     if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
         raise InvalidArgumentError(f"{what} is broadcast, so its elements share memory")
     return array, assign
-
-
-def refuse_overlap(gradients: Mapping[str, Array], outs: Mapping[str, Array]) -> None:
-    """Weights arrive while gradients are still leaving, and a retry sends those again."""
-    sent, written = _owners(gradients), _owners(outs)
-    if not outs or (sent is not None and written is not None and sent.isdisjoint(written)):
-        return
-    extents = sorted(
-        (start := array.__array_interface__["data"][0], start + array.nbytes, side, name)
-        for side, arrays in enumerate((gradients, outs))
-        for name, array in arrays.items()
-        if array.size and array.flags.c_contiguous  # others are written only at the end
-    )
-    furthest = [(0, ""), (0, "")]
-    for start, end, side, name in extents:
-        other_end, other = furthest[not side]
-        if start < other_end:
-            gradient, out = (other, name) if side else (name, other)
-            raise InvalidArgumentError(
-                f"out[{out!r}] overlaps the gradient of parameter {gradient}"
-            )
-        furthest[side] = max(furthest[side], (end, name))
-
-
-def _owners(arrays: Mapping[str, Array]) -> set[int] | None:
-    """The arrays that own this memory, if NumPy owns all of it. Far cheaper than addresses."""
-    owners = [array if array.base is None else array.base for array in arrays.values()]
-    if all(type(owner) is np.ndarray and owner.base is None for owner in owners):
-        return set(map(id, owners))
-    return None

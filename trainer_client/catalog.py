@@ -11,7 +11,8 @@ from pserver_proto.errors import StateError, unknown_parameter
 from pserver_proto.placement import Block, Place
 from pserver_proto.service_pb2 import ShardInfo
 from pserver_proto.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
-from pserver_proto.tensors import FLOAT32, FLOATS, HALVES, Array, DType, dtype_code
+from pserver_proto.tensors import FLOAT32, FLOATS, HALVES, SCAN_VALUES, Array, DType, dtype_code
+from trainer_client.arrays import Form
 from trainer_client.payload import NOTHING, Call, Payload
 
 # (name, start, stop) -> those values of the flattened array
@@ -57,6 +58,14 @@ class Route(NamedTuple):
     widened: bool = False  # whether some gradient of a half type is float32
 
 
+class Group(NamedTuple):
+    """What a push needs to know of a list of parameters."""
+
+    specs: list[ParameterSpec]
+    kinds: list[ParameterSpec]  # one for each optimizer among them
+    forms: list[Form] | None  # None if `plain_gradients` cannot serve them
+
+
 Plan = list[list[Stop]]  # by shard
 
 
@@ -74,6 +83,7 @@ class Catalog:
             for slab, blocks in enumerate(self._slabs[-1]):
                 for position, block in enumerate(blocks):
                     self._homes[block.spec.name].append((shard, slab, position))
+        self.group = functools.lru_cache(maxsize=32)(self._group)
         self.plan = functools.lru_cache(maxsize=32)(self._plan)
 
     def _require_blocks(self, held: dict[str, ParameterSpec], place: Place, address: str) -> None:
@@ -90,6 +100,13 @@ class Catalog:
             return [self.specs[name] for name in names]
         except KeyError as error:
             raise unknown_parameter(error.args[0]) from None
+
+    def _group(self, names: tuple[str, ...]) -> Group:
+        specs = self.lookup(names)
+        kinds = {id(spec.optimizer): spec for spec in reversed(specs)}
+        plain = all(spec.dtype in FLOATS - HALVES and spec.size <= SCAN_VALUES for spec in specs)
+        forms = [(spec.dtype, spec.shape) for spec in specs]
+        return Group(specs, list(kinds.values()), forms if plain else None)
 
     def _plan(self, route: Route) -> Plan:
         sent = self._select(route.sent, route.groups)

@@ -27,7 +27,7 @@ from trainer_client.arguments import (
     trainer_count,
     whole_number,
 )
-from trainer_client.arrays import as_values, refuse_overlap
+from trainer_client.arrays import as_values
 from trainer_client.catalog import Catalog, Route, calls_for
 from trainer_client.initialiser import Initialiser
 from trainer_client.link import TRANSPORTS
@@ -86,6 +86,7 @@ class Client:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._trainer: Trainer | None = None
+        self._last_out: Destinations | None = None
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
         self._tables = Tables(self._shards, self._run_on_tables, lambda: self._initialiser.attempt)
@@ -163,25 +164,29 @@ class Client:
         round trip."""
         with self._turn():
             catalog = self._shards.catalog(wait=False)
+            pulled = self._destinations(catalog, out)
             push = Push(
                 catalog,
                 self._tables,
                 grads,
+                pulled,
                 weight=weight,
                 lr=lr,
                 settings=settings,
                 compression=self._compression,
             )
-            pulled = Destinations(catalog.lookup(chosen_names(None, out, catalog.specs)), out)
-            refuse_overlap(push.flats, pulled.given)
-            plan = catalog.plan(push.route._replace(received=tuple(pulled.flats)))
-            calls = calls_for(plan, push.flats, pulled.flats)
-            if push.rows:
-                push.add_row_calls(calls, pulled.given)
-            version = self._as_trainer(catalog).push(calls, push.announcements(plan))
+            version = self._as_trainer(catalog).push(push.calls(), push.announcements())
             if version is None:
-                return pulled.finish(self._pull_into(catalog, pulled), applied=False)
-            return pulled.finish(version)
+                return pulled.finish(self._pull_into(catalog, pulled), out, applied=False)
+            return pulled.finish(version, out)
+
+    def _destinations(self, catalog: Catalog, out: Mapping[str, Any] | None) -> Destinations:
+        if isinstance(out, dict) and self._last_out and self._last_out.are_for(out):
+            return self._last_out
+        pulled = Destinations(catalog.lookup(chosen_names(None, out, catalog.specs)), out)
+        if pulled.is_reusable:
+            self._last_out = pulled
+        return pulled
 
     def _as_trainer(self, catalog: Catalog) -> Trainer:
         if self._trainer is None:
@@ -209,10 +214,10 @@ class Client:
         if newer_than is not None and (version := whole_number(newer_than, "newer_than")) >= 0:
             self._shards.wait_for_version(version)
         with self._turn():
-            return pulled.finish(self._pull_into(catalog, pulled))
+            return pulled.finish(self._pull_into(catalog, pulled), out)
 
     def _pull_into(self, catalog: Catalog, pulled: Destinations) -> int:
-        plan = catalog.plan(Route(received=tuple(pulled.flats)))
+        plan = catalog.plan(Route(received=pulled.names))
         version = self._run(calls_for(plan, {}, pulled.flats))
         if self._trainer and pulled.flats:
             self._trainer.stale = False
@@ -337,6 +342,7 @@ class Client:
             if self._trainer:
                 self._trainer.leave(finished=finished)
             self._shards.close()
+            self._last_out = None
         forks.note_close()
 
     def _turn(self) -> threading.RLock:

@@ -88,6 +88,8 @@ def load(
                 spec.check_values(fetch(name, block.start, block.stop))
         for table in table_specs:
             table_files.check(table, file, path)
+        if table_specs:
+            table_files.require_room(tables, table_specs, file)
         upload(fetch)
         for table in table_specs:
             table_files.load(tables, table, file)

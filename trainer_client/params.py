@@ -1,5 +1,6 @@
 """The result of a pull, and the arrays that it is written into."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ import numpy as np
 from pserver_proto.specs import ParameterSpec
 from pserver_proto.tensors import Array
 from trainer_client.arrays import as_destination
+from trainer_client.catalog import Plan, slices_of
+from trainer_client.overlap import Footprint
+from trainer_client.payload import NOTHING, Payload
 
 
 class Params(dict[str, Any]):
@@ -21,29 +25,54 @@ class Params(dict[str, Any]):
 
 
 class Destinations:
-    """Where a pull lands: the caller's arrays in `out`, and new ones for other names."""
+    """Where a pull lands: the caller's arrays in `out`, and new ones for other names.
+
+    A loop passes the same arrays step after step, so one object may serve many pulls.
+    """
 
     def __init__(self, specs: Iterable[ParameterSpec], out: Mapping[str, Any] | None) -> None:
         self.flats: dict[str, Array] = {}
-        self.given: dict[str, Array] = {}  # the host memory of `out`
-        self._out = out
-        self._params = Params()
+        self._arrays: dict[str, Any] = {}
         self._copies = []
+        self._loaded: tuple[Plan, list[list[Payload]]] | None = None
+        given: dict[str, Array] = {}  # the host memory of `out`
         for spec in specs:
             name = spec.name
             if out is not None and name in out:
-                array = self._params[name] = out[name]
-                self.given[name], self.flats[name], copy_back = as_destination(array, spec)
+                array = self._arrays[name] = out[name]
+                given[name], self.flats[name], copy_back = as_destination(array, spec)
                 if copy_back:
                     self._copies.append(copy_back)
             else:
-                array = self._params[name] = np.empty(spec.shape, spec.dtype)
+                array = self._arrays[name] = np.empty(spec.shape, spec.dtype)
                 self.flats[name] = array.reshape(-1)
+        self.names = tuple(self.flats)
+        self.footprint = Footprint(given)
+        # Another library's array may move to new memory, and a NumPy array with views cannot.
+        self.is_reusable = len(given) == len(self.names) > 0 and all(
+            map(operator.is_, given.values(), self._arrays.values())
+        )
 
-    def finish(self, version: int, *, applied: bool = True) -> Params:
+    def are_for(self, out: Mapping[str, Any]) -> bool:
+        return tuple(out) == self.names and all(
+            map(operator.is_, out.values(), self._arrays.values())
+        )
+
+    def payloads(self, plan: Plan) -> list[list[Payload]]:
+        """For each stop of the plan, where its reply goes."""
+        if self._loaded is None or self._loaded[0] is not plan:
+            fetch = slices_of(self.flats)
+            loaded = [
+                [s.received.load(fetch) if s.received else NOTHING for s in own] for own in plan
+            ]
+            self._loaded = plan, loaded
+        return self._loaded[1]
+
+    def finish(self, version: int, out: object, *, applied: bool = True) -> Params:
         for copy_back in self._copies:
             copy_back()
-        for params in (self._params, self._out):
-            if isinstance(params, Params):
-                params.version, params.applied = version, applied
-        return self._params
+        params = Params(self._arrays)
+        params.version, params.applied = version, applied
+        if isinstance(out, Params):
+            out.version, out.applied = version, applied
+        return params

@@ -7,8 +7,8 @@ import numpy as np
 from pserver_proto.errors import PServerError
 from pserver_proto.tensors import BYTE, Array, DType
 
-# For more pieces than this, one copy is cheaper than handing each to a socket.
-_MAX_DIRECT_PARTS = 16
+# For many smaller pieces than this, one copy is cheaper than handing each to a socket.
+_DIRECT_PART_BYTES = 16 << 10
 
 
 class Payload:
@@ -25,7 +25,9 @@ class Payload:
 
     def direct_buffers(self) -> list[memoryview] | None:
         """The parts' own memory, if a socket can use it as it is."""
-        if len(self.parts) > _MAX_DIRECT_PARTS or any(p.dtype != self.dtype for p in self.parts):
+        if len(self.parts) > 2 + self.size // _DIRECT_PART_BYTES or any(
+            p.dtype != self.dtype for p in self.parts
+        ):
             return None
         return [part.view(BYTE).data for part in self.parts]
 

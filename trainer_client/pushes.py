@@ -5,12 +5,13 @@ from typing import Any
 
 from pserver_proto import lane_pb2, model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
-from pserver_proto.specs import ParameterSpec, Settings, optimizer_for_push
-from pserver_proto.tensors import Array, DType
+from pserver_proto.specs import WEIGHTS, Settings, optimizer_for_push
+from pserver_proto.tensors import DType
 from trainer_client.arguments import finite_number, require_mapping
-from trainer_client.arrays import as_gradient, refuse_overlap
-from trainer_client.catalog import Catalog, Plan, Route
-from trainer_client.payload import Call
+from trainer_client.arrays import as_gradient, plain_gradients
+from trainer_client.catalog import Catalog, Group, Route, slices_of
+from trainer_client.params import Destinations
+from trainer_client.payload import NOTHING, Call
 from trainer_client.rows import RowPush, Rows
 from trainer_client.tables import Tables
 
@@ -21,6 +22,7 @@ class Push:
         catalog: Catalog,
         tables: Tables,
         grads: Mapping[str, Any],
+        pulled: Destinations,
         *,
         weight: float,
         lr: float | None,
@@ -35,30 +37,37 @@ class Push:
         self._catalog, self._tables = catalog, tables
         self._settings: dict[Settings, int] = {}  # each distinct set, with its number from 1
         chosen = self._read_settings(settings) if settings is not None else {}
-        self.rows: dict[str, RowPush] = {}  # in the order in which they travel
+        self._rows: dict[str, RowPush] = {}  # in the order in which they travel
         if Rows in map(type, grads.values()):
             for name in sorted(name for name, value in grads.items() if type(value) is Rows):
                 table = tables.spec(name)
                 optimizer_for_push(name, table.optimizer, self._lr, (), table.kind)
-                self.rows[name] = RowPush(table, grads[name], chosen.get(name, 0), compression)
-            grads = {name: value for name, value in grads.items() if name not in self.rows}
-        specs = self._parameters(grads)
-        groups = tuple([chosen.get(name, 0) for name in grads]) if chosen else ()
-        self.flats: dict[str, Array] = {}
-        widened, checked = False, set()
-        for spec, value in zip(specs, grads.values(), strict=True):
-            if id(spec.optimizer) not in checked:
-                checked.add(id(spec.optimizer))
-                optimizer_for_push(spec.name, spec.optimizer, self._lr, ())
-            flat = self.flats[spec.name] = as_gradient(value, spec, compression)
-            widened = widened or flat.dtype != spec.dtype
-        self.route = Route(
-            tuple(grads), gradients=True, groups=groups, compression=compression, widened=widened
+                self._rows[name] = RowPush(table, grads[name], chosen.get(name, 0), compression)
+            grads = {name: value for name, value in grads.items() if name not in self._rows}
+        names = tuple(grads)
+        group = self._group(names)
+        for spec in group.kinds:
+            optimizer_for_push(spec.name, spec.optimizer, self._lr, ())
+        flats, widened = None, False
+        if group.forms and compression is None:
+            flats = plain_gradients(grads.values(), group.forms)
+        if flats is None:
+            pairs = list(zip(grads.values(), group.specs, strict=True))
+            flats = [as_gradient(value, spec, compression) for value, spec in pairs]
+            widened = any(
+                flat.dtype != spec.dtype for flat, (_, spec) in zip(flats, pairs, strict=True)
+            )
+        self._flats = dict(zip(names, flats, strict=True))
+        groups = tuple([chosen.get(name, 0) for name in names]) if chosen else ()
+        pulled.footprint.refuse_overlap(self._flats)
+        self._plan = catalog.plan(
+            Route(names, pulled.names, WEIGHTS, True, groups, compression, widened)
         )
+        self._pulled = pulled
 
-    def _parameters(self, names: Mapping[str, Any]) -> list[ParameterSpec]:
+    def _group(self, names: tuple[str, ...]) -> Group:
         try:
-            return self._catalog.lookup(names)
+            return self._catalog.group(names)
         except UnknownNameError:
             name = next(name for name in names if name not in self._catalog.specs)
             if self._tables.find(name) is None:
@@ -83,15 +92,24 @@ class Push:
             groups[spec.name] = seen[key]
         return groups
 
-    def add_row_calls(self, calls: list[list[Call]], outs: Mapping[str, Array]) -> None:
-        """Extend each shard's calls, which must be those for its slabs."""
-        for name, rows in self.rows.items():
+    def calls(self) -> list[list[Call]]:
+        """For each shard: its slabs, then its tables."""
+        fetch = slices_of(self._flats)
+        calls = [
+            [
+                Call(stop.message, stop.sent.load(fetch) if stop.sent else NOTHING, received)
+                for stop, received in zip(stops, payloads, strict=True)
+            ]
+            for stops, payloads in zip(self._plan, self._pulled.payloads(self._plan), strict=True)
+        ]
+        for name, rows in self._rows.items():
             for array in (rows.ids, rows.values):
-                refuse_overlap({name: array}, outs)
+                self._pulled.footprint.refuse_overlap({name: array})
             for own, call in zip(calls, rows.calls(len(calls)), strict=True):
                 own.append(call)
+        return calls
 
-    def announcements(self, plan: Plan) -> list[lane_pb2.Push]:
+    def announcements(self) -> list[lane_pb2.Push]:
         """What opens the push on each shard."""
         settings = [model_pb2.Settings(values=dict(items)) for items in self._settings]
         return [
@@ -100,7 +118,7 @@ class Push:
                 slabs=[stop.slab for stop in stops if stop.sent],
                 lr=self._lr,
                 settings=settings,
-                tables=self.rows or None,
+                tables=self._rows or None,
             )
-            for stops in plan
+            for stops in self._plan
         ]

@@ -79,7 +79,6 @@ def require_room(tables: Tables, specs: Iterable[TableSpec], file: TensorFile) -
 
 
 def load(tables: Tables, spec: TableSpec, file: TensorFile) -> None:
-    require_room(tables, [spec], file)
     tables.clear(spec)
     for batch in _read(spec, file):
         tables.write(spec, *batch)

@@ -32,9 +32,8 @@ def sparse(ps, name, workload):
     if ps.begin_init_params(mode="async"):
         ps.init_param("arrivals", 0, Sum())
         ps.init_table("table", workloads.DIM, Adagrad(lr=workloads.ROW_LR))
-        ps.set_rows(
-            "table", np.arange(workloads.ROWS), np.ones((workloads.ROWS, workloads.DIM), "f4")
-        )
+        for ids in np.array_split(np.arange(workloads.ROWS), 20):
+            ps.set_rows("table", ids, np.ones((len(ids), workloads.DIM), "f4"))
         ps.finish_init_params()
     batches, gradient = workloads.row_batches(workload, RANK, TRAINERS), workloads.row_gradient()
 

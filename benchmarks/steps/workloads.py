@@ -61,11 +61,20 @@ def _pattern(*seed):
     return np.random.default_rng(seed).standard_normal(_PERIOD, np.float32)
 
 
+def _runs(arrays, pattern):
+    """Pairs each stretch of the arrays, end to end, with the pattern's values for it."""
+    tiled, start = np.tile(pattern, 17), 0
+    for array in arrays:
+        for first in range(0, array.size, 16 * _PERIOD):
+            run = array.reshape(-1)[first : first + 16 * _PERIOD]
+            yield run, tiled[start % _PERIOD :][: len(run)]
+            start += len(run)
+
+
 def _cut(pattern, shapes):
-    arrays, start = [], 0
-    for shape in shapes:
-        arrays.append(np.resize(np.roll(pattern, -start), shape).copy())
-        start += math.prod(shape)
+    arrays = [np.empty(shape, np.float32) for shape in shapes]
+    for run, values in _runs(arrays, pattern):
+        run[:] = values
     return arrays
 
 
@@ -91,8 +100,8 @@ def check_weights(arrays, workload, trainers, compression=None):
         g = means[(step - 1) % 2]
         m, v = BETAS[0] * m + (1 - BETAS[0]) * g, BETAS[1] * v + (1 - BETAS[1]) * g * g
         weights -= LR * m / (1 - BETAS[0] ** step) / (np.sqrt(v / (1 - BETAS[1] ** step)) + EPS)
-    found = np.concatenate([array.ravel() for array in arrays])
-    error = np.abs(found - np.resize(weights, workload.size)).max()
+    assert sum(array.size for array in arrays) == workload.size
+    error = np.max([np.abs(run - values).max() for run, values in _runs(arrays, weights)])
     if not error < 0.05 * LR:  # a lost or repeated step moves weights by about LR
         raise AssertionError(f"a weight is {error:.3g} from the reference")
 
@@ -111,12 +120,15 @@ def row_gradient():
 def check_rows(read_rows, batches):
     """Raise unless `read_rows(ids)` gives what Adagrad makes of rows that began as ones."""
     ids, gradient = np.unique(np.concatenate(batches)), row_gradient().astype(np.float64)
-    rows, sums = np.ones((len(ids), DIM)), np.zeros((len(ids), DIM))
-    for batch in batches:
-        at = np.searchsorted(ids, batch)
-        sums[at] += gradient**2
-        rows[at] -= ROW_LR * gradient / (np.sqrt(sums[at]) + ROW_EPS)
-    error = np.abs(read_rows(ids) - rows).max()
+    error = 0
+    for some in np.array_split(ids, 16):  # which bounds the memory
+        rows, sums = np.ones((len(some), DIM)), np.zeros((len(some), DIM))
+        for batch in batches:
+            hits = (batch >= some[0]) & (batch <= some[-1])
+            at = np.searchsorted(some, batch[hits])
+            sums[at] += gradient[hits] ** 2
+            rows[at] -= ROW_LR * gradient[hits] / (np.sqrt(sums[at]) + ROW_EPS)
+        error = np.maximum(error, np.abs(read_rows(some) - rows).max())
     if not error < 1e-4 * ROW_LR:
         raise AssertionError(f"a row is {error:.3g} from the reference")
 

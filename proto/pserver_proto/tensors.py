@@ -1,5 +1,6 @@
 """Element types, and the checks that both ends make on values."""
 
+import inspect
 import math
 from typing import Any, TypeAlias, cast
 
@@ -30,7 +31,8 @@ DTYPES = frozenset(_CODES)
 
 # A half type's bits without the sign are at least this for infinity and NaN.
 _HALF_INFINITY: dict[DType, int] = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
-_SCAN_VALUES = 1 << 28  # BLAS counts in 32 bits
+SCAN_VALUES = 1 << 28  # BLAS counts in 32 bits
+_vdot = inspect.unwrap(np.vdot)  # without the dispatch to other array types
 
 
 def dtype_code(dtype: DType) -> model_pb2.DType:
@@ -54,9 +56,15 @@ def all_finite(flat: Array) -> bool:
             flat.view(np.int16).max() < infinity and flat.view(np.uint16).max() < infinity | 0x8000
         )
     # A sum of squares is the fastest pass that NumPy has. It may overflow on finite values.
-    if flat.size <= _SCAN_VALUES and math.isfinite(np.vdot(flat, flat)):
+    if flat.size <= SCAN_VALUES and math.isfinite(_vdot(flat, flat)):
         return True
     return math.isfinite(flat.min()) and math.isfinite(flat.max())
+
+
+def surely_finite(flats: list[Array]) -> bool:
+    """A quick `all_finite` for many float32 or float64 arrays, of at most SCAN_VALUES each.
+    Very large values make it say no."""
+    return all(map(math.isfinite, map(_vdot, flats, flats)))
 
 
 def require_finite(flat: Array, what: str) -> None:

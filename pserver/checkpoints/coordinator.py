@@ -115,8 +115,12 @@ class Checkpointer:
 
     def save_last(self) -> bool:
         """Before shutting down. Whether a checkpoint holds all that this shard acknowledged."""
-        if not self._enabled or not self._shard.initialized:
+        if not self._enabled:
             return True
+        if not self._shard.initialized:
+            if holds_rows := any(self._shard.tables.row_counts().values()):
+                log.error("this shard's rows are lost: checkpoints need finish_init_params first")
+            return not holds_rows
         self.participant.stopping = True
         try:
             self.save(final=True)

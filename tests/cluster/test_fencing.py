@@ -14,7 +14,7 @@ from trainer_client import PServerError
 
 
 def manifest(*boots):
-    entries = [ShardEntry(boot, 0, {}, FileRecord("file", 0, "")) for boot in boots]
+    entries = [ShardEntry(boot, 0, 0, {}, FileRecord("file", 0, "")) for boot in boots]
     return Manifest("job", Policy(), False, {}, entries)
 
 
