@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/pserver run --shards 2 --trainers 2 examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-extended: $(VENV)/.dev
 	$(BIN)/pip install --quiet transformers accelerate

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import select
 import socket
 import sys
 import threading
@@ -17,6 +18,7 @@ from pserver_proto.addresses import Address
 from pserver_proto.errors import ExhaustedError, PServerError
 from pserver_proto.limits import MAX_LANES
 from pserver_proto.tensors import Array
+from pserver_proto.waiting import SMALL_BYTES, Waiter
 
 log = logging.getLogger(__name__)
 
@@ -144,6 +146,8 @@ class _Lane:
 
     def serve(self, session: Session) -> None:
         answered, meter = 0, self._meter
+        waiter, poller = Waiter(), select.poll()
+        poller.register(self._socket, select.POLLIN)
         while not session.failed:
             if self._ring:
                 self._slot = self._ring[answered % frames.RING_SLOTS]
@@ -158,6 +162,8 @@ class _Lane:
             self._send_frame(reply, data)
             meter.sent(len(data), message, reply)
             answered += 1
+            if max(len(payload), len(data)) <= SMALL_BYTES:
+                waiter.wait(poller, None)
         # Closing with requests unread would reset the connection, and lose the error.
         while self._socket.recv(1 << 16):
             pass

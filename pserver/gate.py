@@ -79,7 +79,7 @@ class Gate:
         job = self.job
         with self._lock:
             member = self._advance(trainer, round)
-            self._wait_as(member, lambda: job.may_open(member, round))
+            self._wait_as(member, lambda: job.may_open(member, round) and not self._pauses)
             push = OpenPush(member, job.open(member, round, weight, units))
             self._monitor.wake()
             return push
@@ -138,7 +138,7 @@ class Gate:
                 self._wait_as(member, lambda: round.done)
 
     def pause(self) -> None:
-        """Returns once no update runs. None starts until `unpause`."""
+        """Returns once no update runs. None starts until `unpause`, nor does a push."""
         with self._lock:
             self._pauses += 1
             self._monitor.wait(lambda: not self._updating)

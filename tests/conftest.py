@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import psutil
@@ -7,11 +8,15 @@ import pytest
 from tests.harness import Cluster
 from trainer_client import Client
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of daemons each compile our source
 for variable in list(os.environ):
     if variable in ("RANK", "WORLD_SIZE") or (
         variable.startswith("PSERVER_") and not variable.startswith("PSERVER_TEST_")
     ):
         del os.environ[variable]
+
+# A shell ignores SIGINT in background jobs, and programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import UnavailableError, from_wire
+from pserver_proto.waiting import SMALL_BYTES
 from trainer_client.deadline import Deadline
 from trainer_client.lanes import Lane
 from trainer_client.link import RETRY_SECONDS, Link
@@ -33,6 +34,8 @@ class Strand:
         self.reply: pb.Reply | None = None
         self.answered = 0
         self._calls = calls or [Call(b"")]
+        _, sent, received = self._calls[0]
+        self.is_small = len(self._calls) == 1 and max(sent.size, received.size) <= SMALL_BYTES
         self._header, self._on_done = header, on_done
         self._lane: Lane | None = None
         self._boot = link.lane_boot
@@ -105,6 +108,7 @@ def exchange(strands: Sequence[Strand], deadline: Deadline) -> int:
     pending = list(strands)
     waits: dict[Strand, tuple[int, int] | None] = {}
     ready: dict[int, int] = {}
+    waiter = strands[0].link.waiter if all(strand.is_small for strand in strands) else None
     try:
         while True:
             poller = select.poll()
@@ -119,7 +123,7 @@ def exchange(strands: Sequence[Strand], deadline: Deadline) -> int:
             if not pending:
                 return min(strand.reply.version for strand in strands if strand.reply is not None)
             timeout = deadline.remaining(_IDLE_SECONDS if all(waits.values()) else RETRY_SECONDS)
-            ready = dict(poller.poll(timeout * 1000))
+            ready = dict(waiter.wait(poller, timeout) if waiter else poller.poll(timeout * 1000))
             if not timeout and not ready:
                 stuck = next((strand for strand in pending if waits[strand] is None), pending[0])
                 raise stuck.link.timed_out(deadline, "nobody, yet its lane has stalled")

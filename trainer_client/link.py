@@ -14,6 +14,7 @@ from pserver_proto.addresses import Address
 from pserver_proto.channels import Channel, Credentials
 from pserver_proto.errors import DeadlineError, PServerError, StateError, UnavailableError
 from pserver_proto.status_pb2 import StatusRequest
+from pserver_proto.waiting import Waiter
 from trainer_client.deadline import Deadline
 from trainer_client.lanes import GrpcLane, Lane, SocketLane
 
@@ -57,6 +58,7 @@ class Link:
         self.all_addresses: list[str] = []  # shards learn of each other from clients
         self.lane: Lane | None = None
         self.lane_boot = ""
+        self.waiter = Waiter()
         self.transport_in_use = ""
         self._transport = transport
         self._credentials = credentials

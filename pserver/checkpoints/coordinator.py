@@ -121,7 +121,7 @@ class Checkpointer:
             if holds_rows := any(self._shard.tables.row_counts().values()):
                 log.error("this shard's rows are lost: checkpoints need finish_init_params first")
             return not holds_rows
-        self.participant.stopping = True
+        self.participant.stop()
         try:
             self.save(final=True)
         except PServerError as error:

@@ -44,7 +44,7 @@ class _Instant:
 class Participant:
     def __init__(self, shard: Shard, store: Store | None) -> None:
         self._shard, self._gate, self._store = shard, shard.gate, store
-        self.stopping = False
+        self._stopping = False
         self._frozen = False
         self._last: tuple[_Instant, ShardEntry] | None = None
 
@@ -53,6 +53,12 @@ class Participant:
         if self._store is None:
             raise StateError(f"{self._shard.place} was started without --checkpoint-dir")
         return self._store
+
+    def stop(self) -> None:
+        """Acknowledge no push that the final checkpoint could lack on any shard."""
+        self._stopping = True
+        if self._gate.job.policy.mode != "sync":  # there, the checkpoint's own round sees to it
+            self._gate.pause()
 
     def hold(self, request: pb.HoldRequest) -> pb.HoldResponse:
         shard, _ = self._shard, self.store
@@ -78,7 +84,7 @@ class Participant:
             try:
                 folder = self.store.partial(request.folder)
                 dense = DenseCopy(shard.model, shard.place)
-                instant = self._take(dense, tables, guest, freeze=request.final and self.stopping)
+                instant = self._take(dense, tables, guest, freeze=request.final and self._stopping)
             except MemoryError:
                 raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
             finally:

@@ -214,7 +214,8 @@ def test_shards_that_do_not_share_their_folder_say_so(start_cluster, connect, tm
 
 
 @pytest.mark.timeout(400)
-def test_50_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect, tmp_path):
+@pytest.mark.parametrize("kills", [12, pytest.param(50, marks=pytest.mark.extended)])
+def test_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect, tmp_path, kills):
     root, rng = tmp_path / "saved", random.Random(0)
     cluster = start_cluster(2, checkpoint_dir=root, keep=1)
     with connect(cluster) as ps:
@@ -222,7 +223,7 @@ def test_50_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect,
     started = time.monotonic()
     connect(cluster).save_checkpoint()
     duration, saved, interrupted = time.monotonic() - started, 0, 0
-    for value in range(1, 51):
+    for value in range(1, kills + 1):
         with ThreadPoolExecutor() as pool, connect(cluster, timeout=20) as ps:
             ps.set_params({"w": np.full(1_000_000, value)})
             request = ps._shards.links[0].channel.call, "Save", _save_request(cluster), 20
@@ -240,7 +241,7 @@ def test_50_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect,
         (found,) = np.unique(exported(root, tmp_path)["w"])
         assert found == value or (failed and found == saved)
         saved, interrupted = found, interrupted + failed
-    assert interrupted >= 5
+    assert interrupted >= kills // 10
 
 
 def _save_request(cluster):
