@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import numpy as np
 
@@ -45,7 +46,8 @@ def sparse(ps, name, workload):
         seen = ps.step({"arrivals": 1})
         target = -(-seen["arrivals"] // TRAINERS) * TRAINERS
         while seen["arrivals"] < target:
-            seen = ps.get_params(newer_than=seen.version)
+            time.sleep(0.005)  # waking at each of the other's pushes would slow it down
+            seen = ps.get_params()
 
     workloads.time_steps(name, workload, step, barrier)
     workloads.check_rows(lambda ids: ps.get_rows("table", ids), batches)
