@@ -13,12 +13,13 @@ import time
 from contextlib import contextmanager
 
 from benchmarks.steps import contenders
+from benchmarks.steps.turns import Contender, race
 from benchmarks.steps.workloads import WORKLOADS
 
-WORKLOAD = "big, 5 steps"
+WORKLOAD = "big, capped"
 SHARD, TRAINER = "10.99.0.1", "10.99.0.2"
 CAP = "root tbf rate 1gbit burst 256kb latency 10ms"
-REPEATS = 3
+REPEATS = 2
 
 
 @contextmanager
@@ -70,15 +71,11 @@ def step(there, compression):
     serve = [sys.executable, "-m", "pserver", "serve", f"--listen={SHARD}", "--device=cpu"]
     with running(serve, env=os.environ | token, stderr=subprocess.DEVNULL) as shard:
         shard.stdout.readline()
-        command = [
-            *there,
-            *contenders.module("ours"),
-            WORKLOAD,
-            "auto",
-            *filter(None, [compression]),
-        ]
+        command = [*there, *contenders.module("ours"), WORKLOAD, "auto"]
+        command += [compression] if compression else []
         variables = token | {"PSERVER_ADDRESS": SHARD, "RANK": "0", "WORLD_SIZE": "1"}
-        return contenders.collect([(command, variables)])[WORKLOAD].step
+        field = {"ours": Contender([(command, variables)], trainers=1)}
+        return statistics.median(race(field, WORKLOADS[WORKLOAD].turns)["ours"])
 
 
 def main():

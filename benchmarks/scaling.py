@@ -4,11 +4,14 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
 
 from benchmarks.steps import contenders
+from benchmarks.steps.turns import race
+from benchmarks.steps.workloads import WORKLOADS
 from pserver_optimizers import Adam
 from tests.harness import Cluster, join
 from trainer_client import Client
@@ -18,9 +21,9 @@ PUSHES = 6400  # in all, however many trainers share them
 VALUES = 65_536
 
 
-def growth(smaller, larger):
-    timings = contenders.pserver([smaller, larger], "auto", 1, 1)
-    return timings[smaller].step, timings[larger].step
+def growth(*names):
+    field = {name: contenders.pserver(name, "auto", 1, 1) for name in names}
+    return [*map(statistics.median, race(field, WORKLOADS[names[0]].turns).values())]
 
 
 def _push(address, trainers, barrier):
@@ -59,12 +62,20 @@ def cpu_per_push(trainers):
     return (marks[1] - marks[0]) / PUSHES
 
 
+def until_first_step(contender):
+    launched = time.perf_counter()
+    with contender:
+        contender.turn()
+        seconds = time.perf_counter() - launched
+        contender.finish()
+    return seconds
+
+
 def first_steps():
-    runs = (
-        contenders.rpc(["first step"], "default", 1, 1),
-        contenders.pserver(["first step"], "auto", 1, 1),
-    )
-    return [timings["first step"].since_launch for timings in runs]
+    return [
+        until_first_step(contenders.rpc("first step", "default", 1, 1)),
+        until_first_step(contenders.pserver("first step", "auto", 1, 1)),
+    ]
 
 
 def import_time():

@@ -1,11 +1,13 @@
 """Time a step for pserver and its peers, in turn and several times over."""
 
 import argparse
+import itertools
 import statistics
 import sys
 from collections import defaultdict
 
-from benchmarks.steps import contenders
+from benchmarks.steps import contenders, workloads
+from benchmarks.steps.turns import race
 
 WORKLOADS = ("big", "resnet50", "small", "tiny", "sparse")
 LARGE = ("big", "resnet50")
@@ -21,28 +23,27 @@ COMPARISONS = [
 ]
 
 
-def one_pass(names, shape, *, peers):
-    """Yields each contender's name with its timings."""
-    large = [name for name in names if name in LARGE]
-    yield "pserver", contenders.pserver(names, "auto", *shape)
-    if peers:
-        timings = contenders.rpc(
-            [*names, *["small, flattened"] * ("small" in names)], "default", *shape
-        )
-        if flattened := timings.pop("small, flattened", None):
-            yield "RPC, flattened", {"small": flattened}
-        yield "RPC", timings
-    yield "pserver tcp", contenders.pserver(names, "tcp", *shape)
-    if peers:
-        yield "RPC tcp", contenders.rpc(names, "tcp", *shape)
-    yield "pserver grpc", contenders.pserver([n for n in names if n == "big"], "grpc", *shape)
-    if peers and large and shape[0] > 1:
-        yield "Gloo", contenders.gloo(large, shape[0])
+def field(name, shape, *, peers):
+    """The contenders for a workload, in the order of their turns."""
+    entries = {
+        "pserver": contenders.pserver(name, "auto", *shape),
+        "RPC": contenders.rpc(name, "default", *shape),
+        "pserver tcp": contenders.pserver(name, "tcp", *shape),
+        "RPC tcp": contenders.rpc(name, "tcp", *shape),
+    }
+    if name == "big":
+        entries["pserver grpc"] = contenders.pserver(name, "grpc", *shape)
+    if name == "small":
+        entries["RPC, flattened"] = contenders.rpc(name, "default", *shape, "flatten")
+    if name in LARGE and shape[0] > 1:
+        entries["Gloo"] = contenders.gloo(name, shape[0])
+    return {who: entry for who, entry in entries.items() if peers or who.startswith("pserver")}
 
 
 def summary(times):
+    """The median, and the quartiles."""
     milliseconds = [1000 * seconds for seconds in times]
-    low, middle, high = min(milliseconds), statistics.median(milliseconds), max(milliseconds)
+    low, middle, high = statistics.quantiles(milliseconds, method="inclusive")
     return f"{middle:.3g} ({low:.3g}–{high:.3g})"
 
 
@@ -100,19 +101,18 @@ def plot(times, path):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3, help="launches of each contender")
     parser.add_argument("--no-peers", action="store_true", help="time pserver's transports alone")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     contenders.isolate()
     times = defaultdict(list)
-    for repeat in range(args.repeats):
-        for shape in SHAPES:
-            for who, timings in one_pass(args.workloads, shape, peers=not args.no_peers):
-                for name, timing in timings.items():
-                    times[who, name, shape].append(timing.step)
-                steps = ", ".join(f"{name} {1000 * t.step:.3g} ms" for name, t in timings.items())
-                print(f"run {repeat + 1}, {shape[0]} × {shape[1]}, {who}: {steps}", file=sys.stderr)
+    for repeat, shape, name in itertools.product(range(args.repeats), SHAPES, args.workloads):
+        found = race(field(name, shape, peers=not args.no_peers), workloads.WORKLOADS[name].turns)
+        for who, seconds in found.items():
+            times[who, name, shape] += seconds
+        steps = ", ".join(f"{who} {summary(seconds)}" for who, seconds in found.items())
+        print(f"run {repeat + 1}, {shape[0]} × {shape[1]}, {name}, ms: {steps}", file=sys.stderr)
     print_tables(times)
     if args.plot:
         plot(times, args.plot)

@@ -1,11 +1,11 @@
-"""Starts each contender's processes, and collects what its trainers print."""
+"""The commands that start each contender."""
 
 import itertools
 import os
 import subprocess
 import sys
-import time
-from typing import NamedTuple
+
+from benchmarks.steps.turns import Contender
 
 _ports = itertools.count(20_000)  # the namespace is our own, so these are free
 _PEER_ENVIRONMENT = {
@@ -20,11 +20,6 @@ _PEER_ENVIRONMENT = {
 }
 
 
-class Timing(NamedTuple):
-    step: float  # seconds, for the slowest trainer
-    since_launch: float  # until the last timed step ended
-
-
 def isolate():
     """Run this program again in a network namespace that has only loopback.
 
@@ -37,58 +32,28 @@ def isolate():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
-def collect(commands):
-    """Run (command, environment) pairs at once. Returns a Timing by workload."""
-    launched, timings = time.time(), {}
-    processes = [
-        subprocess.Popen(
-            command,
-            env=os.environ | more,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for command, more in commands
-    ]
-    try:
-        for process in processes:
-            output = process.communicate(timeout=600)[0]
-            if process.returncode:
-                raise RuntimeError(f"{process.args} failed:\n{output}")
-            for line in output.splitlines():
-                if "RESULT\t" in line:
-                    _, name, step, ended = line.split("\t")
-                    timing = Timing(float(step), float(ended) - launched)
-                    timings[name] = max(timing, timings.get(name, timing))
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    return timings
-
-
 def module(name):
     return [sys.executable, "-m", f"benchmarks.steps.{name}"]
 
 
-def pserver(names, transport, trainers, shards):
+def pserver(name, transport, trainers, shards):
     run = [sys.executable, "-m", "pserver", "run", f"--shards={shards}", f"--trainers={trainers}"]
-    timings = {}
-    for name in names:
-        timings |= collect([([*run, "--device=cpu", *module("ours"), name, transport], {})])
-    return timings
+    return Contender([([*run, "--device=cpu", *module("ours"), name, transport], {})], trainers)
 
 
-def _ranks(command, count, **more):
-    shared = _PEER_ENVIRONMENT | {"MASTER_PORT": str(next(_ports)), "WORLD_SIZE": str(count)} | more
-    return collect([(command, shared | {"RANK": str(rank)}) for rank in range(count)])
+def _ranks(command, trainers, servers):
+    shared = _PEER_ENVIRONMENT | {
+        "MASTER_PORT": str(next(_ports)),
+        "WORLD_SIZE": str(trainers + servers),
+        "TRAINERS": str(trainers),
+    }
+    ranks = range(trainers + servers)
+    return Contender([(command, shared | {"RANK": str(rank)}) for rank in ranks], trainers)
 
 
-def rpc(names, transport, trainers, shards):
-    return _ranks(
-        [*module("rpc_peer"), transport, *names], trainers + shards, TRAINERS=str(trainers)
-    )
+def rpc(name, transport, trainers, shards, *options):
+    return _ranks([*module("rpc_peer"), name, transport, *options], trainers, shards)
 
 
-def gloo(names, trainers):
-    return _ranks([*module("gloo_peer"), *names], trainers)
+def gloo(name, trainers):
+    return _ranks([*module("gloo_peer"), name], trainers, 0)

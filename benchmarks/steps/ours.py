@@ -2,18 +2,18 @@
 
 import os
 import sys
-import time
 
 import numpy as np
 
 import trainer_client
 from benchmarks.steps import workloads
-from pserver_optimizers import Adagrad, Adam, Sum
+from benchmarks.steps.turns import take_turns
+from pserver_optimizers import Adagrad, Adam
 
 RANK, TRAINERS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
-def dense(ps, name, workload, compression):
+def dense(ps, workload, compression):
     names = [f"layer{index}" for index in range(len(workload.shapes))]
     if ps.begin_init_params():
         for key, value in zip(names, workloads.initial_weights(workload.shapes), strict=True):
@@ -21,7 +21,7 @@ def dense(ps, name, workload, compression):
         ps.finish_init_params()
     grads = [dict(zip(names, g, strict=True)) for g in workloads.gradients(workload.shapes, RANK)]
     params = ps.get_params()
-    workloads.time_steps(name, workload, lambda index: ps.step(grads[index % 2], out=params))
+    take_turns(workload, lambda index: ps.step(grads[index % 2], out=params))
     if compression:
         pulled, params = params, ps.get_params()
         for key, master in params.items():
@@ -29,9 +29,8 @@ def dense(ps, name, workload, compression):
     workloads.check_weights(params.values(), workload, TRAINERS, compression)
 
 
-def sparse(ps, name, workload):
+def sparse(ps, workload):
     if ps.begin_init_params(mode="async"):
-        ps.init_param("arrivals", 0, Sum())
         ps.init_table("table", workloads.DIM, Adagrad(lr=workloads.ROW_LR))
         for ids in np.array_split(np.arange(workloads.ROWS), 20):
             ps.set_rows("table", ids, np.ones((len(ids), workloads.DIM), "f4"))
@@ -42,14 +41,7 @@ def sparse(ps, name, workload):
         ps.get_rows("table", batches[index])
         ps.send_grads({"table": trainer_client.Rows(batches[index], gradient)})
 
-    def barrier():
-        seen = ps.step({"arrivals": 1})
-        target = -(-seen["arrivals"] // TRAINERS) * TRAINERS
-        while seen["arrivals"] < target:
-            time.sleep(0.005)  # waking at each of the other's pushes would slow it down
-            seen = ps.get_params()
-
-    workloads.time_steps(name, workload, step, barrier)
+    take_turns(workload, step)
     workloads.check_rows(lambda ids: ps.get_rows("table", ids), batches)
 
 
@@ -57,9 +49,9 @@ def main(name, transport, compression=None):
     workload = workloads.WORKLOADS[name]
     with trainer_client.Client(transport=transport, compression=compression) as ps:
         if workload.shapes:
-            dense(ps, name, workload, compression)
+            dense(ps, workload, compression)
         else:
-            sparse(ps, name, workload)
+            sparse(ps, workload)
 
 
 if __name__ == "__main__":

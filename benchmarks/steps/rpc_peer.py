@@ -1,6 +1,6 @@
-"""One process of a torch.distributed.rpc parameter server: rpc_peer.py default|tcp WORKLOAD...
+"""One process of a torch.distributed.rpc parameter server.
 
-Ranks below $TRAINERS train, and the others serve.
+rpc_peer.py WORKLOAD default|tcp [flatten]. Ranks below $TRAINERS train, and the others serve.
 """
 
 import os
@@ -12,6 +12,7 @@ from torch.distributed import rpc
 
 from benchmarks.steps import workloads
 from benchmarks.steps.fused import FusedAdam, piece_shapes, tensors
+from benchmarks.steps.turns import take_turns
 
 RANK, WORLD, TRAINERS = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "TRAINERS"))
 SERVERS = [f"rank{rank}" for rank in range(TRAINERS, WORLD)]
@@ -65,15 +66,7 @@ def push_rows(ids, gradient):
     held["rows"].index_copy_(0, ids, rows)
 
 
-def clear():
-    held.clear()
-
-
-def barrier():
-    rpc.api._barrier([f"rank{rank}" for rank in range(TRAINERS)])
-
-
-def dense(name, workload, *, flatten):
+def dense(workload, *, flatten):
     shapes = piece_shapes(workload) if workload.size > 1 << 20 else workload.shapes
     weights = tensors(workloads.initial_weights(shapes))
     grads = [tensors(arrays) for arrays in workloads.gradients(shapes, RANK)]
@@ -85,7 +78,6 @@ def dense(name, workload, *, flatten):
 
     for key, server, own in calls if RANK == 0 else ():
         rpc.rpc_sync(server, create_group, (key, pack(weights[own])))
-    barrier()
 
     def step(index):
         sent = grads[index % 2]
@@ -96,16 +88,15 @@ def dense(name, workload, *, flatten):
             new = reply.wait()
             torch._foreach_copy_(weights[own], new[0].split(shapes[0][0]) if flatten else new)
 
-    workloads.time_steps(name, workload, step, barrier)
+    take_turns(workload, step)
     workloads.check_weights([weight.numpy() for weight in weights], workload, TRAINERS)
 
 
-def sparse(name, workload):
+def sparse(workload):
     for server in SERVERS if RANK == 0 else ():
         rpc.rpc_sync(server, create_table)
     batches = workloads.row_batches(workload, RANK, TRAINERS)
     gradient, count = torch.from_numpy(workloads.row_gradient()), len(SERVERS)
-    barrier()
 
     def route(ids):
         places = [(ids % count == index).nonzero().squeeze(1) for index in range(count)]
@@ -133,24 +124,20 @@ def sparse(name, workload):
             ]
         )
 
-    workloads.time_steps(name, workload, step, barrier)
+    take_turns(workload, step)
     workloads.check_rows(lambda ids: pull(route(torch.from_numpy(ids)), len(ids)).numpy(), batches)
 
 
-def main(transport, *names):
+def main(name, transport, option=None):
     torch.set_num_threads(1)  # RPC's own threads work on several pieces at once
     chosen = {"_transports": ["uv"], "_channels": ["basic"]} if transport == "tcp" else {}
     options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=4, **chosen)
     rpc.init_rpc(f"rank{RANK}", rank=RANK, world_size=WORLD, rpc_backend_options=options)
-    for name in names if RANK < TRAINERS else ():
-        workload = workloads.WORKLOADS[name.removesuffix(", flattened")]
-        if workload.shapes:
-            dense(name, workload, flatten=name.endswith(", flattened"))
-        else:
-            sparse(name, workload)
-        barrier()
-        for server in SERVERS if RANK == 0 else ():
-            rpc.rpc_sync(server, clear)
+    workload = workloads.WORKLOADS[name]
+    if RANK < TRAINERS and workload.shapes:
+        dense(workload, flatten=option == "flatten")
+    elif RANK < TRAINERS:
+        sparse(workload)
     rpc.shutdown()
 
 

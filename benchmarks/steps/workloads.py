@@ -5,7 +5,6 @@ every weight, and a misplaced block still shows.
 """
 
 import math
-import time
 from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -31,8 +30,9 @@ def _resnet50_shapes():
 @dataclass(frozen=True)
 class Workload:
     shapes: list  # empty for the embedding table
-    steps: int
-    warm_up: int
+    steps: int  # timed in each turn,
+    warm_up: int  # after so many that are not
+    turns: int = 5
 
     @property
     def size(self):
@@ -40,20 +40,20 @@ class Workload:
 
     @property
     def total_steps(self):
-        return self.warm_up + self.steps
+        return self.turns * (self.warm_up + self.steps)
 
 
 WORKLOADS = {
-    "big": Workload([(4 << 20,)] * 4, 20, 4),
-    "resnet50": Workload(_resnet50_shapes(), 14, 4),
-    "small": Workload([(1024,)] * 200, 100, 20),
-    "tiny": Workload([(16,)], 1000, 200),
-    "sparse": Workload([], 150, 20),
+    "big": Workload([(4 << 20,)] * 4, 8, 2),
+    "resnet50": Workload(_resnet50_shapes(), 6, 2),
+    "small": Workload([(1024,)] * 200, 60, 10),
+    "tiny": Workload([(16,)], 300, 50),
+    "sparse": Workload([], 50, 10),
     # For the scaling figures and the capped link.
-    "big/10": Workload([((4 << 20) // 10,)] * 4, 200, 20),
-    "small*10": Workload([(1024,)] * 2000, 30, 6),
-    "big, 5 steps": Workload([(4 << 20,)] * 4, 5, 1),
-    "first step": Workload([(16,)], 1, 0),
+    "big/10": Workload([((4 << 20) // 10,)] * 4, 80, 20),
+    "small*10": Workload([(1024,)] * 2000, 15, 3),
+    "big, capped": Workload([(4 << 20,)] * 4, 3, 1),
+    "first step": Workload([(16,)], 1, 0, turns=1),
 }
 
 
@@ -131,19 +131,3 @@ def check_rows(read_rows, batches):
         error = np.maximum(error, np.abs(read_rows(some) - rows).max())
     if not error < 1e-4 * ROW_LR:
         raise AssertionError(f"a row is {error:.3g} from the reference")
-
-
-def time_steps(name, workload, step, barrier=lambda: None):
-    """Run `step(index)` through the workload, and print the mean time after the warm-up."""
-    for index in range(workload.warm_up):
-        step(index)
-    barrier()
-    started = time.perf_counter()
-    for index in range(workload.warm_up, workload.total_steps):
-        step(index)
-    report(name, (time.perf_counter() - started) / workload.steps)
-    barrier()  # or one trainer's checking would slow the other's last steps
-
-
-def report(name, seconds):
-    print(f"\nRESULT\t{name}\t{seconds}\t{time.time()}", flush=True)
