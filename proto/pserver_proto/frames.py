@@ -15,7 +15,10 @@ PREFIX = struct.Struct("<III")
 TICKET_BYTES = 16
 RING_SLOTS = 4
 SLOT_BYTES = 2 << 20
-RING_BYTES = RING_SLOTS * SLOT_BYTES
+# Large arrays start 16 bytes into a page. AMD's processors copy to them at less than half of
+# their speed from the start of a page, so the slots start elsewhere.
+_RING_LEAD = 256
+RING_BYTES = _RING_LEAD + RING_SLOTS * SLOT_BYTES
 NO_BYTES: Array = np.empty(0, BYTE)
 
 _GRPC_FIELD = b"\x0a"  # Frame.data
@@ -75,7 +78,7 @@ def decode_from_grpc(frame: bytes) -> tuple[bytes, Array]:
 
 def map_ring(descriptor: int) -> list[Array]:
     """The ring's slots. The mapping lasts as long as any view of them."""
-    memory = np.frombuffer(mmap.mmap(descriptor, RING_BYTES), BYTE)
+    memory = np.frombuffer(mmap.mmap(descriptor, RING_BYTES), BYTE, offset=_RING_LEAD)
     return list(memory.reshape(RING_SLOTS, SLOT_BYTES))
 
 
