@@ -112,6 +112,9 @@ def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp
         with pytest.raises(ValueError, match="name"):
             ps.save_checkpoint(name)
     assert folders(tmp_path) == ["saved"]
+    ps.close()
+    for index in range(2):  # a folder serves one job at a time
+        cluster.kill(index)
     branch = start_cluster(1, checkpoint_dir=root, restore="best")
     assert join(connect(branch), {}).step(ONE).version == 3
     wait_for(lambda: "saved checkpoint-000008, at version 3" in branch.log(0))
