@@ -3,7 +3,7 @@
 import itertools
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 @dataclass(slots=True)
 class Gradient:
     """One push's gradient for a slab. `echo` asks for the new weights to be written over it, which
-    saves a pass. The update does so for at most one gradient, and marks that one `echoed`."""
+    saves a pass. If the update does so, it marks the gradient `echoed`."""
 
     pieces: list[Piece]
     echo: bool = False
@@ -93,30 +93,35 @@ class Slab:
         shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
             return
-        scale, gradient = shares[0] if len(shares) == 1 else self._sum(shares)
-        with self._lock:
-            for piece in gradient.pieces:
-                self._step(piece, scale, gradient.echo)
-        gradient.echoed = gradient.echo
-
-    def _sum(self, shares: list[tuple[float, Gradient]]) -> tuple[float, Gradient]:
-        """One share from many. A block takes the optimizer of the first that covers it."""
+        if len(shares) > 1 and not self._are_alike(shares):
+            shares = [(1.0, self._sum_apart(shares))]
+        # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
         scale, heaviest = max(shares, key=operator.itemgetter(0))
-        spans = heaviest.spans()
-        if heaviest.pieces[0].values.dtype != self._weights.dtype or any(
-            gradient.spans() != spans for _, gradient in shares
-        ):
-            return 1.0, self._sum_apart(shares)
-        for share, gradient in shares:  # in place, which saves a pass
-            if gradient is not heaviest:
-                for total, piece in zip(heaviest.pieces, gradient.pieces, strict=True):
-                    add_scaled(total.values, piece.values, share / scale, fresh=False)
-        if heaviest is not shares[0][1]:
-            pairs = zip(shares[0][1].pieces, heaviest.pieces, strict=True)
-            heaviest.pieces = [leading._replace(values=own.values) for leading, own in pairs]
-        return scale, heaviest
+        others = [(share / scale, g.pieces) for share, g in shares if g is not heaviest]
+        with self._lock:
+            for number, (first, end, optimizer, _) in enumerate(shares[0][1].pieces):
+                values = heaviest.pieces[number].values
+                for count, start, part in self._count_update(first, end):
+                    addends = tuple([(ratio, own[number].values[part]) for ratio, own in others])
+                    self._weights.update(
+                        start,
+                        values[part],
+                        scale,
+                        optimizer,
+                        count,
+                        echo=heaviest.echo,
+                        addends=addends,
+                    )
+        for _, gradient in shares:
+            gradient.echoed = heaviest.echo and gradient.echo
+
+    def _are_alike(self, shares: list[tuple[float, Gradient]]) -> bool:
+        """Whether all cover the same blocks, in the type that the weights are stored in."""
+        spans, dtype = shares[0][1].spans(), self._weights.dtype
+        return all(g.pieces[0].values.dtype == dtype and g.spans() == spans for _, g in shares)
 
     def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> Gradient:
+        """A block takes the optimizer of the first gradient that covers it."""
         offsets, dtype = self.offsets, self._weights.dtype
         total = _sums.take(offsets[-1] * dtype.itemsize).view(dtype)
         total[:] = 0
@@ -139,14 +144,14 @@ class Slab:
             first = end
         return runs
 
-    def _step(self, piece: Piece, scale: float, echo: bool) -> None:
-        """One kernel call for each run of blocks that have had equally many updates."""
-        first, base = piece.first, self.offsets[piece.first]
-        for count, run in itertools.groupby(self._counts[first : piece.end]):
+    def _count_update(self, first: int, end: int) -> Iterator[tuple[int, int, slice]]:
+        """For each run of these blocks that have had equally many updates: that count, where the
+        run starts in the slab, and its part of their values. It counts once the caller goes on."""
+        base = self.offsets[first]
+        for count, run in itertools.groupby(self._counts[first:end]):
             end = first + len(list(run))
-            start, stop = self.offsets[first], self.offsets[end]
-            gradient = piece.values[start - base : stop - base]
-            self._weights.update(start, gradient, scale, piece.optimizer, count, echo=echo)
+            start = self.offsets[first]
+            yield count, start, slice(start - base, self.offsets[end] - base)
             self._counts[first:end] = [count + 1] * (end - first)
             first = end
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pserver_optimizers.cpu import HOST
-from pserver_optimizers.device import Device
+from pserver_optimizers.cpu import ADD, HOST
+from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import Array, DType
 from pserver_optimizers.symbols import Program
 
@@ -136,9 +136,12 @@ class Accelerator(Device):
         gradient: Array,
         coefficients: Sequence[float],
         echo: bool,
+        addends: Addends = (),
     ) -> None:
         dtype = buffers[0].dtype
         kernel = self._kernel(program, dtype)
+        for factor, addend in addends:  # on the host, so that only the sum crosses the bus
+            HOST.launch(ADD, (gradient,), 0, addend, (factor,), False)
 
         def begin(part: _Part) -> None:
             part.send(part.queue.gradient, 0)
@@ -147,6 +150,8 @@ class Accelerator(Device):
             part.queue.run(kernel, memories, _scalars(part.start, size, dtype, coefficients), size)
 
         _pipeline(buffers[0], start, gradient, begin, fetch=echo)
+        for _, addend in addends if echo else ():
+            addend[:] = gradient
 
 
 def _scalars(start: int, size: int, dtype: DType, coefficients: Sequence[float]) -> list[Any]:

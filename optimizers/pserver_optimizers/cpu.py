@@ -9,7 +9,7 @@ import numpy as np
 
 from pserver_optimizers import llvm_source
 from pserver_optimizers.arena import Arena
-from pserver_optimizers.device import Device
+from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32, WORKING, Array, DType
 from pserver_optimizers.symbols import Program, trace
 
@@ -63,7 +63,7 @@ class Cpu(Device):
                     self._compile(program, dtype)
 
     def _compile(self, program: Program, dtype: DType) -> dict[DType, Kernel]:
-        arrays = 2 + len(program.states)
+        arrays = 3 + len(program.states)
         with self._compiling:
             if (program, dtype) not in self._kernels:
                 self._kernels[program, dtype] = {
@@ -97,6 +97,7 @@ class Cpu(Device):
         gradient: Array,
         coefficients: Sequence[float],
         echo: bool,
+        addends: Addends = (),
     ) -> None:
         dtype, size, flags = buffers[0].dtype, gradient.size, gradient.flags
         if echo and not flags.writeable:
@@ -105,7 +106,7 @@ class Cpu(Device):
         kernel = kernels.get(gradient.dtype)
         if kernel and flags.c_contiguous:
             call = kernel.brief if size < BRIEF_VALUES else kernel.long
-            call(*buffers, gradient, kernel.pack(start, size, echo, *coefficients))
+            call(*buffers, gradient, addends, kernel.pack(start, size, echo, *coefficients))
             return
         with np.errstate(all="ignore"):  # kernels do not warn either
             plain = gradient.astype(dtype, order="C")

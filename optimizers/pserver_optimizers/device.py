@@ -7,6 +7,9 @@ from typing import Any
 from pserver_optimizers.dtypes import WORKING, Array, DType
 from pserver_optimizers.symbols import Program
 
+# Further gradients, each with its factor. All are writable, contiguous, and of the buffers' type.
+Addends = tuple[tuple[float, Array], ...]
+
 
 class Device(ABC):
     """Thread-safe, as long as each allocation is used by one thread at a time.
@@ -50,5 +53,9 @@ class Device(ABC):
         gradient: Array,
         coefficients: Sequence[float],
         echo: bool,
+        addends: Addends = (),
     ) -> None:
-        """Update the values from `start`. With `echo`, leave the new weights in `gradient`."""
+        """Update the values from `start`, after adding `addends` to `gradient` in their order.
+
+        With `echo`, leave the new weights in `gradient` and in each addend.
+        """

@@ -1,8 +1,8 @@
 """Programs printed as LLVM functions: vector loops that make one pass over memory.
 
-A function takes NumPy arrays as they are, and last the bytes of its numbers: three int64s and then
-the coefficients as doubles. The caller has checked types and bounds. Arithmetic is strict IEEE, so
-a value's result depends neither on its place in an array nor on the processor.
+A function takes Python objects as they are, and last the bytes of its numbers: three int64s and
+then the coefficients as doubles. The caller has checked types and bounds. Arithmetic is strict
+IEEE, so a value's result depends neither on its place in an array nor on the processor.
 """
 
 import struct
@@ -29,7 +29,9 @@ _OPERATIONS = {
 _LINE_BYTES = 64
 _BYTES_AHEAD = 2048
 _ROWS_AHEAD = 24
-_DATA_OFFSET = object.__basicsize__  # in NumPy's C ABI, an array's first field is its data pointer
+# In the C ABI, the first field is an array's data pointer, a float's value and a tuple's length.
+_BODY_OFFSET = object.__basicsize__
+_ITEMS_OFFSET = tuple.__basicsize__
 
 
 class _Function:
@@ -40,18 +42,17 @@ class _Function:
         parameters = "".join(f"ptr %array{n}, " for n in range(arrays))
         self.lines = [f"define void @{name}({parameters}ptr %numbers) nounwind {{"]
         self.open("entry")
-        self.data = [self._field("ptr", f"%array{n}", _DATA_OFFSET) for n in range(arrays)]
-        self.integers = [self._field("i64", "%numbers", 8 * n) for n in range(3)]
+        self.arguments = [f"%array{n}" for n in range(arrays)]
+        self.integers = [self.field("i64", "%numbers", 8 * n) for n in range(3)]
         self.constants: dict[int, str] = {}
         for number, (operation, _, value) in enumerate(program.steps):
             if operation == "coefficient":
-                double = self._field("double", "%numbers", 8 * (3 + int(value)))
+                double = self.field("double", "%numbers", 8 * (3 + int(value)))
             elif operation == "literal":
                 double = "0x" + struct.pack(">d", value).hex()
             else:
                 continue
-            narrowing = f"fptrunc double {double} to float"
-            self.constants[number] = self.let(narrowing) if dtype == FLOAT32 else double
+            self.constants[number] = self.narrow(double)
 
     def text(self) -> str:
         return "\n".join([*self.lines, "ret void", "}", ""])
@@ -68,9 +69,20 @@ class _Function:
     def at(self, base: str, dtype: DType, index: str) -> str:
         return self.let(f"getelementptr {_TYPES[dtype]}, ptr {base}, i64 {index}")
 
-    def _field(self, kind: str, base: str, offset: int) -> str:
+    def field(self, kind: str, base: str, offset: int) -> str:
         place = self.let(f"getelementptr i8, ptr {base}, i64 {offset}")
         return self.let(f"load {kind}, ptr {place}, align 1")
+
+    def data(self, array: str) -> str:
+        return self.field("ptr", array, _BODY_OFFSET)
+
+    def item(self, items: str, index: str) -> str:
+        """Of a tuple."""
+        place = self.let(f"getelementptr ptr, ptr {items}, i64 {index}")
+        return self.field("ptr", place, _ITEMS_OFFSET)
+
+    def narrow(self, double: str) -> str:
+        return self.let(f"fptrunc double {double} to float") if self.dtype == FLOAT32 else double
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
@@ -145,6 +157,12 @@ class _Lanes:
             self.store(arrays[array], dtype, values[step])
         return values[program.weight]
 
+    def add(self, total: str, factor: str, addend: str) -> None:
+        """To the values at `total`, add `factor` times those at `addend`."""
+        dtype, vector = self._dtype, self._vector(self._dtype)
+        product = self._let(f"fmul {vector} {self._splat(factor)}, {self.load(addend, dtype)}")
+        self.store(total, dtype, self._let(f"fadd {vector} {self.load(total, dtype)}, {product}"))
+
     def load(self, place: str, stored: DType) -> str:
         value = self._let(f"load {self._vector(stored)}, ptr {place}, align 1")
         if stored == BFLOAT16:  # the upper half of a float32
@@ -183,28 +201,44 @@ class _Lanes:
 
 
 def dense(name: str, program: Program, dtype: DType, wire: DType) -> str:
-    """name(weights, *states, gradient, [start, size, echo, *coefficients])
+    """name(weights, *states, gradient, addends, [start, size, echo, *coefficients])
 
-    The gradient's type is `wire`. With `echo`, the new weights are also written over it.
+    The gradient's type is `wire`. `addends` and `echo` are as for `Device.launch`.
     """
-    function = _Function(name, 2 + len(program.states), program, dtype)
-    *arrays, gradient = function.data
+    function = _Function(name, 3 + len(program.states), program, dtype)
+    *arrays, gradient, addends = function.arguments
     start, size, echo = function.integers
-    arrays = [function.at(array, dtype, start) for array in arrays]
+    arrays = [function.at(function.data(array), dtype, start) for array in arrays]
+    gradient, count = function.data(gradient), function.field("i64", addends, _BODY_OFFSET)
     echoes = function.let(f"icmp ne i64 {echo}, 0")
+
+    @contextmanager
+    def each_addend(index: str) -> Iterator[tuple[str, str]]:
+        """Its factor, and the address of its value at `index`."""
+        with function.loop("0", count, 1) as number:
+            pair = function.item(addends, number)
+            factor, array = function.item(pair, "0"), function.item(pair, "1")
+            place = function.at(function.data(array), wire, index)
+            yield function.narrow(function.field("double", factor, _BODY_OFFSET)), place
+
     done = "0"
     for width in (_LINE_BYTES // dtype.itemsize, 1):  # whole cache lines, then what is left over
         lanes = _Lanes(function, width)
         with function.loop(done, size, width) as done:
             places = [function.at(array, dtype, done) for array in arrays]
             source = function.at(gradient, wire, done)
-            for place in (
-                [source, *(places[array] for array in program.stores)] if width > 1 else ()
-            ):
+            for place in (source, *(places[array] for array in program.stores)):
                 function.prefetch(place, _BYTES_AHEAD)
+            if wire == dtype:
+                with each_addend(done) as (factor, addend):
+                    function.prefetch(addend, _BYTES_AHEAD)
+                    lanes.add(source, factor, addend)
             weights = lanes.update(places, source, wire)
             with function.when(echoes):
                 lanes.store(source, wire, weights)
+                if wire == dtype:
+                    with each_addend(done) as (_, addend):
+                        lanes.store(addend, wire, weights)
     return function.text()
 
 
@@ -212,7 +246,7 @@ def rows(name: str, program: Program) -> str:
     """name(storage, slots, gradients, [len(slots), dim, values in a row, *coefficients])"""
     function = _Function(name, 3, program, FLOAT32)
     let = function.let
-    storage, slots, gradients = function.data
+    storage, slots, gradients = map(function.data, function.arguments)
     count, dim, row_size = function.integers
 
     def slot(index: str) -> str:

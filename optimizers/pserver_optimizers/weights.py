@@ -4,7 +4,7 @@ import numpy as np
 
 from pserver_optimizers.base import Optimizer
 from pserver_optimizers.cpu import ADD, ASSIGN, HOST
-from pserver_optimizers.device import Device
+from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import FLOAT32, HALVES, WORKING, Array, DType
 
 
@@ -86,25 +86,39 @@ class Weights:
         count: int,
         *,
         echo: bool = False,
+        addends: Addends = (),
     ) -> None:
-        """Apply scale * gradient to weights that have had `count` updates.
+        """Apply scale * (gradient + addends) to weights that have had `count` updates.
 
         `optimizer` is the weights' own, or comes from its `for_push`. With `echo`, the new weights
-        are also left in `gradient`, in its type.
+        are also left in `gradient`, in its type, and in each addend.
         """
         self._check(start, gradient)
+        if addends:
+            self._check_sum(gradient, addends)
         program = optimizer.program
         if len(program.states) + 1 != len(self._buffers):
             raise ValueError(f"these weights were not made for {optimizer}")
         if self._has_kernel:
             coefficients = (scale, *optimizer.coefficients(count).values())
-            self._device.launch(program, self._buffers, start, gradient, coefficients, echo)
-        else:  # integers, whose only rule is Sum
-            add_scaled(
-                self._buffers[0][start : start + len(gradient)], gradient, scale, fresh=False
+            self._device.launch(
+                program, self._buffers, start, gradient, coefficients, echo, addends
             )
-            if echo:
-                self.read(start, gradient)
+            return
+        total = self._buffers[0][start : start + len(gradient)]  # integers, whose only rule is Sum
+        terms = [(scale, gradient), *addends]
+        for factor, values in terms:
+            add_scaled(total, values, factor, fresh=False)
+        for _, values in terms if echo else ():
+            values[:] = total
+
+    def _check_sum(self, gradient: Array, addends: Addends) -> None:
+        for factor, values in ((1.0, gradient), *addends):
+            fits = values.dtype == self.dtype and values.size == gradient.size
+            if not (fits and values.flags.carray and isinstance(factor, float)):
+                raise ValueError(
+                    f"a sum takes writable {self.dtype} arrays of one size, and floats"
+                )
 
     def _check(self, start: int, array: Array) -> None:
         """Kernels check no bounds."""

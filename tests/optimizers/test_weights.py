@@ -42,6 +42,40 @@ def test_any_float_type_updates_any_other(device, dtype, wire, echo):
     assert given.tobytes() == (expected[2:72].astype(wire) if echo else gradient).tobytes()
 
 
+@pytest.mark.parametrize("echo", [False, True])
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_several_gradients_are_summed_in_their_order(device, dtype, echo):
+    first, *given = np.random.default_rng(0).standard_normal((5, 77)).astype(dtype)
+    factors, kept = (0.3, 1.0, 0.7), np.array(given)
+    weights = Weights(device, dtype, SGD(0.5), 80)
+    weights.write(2, first)
+    addends = tuple(zip(factors, given[1:], strict=True))
+    weights.update(2, given[0], 0.5, SGD(0.5), 0, echo=echo, addends=addends)
+
+    total = kept[0]
+    for factor, addend in zip(factors, kept[1:], strict=True):
+        total = total + dtype.type(factor) * addend
+    expected = first - total / 4
+    np.testing.assert_array_equal(contents(weights, 80), [0, 0, *expected, 0])
+    np.testing.assert_array_equal(given[1:], [expected] * 3 if echo else kept[1:])
+
+
+@pytest.mark.parametrize(
+    "addend",
+    [
+        (1.0, np.ones(3, "f4")),
+        (1.0, np.ones(4)),
+        (1.0, np.ones(8, "f4")[::2]),
+        (1, np.ones(4, "f4")),
+    ],
+)
+def test_an_addend_that_the_kernel_would_misread_is_refused(addend):
+    weights = Weights(HOST, FLOAT32, Sum(), 4)
+    with pytest.raises(ValueError, match="a sum takes"):
+        weights.update(0, np.ones(4, "f4"), 1, Sum(), 0, addends=(addend,))
+    assert not contents(weights, 4).any()
+
+
 @pytest.mark.parametrize("half", HALVES, ids=str)
 def test_half_types_convert_as_numpy_does(half):
     every = np.arange(1 << 16, dtype=np.uint16).view(half)
