@@ -18,7 +18,7 @@ from pserver_proto.addresses import Address
 from pserver_proto.errors import ExhaustedError, PServerError
 from pserver_proto.limits import MAX_LANES
 from pserver_proto.tensors import Array
-from pserver_proto.waiting import SMALL_BYTES, Waiter
+from pserver_proto.waiting import SMALL_BYTES, Waiter, wake_for
 
 log = logging.getLogger(__name__)
 
@@ -99,10 +99,9 @@ class LaneServer:
     def _serve(self, connection: socket.socket, shard: Shard, traffic: Traffic) -> None:
         try:
             connection.settimeout(_TICKET_SECONDS)
-            ticket = bytearray(frames.TICKET_BYTES)
-            _receive(connection, [memoryview(ticket)])
+            ticket = _receive(connection, frames.TICKET_BYTES)
             with self._lock:
-                if self._tickets.pop(bytes(ticket), 0) < time.monotonic():
+                if self._tickets.pop(ticket, 0) < time.monotonic():
                     return
             connection.settimeout(None)
             with traffic.meter() as meter:
@@ -121,7 +120,8 @@ class _Lane:
         self._ring: list[Array] = []
         self._slot: Array | None = None  # of the request at hand
         self._scratch = frames.Scratch()
-        self._prefix = bytearray(frames.PREFIX.size)
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
         if connection.family == socket.AF_UNIX:
             self._share_ring()
         else:
@@ -145,9 +145,7 @@ class _Lane:
             os.close(descriptor)
 
     def serve(self, session: Session) -> None:
-        answered, meter = 0, self._meter
-        waiter, poller = Waiter(), select.poll()
-        poller.register(self._socket, select.POLLIN)
+        answered, meter, waiter = 0, self._meter, Waiter()
         while not session.failed:
             if self._ring:
                 self._slot = self._ring[answered % frames.RING_SLOTS]
@@ -162,45 +160,58 @@ class _Lane:
             self._send_frame(reply, data)
             meter.sent(len(data), message, reply)
             answered += 1
-            if max(len(payload), len(data)) <= SMALL_BYTES:
-                waiter.wait(poller, None)
+            if len(payload) <= SMALL_BYTES >= len(data):
+                waiter.wait(self._poller, None)
         # Closing with requests unread would reset the connection, and lose the error.
         while self._socket.recv(1 << 16):
             pass
 
-    def _in_ring(self, size: int) -> bool:
-        return self._slot is not None and size <= frames.SLOT_BYTES
-
     def _buffer(self, size: int) -> Array:
-        if self._slot is not None and self._in_ring(size):
+        if self._slot is not None and size <= frames.SLOT_BYTES:
             return self._slot[:size]
         return self._scratch.take(size)
 
-    def _receive_frame(self) -> tuple[memoryview, Array]:
-        _receive(self._socket, [memoryview(self._prefix)])
-        message_size, size, in_ring = frames.decode_prefix(self._prefix, bool(self._ring))
-        if size and not in_ring:
-            self._meter.begin()
-        message = memoryview(bytearray(message_size))
+    def _receive_frame(self) -> tuple[bytes, Array]:
+        head = _receive(self._socket, frames.HEAD_BYTES)
+        message, missing, size, in_ring = frames.decode_head(head, self._slot is not None)
+        if missing:
+            message += _receive(self._socket, missing)
+        if not size:
+            return message, frames.NO_BYTES
         payload = self._buffer(size)  # where a reply of its size belongs, since it may become one
-        _receive(self._socket, [message] if in_ring else [message, payload.data])
+        if not in_ring:
+            self._meter.begin()
+            self._receive_into(payload.data)
         return message, payload
 
+    def _receive_into(self, buffer: memoryview) -> None:
+        while buffer:
+            if len(buffer) > SMALL_BYTES:
+                wake_for(self._socket, len(buffer))
+                self._poller.poll()
+                wake_for(self._socket, 1)
+            count = self._socket.recv_into(buffer)
+            if not count:
+                raise EOFError
+            buffer = buffer[count:]
+
     def _send_frame(self, message: bytes, payload: Array) -> None:
-        in_ring = self._in_ring(len(payload))
-        head = frames.encode_head(message, len(payload), in_ring)
-        if in_ring or not len(payload):
+        size = len(payload)
+        in_ring = self._slot is not None and 0 < size <= frames.SLOT_BYTES
+        head = frames.encode_head(message, size, in_ring)
+        if in_ring or not size:
             self._socket.sendall(head)
             return
         buffers = [memoryview(head), payload.data]
-        while buffers:
-            frames.skip_bytes(buffers, self._socket.sendmsg(buffers))
+        unsent = len(head) + size
+        while unsent := unsent - (count := self._socket.sendmsg(buffers)):
+            frames.skip_bytes(buffers, count)
 
 
-def _receive(connection: socket.socket, buffers: list[memoryview]) -> None:
-    frames.skip_bytes(buffers, 0)
-    while buffers:
-        count = connection.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
-        if not count:
+def _receive(connection: socket.socket, size: int) -> bytes:
+    received = b""
+    while len(received) < size:
+        if not (part := connection.recv(size - len(received), socket.MSG_WAITALL)):
             raise EOFError
-        frames.skip_bytes(buffers, count)
+        received += part
+    return received

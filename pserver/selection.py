@@ -1,6 +1,5 @@
 """The blocks that a request names, checked against the model."""
 
-import functools
 from dataclasses import dataclass
 
 from pserver.model import Model
@@ -18,9 +17,6 @@ from pserver_proto.tensors import (
     dtype_from_code,
     require_finite,
 )
-
-_KEPT_SELECTIONS = 1 << 14
-_KEPT_BYTES = 256  # of one's message
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,21 +64,7 @@ class Selection:
         return values
 
 
-class Selector:
-    """Trainers name the same blocks step after step, so each naming is checked once."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._kept = functools.lru_cache(_KEPT_SELECTIONS)(
-            lambda message: _select(model, pb.Blocks.FromString(message))
-        )
-
-    def select(self, blocks: pb.Blocks) -> Selection:
-        message = blocks.SerializeToString()
-        return self._kept(message) if len(message) <= _KEPT_BYTES else _select(self.model, blocks)
-
-
-def _select(model: Model, blocks: pb.Blocks) -> Selection:
+def select(model: Model, blocks: pb.Blocks) -> Selection:
     number, slot, dtype = blocks.slab, blocks.slot, dtype_from_code(blocks.dtype)
     slab, spans = model.slab(number), [(span.first, span.end) for span in blocks.spans]
     if not spans:

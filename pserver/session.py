@@ -1,7 +1,6 @@
 """What a lane's requests mean, whatever transport they came by."""
 
 import logging
-import math
 from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
@@ -9,11 +8,11 @@ from google.protobuf.message import DecodeError
 from pserver.gate import OpenPush
 from pserver.logic.members import Member
 from pserver.model import local_blocks
+from pserver.orders import Order, Orders, Terms
 from pserver.selection import Selection
 from pserver.shard import Shard
 from pserver.slab import Gradient, Piece
 from pserver.tables import calls as table_calls
-from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import (
     InvalidArgumentError,
@@ -23,8 +22,8 @@ from pserver_proto.errors import (
     wire_message,
 )
 from pserver_proto.frames import NO_BYTES
-from pserver_proto.specs import ParameterSpec, optimizer_for_push
-from pserver_proto.table_specs import TableSpec
+from pserver_proto.requests import split_round
+from pserver_proto.specs import ParameterSpec
 from pserver_proto.tensors import FLOAT16, Array, all_finite, decode
 
 log = logging.getLogger(__name__)
@@ -38,15 +37,14 @@ class Session:
         self._shard, self._gate = shard, shard.gate
         self._member: Member | None = None
         self._push: OpenPush | None = None
-        self._announced = pb.Push()
-        self._slabs: set[int] = set()  # that it announced
-        self._optimizers: dict[tuple[int, int], Optimizer] = {}
+        self._terms: Terms | None = None  # of the open push
+        self._openings = Orders(shard, count=8, size=1 << 16)  # which are this trainer's own
         self._last_slab = -1
         self._last_table = ""
         self._version: int | None = None  # when the pull began
 
     def answer(
-        self, message: bytes | memoryview, payload: Array, reply_buffer: Callable[[int], Array]
+        self, message: bytes, payload: Array, reply_buffer: Callable[[int], Array]
     ) -> tuple[bytes, Array]:
         """The reply's message, and its payload: a `reply_buffer`, or else `payload` written over.
 
@@ -54,11 +52,17 @@ class Session:
         untouched until this returns.
         """
         try:
-            request = pb.Request.FromString(message)  # type: ignore[arg-type]
-            if request.HasField("header"):
-                self._begin(request.header)
-            data = self._act(request, payload, reply_buffer)
-            return self._end() if request.last else b"", data
+            round, message = split_round(message)
+            if self._gate.job.election.permanent:
+                order = (self._shard.orders if round is None else self._openings)[message]
+            else:
+                order = Order(message, self._shard)
+            if order.has_header:
+                self._begin(order, order.round or round or 0)
+            data = (
+                self._act(order, payload, reply_buffer) if order.kind or order.wanted else NO_BYTES
+            )
+            return self._end() if order.last else b"", data
         except DecodeError:
             return self.refuse(InvalidArgumentError("a frame's message is malformed")), NO_BYTES
         except PServerError as error:
@@ -75,24 +79,17 @@ class Session:
         reply = pb.Reply(error=pb.Error(code=error.code, message=wire_message(error)))
         return reply.SerializeToString()
 
-    def _begin(self, header: pb.Header) -> None:
-        if header.boot != self._shard.boot:
+    def _begin(self, order: Order, round: int) -> None:
+        if order.boot != self._shard.boot:
             raise UnavailableError("the shard has restarted, and the trainer must attend it again")
         if self._push:
             raise InvalidArgumentError("a header came before the end of the last push")
-        if not header.HasField("push"):
-            self._member = self._gate.begin_pull(header.trainer, header.round)
+        terms = self._terms = order.terms
+        if terms is None:
+            self._member = self._gate.begin_pull(order.trainer, round)
             return
-        push = self._announced = header.push
-        if not 0 <= push.weight < math.inf:
-            raise InvalidArgumentError(f"weight must be finite and at least 0, not {push.weight}")
-        slabs = self._slabs = set(push.slabs)
-        if slabs:
-            self._shard.model.slab(max(slabs))
-        self._optimizers.clear()
         self._last_slab, self._last_table = -1, ""
-        units = [*push.slabs, *push.tables]
-        self._push = self._gate.begin_push(header.trainer, header.round, push.weight, units)
+        self._push = self._gate.begin_push(order.trainer, round, terms.weight, terms.units)
         self._member = self._push.member
 
     def _end(self) -> bytes:
@@ -105,36 +102,32 @@ class Session:
         reply = pb.Reply(version=version, trainers=job.trainer_count, lost=job.lost)
         return reply.SerializeToString()
 
-    def _act(
-        self, request: pb.Request, payload: Array, reply_buffer: Callable[[int], Array]
-    ) -> Array:
-        kind = request.WhichOneof("input")
-        wanted = self._shard.select(request.read) if request.HasField("read") else None
-        data = NO_BYTES
+    def _act(self, order: Order, payload: Array, reply_buffer: Callable[[int], Array]) -> Array:
+        kind, wanted, data = order.kind, order.wanted, NO_BYTES
         if kind == "gradient":
-            if self._gradient(self._shard.select(request.gradient), payload, wanted):
+            if self._gradient(order.given, payload, wanted):
                 assert wanted
                 return self._checked_reply(wanted, payload)
         elif kind == "write":
-            self._write(self._shard.select(request.write), payload)
+            self._write(order.given, payload)
         elif kind == "init":
-            self._init(request.init, payload)
+            self._init(order.request.init, payload)
         elif kind == "table_call":
-            data = self._table_call(request.table_call, payload, reply_buffer)
+            data = self._table_call(order.request.table_call, payload, reply_buffer)
         elif kind == "list_tables":
             data = table_calls.list_tables(self._shard, reply_buffer)
         return self._read(wanted, reply_buffer) if wanted else data
 
     def _gradient(self, given: Selection, payload: Array, wanted: Selection | None) -> bool:
         """Returns whether the update has left the `wanted` weights in `payload`."""
-        number, slab = given.number, given.slab
+        number, slab, terms = given.number, given.slab, self._terms
         in_order = number > self._last_slab and not self._last_table
-        if not self._push or not in_order or number not in self._slabs:
+        if not (self._push and terms and in_order and number in terms.slabs):
             raise InvalidArgumentError(f"a gradient for slab {number} is not the push's next")
         self._last_slab = number
         parts = slab.split(given.spans, given.gradient(payload))
         pieces = [
-            Piece(first, end, self._optimizer(slab.blocks[first].spec, group), part)
+            Piece(first, end, terms.optimizer(slab.blocks[first].spec, group), part)
             for (first, end), group, part in zip(given.spans, given.groups, parts, strict=True)
         ]
         gradient = Gradient(pieces, echo=wanted is not None and wanted.layout == given.layout)
@@ -149,30 +142,15 @@ class Session:
             if self._member:
                 self._member.require_present()  # or later rounds may have got into the reply
             return data
-        name = call.table.name
-        if not self._push or name <= self._last_table or name not in self._announced.tables:
+        name, terms = call.table.name, self._terms
+        if not (self._push and terms and name > self._last_table and name in terms.tables):
             raise InvalidArgumentError(f"a gradient for table {name} is not the push's next")
         self._last_table = name
         table = table_calls.find_or_create(self._shard, call)
-        optimizer = self._optimizer(table.spec, call.settings)
+        optimizer = terms.optimizer(table.spec, call.settings)
         gradient = table.gradient(*table_calls.decode_rows(table, call, payload), optimizer)
         self._gate.contribute(self._push, name, gradient, table.apply)
         return NO_BYTES
-
-    def _optimizer(self, spec: ParameterSpec | TableSpec, group: int) -> Optimizer:
-        key = id(spec.optimizer), group
-        if key not in self._optimizers:
-            push = self._announced
-            if group > len(push.settings):
-                raise InvalidArgumentError(f"settings {group} are not among the push's")
-            self._optimizers[key] = optimizer_for_push(
-                spec.name,
-                spec.optimizer,
-                push.lr if push.HasField("lr") else None,
-                tuple(push.settings[group - 1].values.items()) if group else (),
-                spec.kind,
-            )
-        return self._optimizers[key]
 
     def _write(self, selection: Selection, payload: Array) -> None:
         values = selection.new_values(payload)

@@ -10,13 +10,12 @@ from pserver.gate import Gate
 from pserver.logic.job import Job
 from pserver.memory import Budget
 from pserver.model import Model, Staging
+from pserver.orders import Orders
 from pserver.peers import AddressBook
-from pserver.selection import Selection, Selector
 from pserver.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError
-from pserver_proto.lane_pb2 import Blocks
 from pserver_proto.placement import Place
 from pserver_proto.specs import Policy
 
@@ -33,8 +32,8 @@ class Shard:
         self.gate = Gate(Job(arbiter=place.shard == 0, lease=lease))
         self.peers = AddressBook(place)
         self.tables = Tables(place, budget)
+        self.orders = Orders(self, count=1 << 14, size=256)  # those that all lanes share
         self._model: Model | None = None
-        self._selector: Selector | None = None
         self._staging = Staging(place, device, budget)
         self._staged_attempt = 0
         self._init_lock = threading.Lock()  # taken before the gate's
@@ -45,12 +44,6 @@ class Shard:
         if model is None or not self.initialized:
             raise StateError("pserver not fully initialized")
         return model
-
-    def select(self, blocks: Blocks) -> Selection:
-        model, selector = self.model, self._selector
-        if selector is None or selector.model is not model:
-            selector = self._selector = Selector(model)
-        return selector.select(blocks)
 
     @property
     def initialized(self) -> bool:
@@ -80,7 +73,7 @@ class Shard:
         self.tables.discard_provisional()
         if self._model:
             self.budget.claim(-self._model.stored_bytes, "the model")
-            self._model = self._selector = None
+            self._model = None
 
     def finish_init(self, request: pb.FinishInitParamsRequest) -> None:
         attempt, policy = request.attempt, Policy.from_proto(request.policy)

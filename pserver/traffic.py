@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 
-from pserver_proto.lane_pb2 import Request
-
-_LAST = Request(last=True).SerializeToString()  # its reply is empty if all in it is zero
+from pserver_proto.requests import LAST
 
 
 class Totals(NamedTuple):
@@ -43,12 +41,13 @@ class Meter:
     def answered(self) -> None:
         self._mark = perf_counter()
 
-    def sent(self, size: int, request: bytes | memoryview, reply: bytes) -> None:
+    def sent(self, size: int, request: bytes, reply: bytes) -> None:
         """The messages tell whether the push or pull goes on."""
         now = perf_counter()
         self._sent += size
         self._sending += now - self._mark
-        self._mark = 0.0 if reply or request[-len(_LAST) :] == _LAST else now
+        # A last reply is empty if all in it is zero.
+        self._mark = 0.0 if reply or request.endswith(LAST) else now
 
     def added_to(self, totals: Totals) -> Totals:
         return Totals(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import StateError, unknown_parameter
 from pserver_proto.placement import Block, Place
+from pserver_proto.requests import announcement
 from pserver_proto.service_pb2 import ShardInfo
 from pserver_proto.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
 from pserver_proto.tensors import FLOAT32, FLOATS, HALVES, SCAN_VALUES, Array, DType, dtype_code
@@ -66,7 +67,12 @@ class Group(NamedTuple):
     forms: list[Form] | None  # None if `plain_gradients` cannot serve them
 
 
-Plan = list[list[Stop]]  # by shard
+@dataclasses.dataclass(frozen=True, slots=True)
+class Plan:
+    """By shard."""
+
+    stops: list[list[Stop]]
+    announcements: list[bytes]  # of the slabs that a push sends to
 
 
 class Catalog:
@@ -111,7 +117,7 @@ class Catalog:
     def _plan(self, route: Route) -> Plan:
         sent = self._select(route.sent, route.groups)
         received = self._select(route.received, ())
-        plan: Plan = [[] for _ in self._slabs]
+        stops: list[list[Stop]] = [[] for _ in self._slabs]
         for key in sorted(sent.keys() | received.keys()):
             shard, slab = key
             blocks = self._slabs[shard][slab]
@@ -124,8 +130,9 @@ class Catalog:
                 cargo_in = _describe(
                     request.read, slab, blocks, received[key], dtype_in, route.slot
                 )
-            plan[shard].append(Stop(slab, request.SerializeToString(), cargo_out, cargo_in))
-        return plan
+            stops[shard].append(Stop(slab, request.SerializeToString(), cargo_out, cargo_in))
+        slabs = [[stop.slab for stop in own if stop.sent] for own in stops]
+        return Plan(stops, [announcement(slabs=own) for own in slabs])
 
     def _select(
         self, names: tuple[str, ...], groups: tuple[int, ...]
@@ -183,4 +190,4 @@ def calls_for(
     plan: Plan, sources: dict[str, Array], destinations: dict[str, Array]
 ) -> list[list[Call]]:
     source, destination = slices_of(sources), slices_of(destinations)
-    return [[stop.call(source, destination) for stop in stops] for stops in plan]
+    return [[stop.call(source, destination) for stop in stops] for stops in plan.stops]

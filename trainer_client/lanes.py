@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import queue
 import socket
@@ -15,30 +16,63 @@ from pserver_proto.addresses import Address
 from pserver_proto.channels import Channel
 from pserver_proto.errors import PServerError
 from pserver_proto.tensors import Array
+from pserver_proto.waiting import wake_for
 from trainer_client.payload import Payload
 
 _GRPC_WINDOW = 8
+_CLOSED = "the shard closed the lane"
 
 
 class Lane(Protocol):
     """No method blocks. OSError or UnavailableError means that the lane has broken."""
 
     socket: socket.socket  # readable when `receive` may have something
+    unsent: int  # bytes; while there are any, call `flush` whenever the socket is writable
 
     def has_room(self) -> bool: ...
 
     def send(self, message: bytes, payload: Payload) -> None:
         """The payload must stay untouched until the reply."""
 
-    def is_flushed(self) -> bool: ...
-
-    def flush(self) -> None:
-        """Send on. Until `is_flushed`, call it whenever the socket is writable."""
+    def flush(self) -> None: ...
 
     def receive(self, into: Payload) -> bytes | None:
         """The next reply's message, once it and its payload are all there."""
 
     def close(self) -> None: ...
+
+
+class _Body:
+    """What follows a reply's first bytes: the rest of a long message, and the payload."""
+
+    def __init__(
+        self, start: bytes, missing: int, into: Payload, size: int, scratch: frames.Scratch
+    ) -> None:
+        self._start, self._rest, self._into = start, bytearray(missing), into
+        self._missing, self._has_waited = missing + size, False
+        self._staged: Array | None = None
+        direct = into.direct_buffers() if size else []
+        if direct is None:
+            self._staged = scratch.take(size)
+            direct = [self._staged.data]
+        self._buffers = [memoryview(self._rest), *direct]
+
+    def read(self, connection: socket.socket) -> bytes | None:
+        """The whole message, once the payload is in its place."""
+        count = connection.recvmsg_into(self._buffers)[0]
+        if not count:
+            raise ConnectionResetError(_CLOSED)
+        self._missing -= count
+        if self._missing:
+            frames.skip_bytes(self._buffers, count)
+            wake_for(connection, self._missing)
+            self._has_waited = True
+            return None
+        if self._has_waited:
+            wake_for(connection, 1)
+        if self._staged is not None:
+            self._into.scatter(self._staged)
+        return self._start + self._rest
 
 
 class SocketLane:
@@ -47,13 +81,13 @@ class SocketLane:
     def __init__(self, connection: socket.socket, ring: list[Array]) -> None:
         self.socket, self._ring = connection, ring
         connection.setblocking(False)
+        self.unsent = 0
+        self._window = len(ring) or math.inf  # TCP has a window of its own
         self._sent = self._answered = 0
         self._outbox: list[memoryview] = []
         self._staged_out, self._staged_in = frames.Scratch(), frames.Scratch()
-        self._prefix = memoryview(bytearray(frames.PREFIX.size))
-        self._inbox = [self._prefix]
-        self._message: bytearray | None = None  # None while the prefix is being read
-        self._to_scatter: Array | None = None
+        self._head = b""  # of the next reply
+        self._body: _Body | None = None
 
     @classmethod
     def over_tcp(cls, address: Address, ticket: bytes, timeout: float) -> Self:
@@ -84,71 +118,60 @@ class SocketLane:
         return cls(connection, ring)
 
     def has_room(self) -> bool:
-        return not self._outbox and not (
-            self._ring and self._sent - self._answered >= len(self._ring)
-        )
+        return not self.unsent and self._sent - self._answered < self._window
 
     def send(self, message: bytes, payload: Payload) -> None:
-        in_ring = bool(self._ring) and payload.size <= frames.SLOT_BYTES
-        self._outbox = [memoryview(frames.encode_head(message, payload.size, in_ring))]
+        size = payload.size
+        in_ring = 0 < size <= frames.SLOT_BYTES and bool(self._ring)
+        head = frames.encode_head(message, size, in_ring)
+        self._outbox, self.unsent = [memoryview(head)], len(head)
         if in_ring:
-            payload.gather(self._ring[self._sent % frames.RING_SLOTS][: payload.size])
-        elif payload.size:
+            payload.gather(self._ring[self._sent % frames.RING_SLOTS][:size])
+        elif size:
             direct = payload.direct_buffers()
-            self._outbox += direct or [payload.gather(self._staged_out.take(payload.size)).data]
+            self._outbox += direct or [payload.gather(self._staged_out.take(size)).data]
+            self.unsent += size
         self._sent += 1
         self.flush()
 
-    def is_flushed(self) -> bool:
-        return not self._outbox
-
     def flush(self) -> None:
-        if self._outbox:
-            try:
-                count = self.socket.sendmsg(self._outbox, (), socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                return
+        try:
+            count = self.socket.sendmsg(self._outbox, (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        self.unsent -= count
+        if self.unsent:
             frames.skip_bytes(self._outbox, count)
+        else:
+            self._outbox = []
 
     def receive(self, into: Payload) -> bytes | None:
-        if not self._fill():
+        try:
+            message = self._body.read(self.socket) if self._body else self._read_head(into)
+        except BlockingIOError:
             return None
-        if self._message is None:
-            self._expect_body(into)
-            if not self._fill():
-                return None
-        if self._to_scatter is not None:
-            into.scatter(self._to_scatter)
-        message = bytes(self._message or b"")
-        self._inbox, self._message, self._to_scatter = [self._prefix], None, None
-        self._answered += 1
+        if message is not None:
+            self._body, self._answered = None, self._answered + 1
         return message
 
-    def _expect_body(self, into: Payload) -> None:
-        message_size, size, in_ring = frames.decode_prefix(self._prefix, bool(self._ring))
-        self._message = bytearray(message_size)
-        self._inbox = [memoryview(self._message)] if message_size else []
-        if not size:  # also how an error comes
-            return
-        into.expect(size)
-        if in_ring:
-            self._to_scatter = self._ring[self._answered % frames.RING_SLOTS][:size]
-        elif direct := into.direct_buffers():
-            self._inbox += direct
-        else:
-            self._to_scatter = self._staged_in.take(size)
-            self._inbox.append(self._to_scatter.data)
-
-    def _fill(self) -> bool:
-        if self._inbox:
-            try:
-                count = self.socket.recvmsg_into(self._inbox)[0]
-            except BlockingIOError:
-                return False
-            if not count:
-                raise ConnectionResetError("the shard closed the lane")
-            frames.skip_bytes(self._inbox, count)
-        return not self._inbox
+    def _read_head(self, into: Payload) -> bytes | None:
+        part = self.socket.recv(frames.HEAD_BYTES - len(self._head))
+        if not part:
+            raise ConnectionResetError(_CLOSED)
+        self._head += part
+        if len(self._head) < frames.HEAD_BYTES:
+            return None
+        message, missing, size, in_ring = frames.decode_head(self._head, bool(self._ring))
+        self._head = b""
+        if size:  # an error comes with none
+            into.expect(size)
+            if in_ring:
+                into.scatter(self._ring[self._answered % frames.RING_SLOTS][:size])
+                size = 0
+        if not size and not missing:
+            return message
+        self._body = _Body(message, missing, into, size, self._staged_in)
+        return self._body.read(self.socket)
 
     def close(self) -> None:
         self.socket.close()
@@ -160,7 +183,7 @@ class GrpcLane:
     def __init__(self, channel: Channel) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: collections.deque[bytes | Exception] = collections.deque()
-        self._unanswered = 0
+        self.unsent = self._unanswered = 0
         self._staged = frames.Scratch()
         self._call = channel.exchange(iter(self._requests.get, None))
         self.socket, self._bell = socket.socketpair()
@@ -168,7 +191,7 @@ class GrpcLane:
         threading.Thread(target=self._read, args=(channel,), daemon=True).start()
 
     def _read(self, channel: Channel) -> None:
-        failure: PServerError | OSError = ConnectionResetError("the shard closed the lane")
+        failure: PServerError | OSError = ConnectionResetError(_CLOSED)
         with self._bell, contextlib.suppress(OSError):
             try:
                 for frame in self._call:
@@ -187,9 +210,6 @@ class GrpcLane:
             buffers = [payload.gather(self._staged.take(payload.size)).data]
         self._requests.put(frames.encode_for_grpc(message, buffers))
         self._unanswered += 1
-
-    def is_flushed(self) -> bool:
-        return True
 
     def flush(self) -> None:
         pass

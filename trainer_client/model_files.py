@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnknownNameError
-from pserver_proto.placement import Place
+from pserver_proto.placement import SLAB_BYTES, Place
 from pserver_proto.specs import ParameterSpec
 from pserver_proto.table_specs import TableSpec, model_shapes, table_of
 from pserver_proto.tensor_files import TensorFile, create_tensor_file, open_tensor_file
@@ -39,10 +39,11 @@ def _file_errors(verb: str, path: Path) -> Iterator[None]:
 
 
 def _batches(plan: Plan, fetch: Fetch) -> Iterator[list[list[Call]]]:
-    stops_each = max(1, (_BATCH_BYTES >> 20) // len(plan))
-    for first in range(0, max(map(len, plan)), stops_each):
+    stops_each = max(1, _BATCH_BYTES // SLAB_BYTES // len(plan.stops))
+    for first in range(0, max(map(len, plan.stops)), stops_each):
         yield [
-            [stop.call(fetch, fetch) for stop in own[first : first + stops_each]] for own in plan
+            [stop.call(fetch, fetch) for stop in own[first : first + stops_each]]
+            for own in plan.stops
         ]
 
 

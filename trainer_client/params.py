@@ -63,7 +63,8 @@ class Destinations:
         if self._loaded is None or self._loaded[0] is not plan:
             fetch = slices_of(self.flats)
             loaded = [
-                [s.received.load(fetch) if s.received else NOTHING for s in own] for own in plan
+                [s.received.load(fetch) if s.received else NOTHING for s in own]
+                for own in plan.stops
             ]
             self._loaded = plan, loaded
         return self._loaded[1]

@@ -32,7 +32,9 @@ class Payload:
         return [part.view(BYTE).data for part in self.parts]
 
     def gather(self, data: Array) -> Array:
-        if self.parts:
+        if len(self.parts) == 1:
+            data.view(self.dtype)[:] = self.parts[0]
+        elif self.parts:
             np.concatenate(self.parts, out=data.view(self.dtype), casting="unsafe")
         return data
 

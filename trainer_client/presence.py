@@ -9,6 +9,7 @@ import grpc
 
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.lane_pb2 import Header, Request
 from trainer_client.deadline import Deadline
 from trainer_client.link import RETRY_SECONDS, Link
 
@@ -23,6 +24,7 @@ class Presence:
     def __init__(self, link: Link, hello: pb.Heartbeat) -> None:
         self.link = link
         self.boot = ""  # that last accepted this identity
+        self.header = b""  # a serialised Request that names both
         self.failure: PServerError | None = None  # final
         self.seat: pb.SeatRequest | None = None
         self.round = 0  # the next to be pushed to this shard
@@ -75,6 +77,8 @@ class Presence:
         try:
             self._stream = channel.attend(self._heartbeats(ended))
             for reply in self._stream:
+                header = Header(trainer=self._hello.trainer, boot=reply.boot)
+                self.header = Request(header=header).SerializeToString()
                 self.boot, self._interval = reply.boot, reply.lease_seconds / _BEATS_PER_LEASE
                 if reply.HasField("progress"):
                     self.note_progress(reply.progress.version, reply.progress.trainers)

@@ -1,10 +1,12 @@
 """A push, checked from end to end before any shard hears of it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from pserver_proto import lane_pb2, model_pb2
+from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
+from pserver_proto.requests import announcement
 from pserver_proto.specs import WEIGHTS, Settings, optimizer_for_push
 from pserver_proto.tensors import DType
 from trainer_client.arguments import finite_number, require_mapping
@@ -100,7 +102,9 @@ class Push:
                 Call(stop.message, stop.sent.load(fetch) if stop.sent else NOTHING, received)
                 for stop, received in zip(stops, payloads, strict=True)
             ]
-            for stops, payloads in zip(self._plan, self._pulled.payloads(self._plan), strict=True)
+            for stops, payloads in zip(
+                self._plan.stops, self._pulled.payloads(self._plan), strict=True
+            )
         ]
         for name, rows in self._rows.items():
             for array in (rows.ids, rows.values):
@@ -109,16 +113,15 @@ class Push:
                 own.append(call)
         return calls
 
-    def announcements(self) -> list[lane_pb2.Push]:
-        """What opens the push on each shard."""
-        settings = [model_pb2.Settings(values=dict(items)) for items in self._settings]
-        return [
-            lane_pb2.Push(
-                weight=self._weight,
-                slabs=[stop.slab for stop in stops if stop.sent],
-                lr=self._lr,
-                settings=settings,
-                tables=self._rows or None,
-            )
-            for stops in self._plan
-        ]
+    def announcements(self) -> list[bytes]:
+        """What opens the push on each shard, as pieces of a Request."""
+        terms = _terms(self._weight, self._lr, tuple(self._settings), tuple(self._rows))
+        return [terms + slabs for slabs in self._plan.announcements]
+
+
+@functools.lru_cache(maxsize=32)
+def _terms(
+    weight: float, lr: float | None, settings: tuple[Settings, ...], tables: tuple[str, ...]
+) -> bytes:
+    values = [model_pb2.Settings(values=dict(items)) for items in settings]
+    return announcement(weight=weight, lr=lr, settings=values, tables=tables)

@@ -60,7 +60,7 @@ def _counts(spec: ParameterSpec, value: Any) -> Array:
 
 
 def _calls(catalog: Catalog, flats: _BySlot, *, writing: bool) -> list[list[Call]]:
-    calls: list[list[Call]] = [[] for _ in catalog.plan(Route())]
+    calls: list[list[Call]] = [[] for _ in catalog.plan(Route()).stops]
     for slot, arrays in flats.items():
         names = tuple(arrays)
         route = Route(sent=names, slot=slot) if writing else Route(received=names, slot=slot)

@@ -7,6 +7,7 @@ from functools import partial
 from pserver_proto import lane_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import EvictedError, InvalidArgumentError, PServerError
+from pserver_proto.requests import round_piece
 from pserver_proto.specs import Policy
 from trainer_client.deadline import Deadline
 from trainer_client.exchange import Strand, exchange
@@ -141,9 +142,9 @@ class Trainer:
         for presence in presences if finished else ():
             self._losses.check_boot(presence.link, presence.boot)
 
-    def push(self, calls: Sequence[list[Call]], pushes: Sequence[lane_pb2.Push]) -> int | None:
-        """One call list and one Push for each shard. Returns the version, or None if the trainer
-        had been evicted: its gradient is then stale, and goes into no later round."""
+    def push(self, calls: Sequence[list[Call]], pushes: Sequence[bytes]) -> int | None:
+        """One call list and one announcement for each shard. Returns the version, or None if the
+        trainer had been evicted: its gradient is then stale, and goes into no later round."""
         if not self._seated:
             self.ensure_seated()
         if self.stale:
@@ -185,7 +186,7 @@ class Trainer:
             if not self._seated:
                 self.ensure_seated()
             strands = [
-                Strand(presence.link, shard_calls, partial(self._header, presence, None))
+                Strand(presence.link, shard_calls, partial(self._header, presence, b""))
                 for presence, shard_calls in zip(self._presences, calls, strict=True)
                 if shard_calls or (presence.link.index == 0 and not any(calls))
             ]
@@ -203,12 +204,9 @@ class Trainer:
         warn(f"{news}; joining again")
         self.ensure_seated()
 
-    def _header(self, presence: Presence, push: lane_pb2.Push | None) -> bytes:
+    def _header(self, presence: Presence, announcement: bytes) -> bytes:
         presence.require_alive()
-        header = lane_pb2.Header(
-            trainer=self._identity, boot=presence.boot, round=self._round, push=push
-        )
-        return lane_pb2.Request(header=header).SerializeToString()
+        return round_piece(self._round) + presence.header + announcement
 
     def _acknowledged(self, presence: Presence, reply: lane_pb2.Reply) -> None:
         presence.round = self._round + 1

@@ -3,7 +3,6 @@
 import mmap
 import struct
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from pserver_proto.errors import ExhaustedError, InvalidArgumentError
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.tensors import BYTE, Array
 
-PREFIX = struct.Struct("<III")
+HEAD_BYTES = 256  # at least
 TICKET_BYTES = 16
 RING_SLOTS = 4
 SLOT_BYTES = 2 << 20
@@ -21,10 +20,9 @@ _RING_LEAD = 256
 RING_BYTES = _RING_LEAD + RING_SLOTS * SLOT_BYTES
 NO_BYTES: Array = np.empty(0, BYTE)
 
+_PREFIX = struct.Struct("<III")
 _GRPC_FIELD = b"\x0a"  # Frame.data
 _MAX_FRAME_BYTES = MAX_MESSAGE_BYTES - 32
-
-Buffer: TypeAlias = bytes | bytearray | memoryview
 
 
 def check_frame_size(size: int) -> None:
@@ -34,16 +32,19 @@ def check_frame_size(size: int) -> None:
 
 def encode_head(message: bytes, payload_size: int, in_ring: bool = False) -> bytes:
     """All of a frame but its payload."""
-    return PREFIX.pack(len(message), payload_size, in_ring) + message
+    return (_PREFIX.pack(len(message), payload_size, in_ring) + message).ljust(HEAD_BYTES, b"\0")
 
 
-def decode_prefix(prefix: Buffer, has_ring: bool) -> tuple[int, int, bool]:
-    """The sizes of the message and the payload, and whether the payload lies in the ring."""
-    message_size, payload_size, in_ring = PREFIX.unpack(prefix)
-    check_frame_size(message_size + payload_size)
+def decode_head(head: bytes, has_ring: bool) -> tuple[bytes, int, int, bool]:
+    """From a frame's first HEAD_BYTES: the message so far, how many of its bytes are still to
+    come, the payload's size, and whether the payload lies in the ring."""
+    message_size, payload_size, in_ring = _PREFIX.unpack_from(head)
+    if message_size + payload_size > SLOT_BYTES:
+        check_frame_size(message_size + payload_size)
     if in_ring and (in_ring > 1 or not has_ring or payload_size > SLOT_BYTES):
         raise InvalidArgumentError("a frame's payload cannot lie where its prefix says")
-    return message_size, payload_size, bool(in_ring)
+    message = head[_PREFIX.size : _PREFIX.size + message_size]
+    return message, message_size - len(message), payload_size, in_ring == 1
 
 
 def encode_for_grpc(message: bytes, parts: Sequence[memoryview]) -> bytes:
@@ -63,17 +64,18 @@ def decode_from_grpc(frame: bytes) -> tuple[bytes, Array]:
     start = 2
     while start < min(len(frame), 6) and frame[start - 1] & 0x80:
         start += 1
-    message_start = start + PREFIX.size
-    if frame[:1] != _GRPC_FIELD or len(frame) < message_start:
+    head_end = start + HEAD_BYTES
+    if frame[:1] != _GRPC_FIELD or len(frame) < head_end:
         raise InvalidArgumentError(f"a message of {len(frame)} bytes holds no frame")
-    message_size, payload_size, _ = decode_prefix(frame[start:message_start], has_ring=False)
-    if message_start + message_size + payload_size != len(frame):
+    message, missing, payload_size, _ = decode_head(frame[start:head_end], has_ring=False)
+    payload_start = head_end + missing
+    if payload_start + payload_size != len(frame):
         raise InvalidArgumentError(
-            f"a frame announces {message_size + payload_size} bytes, "
-            f"but has {len(frame) - message_start}"
+            f"a frame announces {payload_start + payload_size - start} bytes, "
+            f"but has {len(frame) - start}"
         )
-    payload_start = message_start + message_size
-    return frame[message_start:payload_start], np.frombuffer(frame, BYTE, offset=payload_start)
+    payload = np.frombuffer(frame, BYTE, offset=payload_start)
+    return message + frame[head_end:payload_start], payload
 
 
 def map_ring(descriptor: int) -> list[Array]:

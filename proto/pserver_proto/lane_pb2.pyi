@@ -14,7 +14,8 @@ class Frame(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("header", "gradient", "write", "init", "table_call", "list_tables", "read", "last")
+    __slots__ = ("round", "header", "gradient", "write", "init", "table_call", "list_tables", "read", "last")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +24,7 @@ class Request(_message.Message):
     LIST_TABLES_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    round: int
     header: Header
     gradient: Blocks
     write: Blocks
@@ -31,19 +33,17 @@ class Request(_message.Message):
     list_tables: bool
     read: Blocks
     last: bool
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("trainer", "boot", "round", "push")
+    __slots__ = ("trainer", "boot", "push")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     BOOT_FIELD_NUMBER: _ClassVar[int]
-    ROUND_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
     trainer: str
     boot: str
-    round: int
     push: Push
-    def __init__(self, trainer: _Optional[str] = ..., boot: _Optional[str] = ..., round: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
+    def __init__(self, trainer: _Optional[str] = ..., boot: _Optional[str] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
 
 class Push(_message.Message):
     __slots__ = ("weight", "slabs", "lr", "settings", "tables")

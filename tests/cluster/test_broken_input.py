@@ -134,10 +134,14 @@ def test_broken_frames(data, has_ring):
     broken = damage_bytes(data.draw, whole)
     with suppress(PServerError):
         message, payload = frames.decode_from_grpc(broken)
-        assert broken.endswith(frames.encode_head(message, len(payload)) + payload.tobytes())
+        head = struct.pack("<III", len(message), len(payload), 0) + message
+        assert broken[-len(payload) - max(256, len(head)) :].startswith(head)
+        assert broken.endswith(payload.tobytes())
     with suppress(PServerError):
-        *sizes, in_ring = frames.decode_prefix(broken[3:].ljust(12, b"\0")[:12], has_ring)
-        assert sum(sizes) <= 256 << 20 and (not in_ring or (has_ring and sizes[1] <= 2 << 20))
+        head = broken[3:].ljust(256, b"\0")[:256]
+        message, missing, size, in_ring = frames.decode_head(head, has_ring)
+        assert len(message) + missing + size <= 256 << 20
+        assert not in_ring or (has_ring and size <= 2 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -216,8 +220,8 @@ def test_a_real_daemon_outlives_broken_frames_on_every_transport(start_cluster, 
     trainer, address = join_counting(connect(cluster)), parse_address(cluster.address)
     trainer.step(ONES)
     cases = {
-        struct.pack("<III", 0, 1 << 31, 0): "past the limit",
-        struct.pack("<III", 0, 1 << 22, 1): "cannot lie where",
+        struct.pack("<III", 0, 1 << 31, 0).ljust(256): "past the limit",
+        struct.pack("<III", 0, 1 << 22, 1).ljust(256): "cannot lie where",
         frames.encode_head(b"\xff\xff", 0): "malformed",
         frames.encode_head(
             lane_pb2.Request(write=BLOCKS).SerializeToString(), 0
@@ -234,10 +238,11 @@ def test_a_real_daemon_outlives_broken_frames_on_every_transport(start_cluster, 
                     lane.connect((address.host, offer.tcp_port) if tcp else "\0" + offer.unix_name)
                     lane.sendall(offer.ticket + frame)
                     lane.shutdown(socket.SHUT_WR)
-                    reply = lane_pb2.Reply.FromString(replies.read()[1 + frames.PREFIX.size :])
+                    head = replies.read()[1:].ljust(256, b"\0")
+                    reply = lane_pb2.Reply.FromString(frames.decode_head(head, has_ring=False)[0])
                 assert words in reply.error.message if words else not reply.ListFields()
             try:
-                (answer,) = channel.exchange(iter([bytes([10, len(frame)]) + frame]))
+                (answer,) = channel.exchange(iter([lane_pb2.Frame(data=frame).SerializeToString()]))
                 refusal = lane_pb2.Reply.FromString(
                     frames.decode_from_grpc(answer)[0]
                 ).error.message
