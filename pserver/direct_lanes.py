@@ -18,12 +18,13 @@ from pserver_proto.addresses import Address
 from pserver_proto.errors import ExhaustedError, PServerError
 from pserver_proto.limits import MAX_LANES
 from pserver_proto.tensors import Array
-from pserver_proto.waiting import SMALL_BYTES, Waiter, wake_for
+from pserver_proto.waiting import Waiter, wake_for
 
 log = logging.getLogger(__name__)
 
 _TICKET_SECONDS = 10.0
 _KEEPALIVE_SECONDS = 60
+_PACKET_BYTES = 64 << 10  # at most, as the kernel hands them over
 
 
 def listen_tcp(address: Address) -> socket.socket:
@@ -160,8 +161,7 @@ class _Lane:
             self._send_frame(reply, data)
             meter.sent(len(data), message, reply)
             answered += 1
-            if len(payload) <= SMALL_BYTES >= len(data):
-                waiter.wait(self._poller, None)
+            waiter.wait(self._poller, None)
         # Closing with requests unread would reset the connection, and lose the error.
         while self._socket.recv(1 << 16):
             pass
@@ -186,7 +186,7 @@ class _Lane:
 
     def _receive_into(self, buffer: memoryview) -> None:
         while buffer:
-            if len(buffer) > SMALL_BYTES:
+            if len(buffer) > _PACKET_BYTES:
                 wake_for(self._socket, len(buffer))
                 self._poller.poll()
                 wake_for(self._socket, 1)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import UnavailableError, from_wire
 from pserver_proto.requests import LAST
-from pserver_proto.waiting import SMALL_BYTES
 from trainer_client.deadline import Deadline
 from trainer_client.lanes import Lane
 from trainer_client.link import RETRY_SECONDS, Link
@@ -42,10 +41,6 @@ class Strand:
         self._calls = calls or _NO_CALLS
         self._last = len(self._calls) - 1
         self._header, self._on_done = header, on_done
-
-    def is_small(self) -> bool:
-        _, sent, received = self._calls[0]
-        return not self._last and sent.size <= SMALL_BYTES >= received.size
 
     def advance(self, deadline: Deadline, events: int) -> int:
         """Do what its lane's `events` allow. Returns those to wait for, or 0 if it is done or has
@@ -107,8 +102,7 @@ class Strand:
 
 def exchange(strands: Sequence[Strand], deadline: Deadline) -> int:
     """Returns the lowest version that the shards report."""
-    poller, versions = select.poll(), []
-    waiter = strands[0].link.waiter if all(map(Strand.is_small, strands)) else None
+    poller, waiter, versions = select.poll(), strands[0].link.waiter, []
     watched: dict[int, Strand] = {}  # by descriptor
     due = dict.fromkeys(strands, 0)  # with their events
     try:
@@ -125,7 +119,7 @@ def exchange(strands: Sequence[Strand], deadline: Deadline) -> int:
             if not watched and not laneless:
                 return min(versions)
             timeout = deadline.remaining(RETRY_SECONDS if laneless else _IDLE_SECONDS)
-            ready = waiter.wait(poller, timeout) if waiter else poller.poll(timeout * 1000)
+            ready = waiter.wait(poller, timeout)
             if not timeout and not ready:
                 stuck = next(iter(laneless or watched.values()))
                 raise stuck.link.timed_out(deadline, "nobody, yet its lane has stalled")

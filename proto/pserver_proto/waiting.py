@@ -7,29 +7,42 @@ import socket
 import sys
 from time import perf_counter
 
-SMALL_BYTES = 64 << 10  # with larger payloads, the core is better left to the other side
-_SPIN_SECONDS = 200e-6
+_SPIN_SECONDS = 1e-3
+_SAVED_SECONDS = 100e-6  # by each wait that ends without a sleep
+_FORGIVEN_SECONDS = 20e-6  # with each sleep, so that polling is tried again now and then
+_MOST_CREDIT = 10e-3
 # Older kernels may never wake a reader who asks for more than they will buffer.
 _RELEASE = [int(number) for number in re.findall(r"\d+", os.uname().release)]
 _HAS_LOW_WATER_MARK = sys.platform == "linux" and _RELEASE >= [5, 12]
 
 
 class Waiter:
-    """Waking a sleeping core can take longer than a whole small step. So while waits have been
-    brief, it polls for a moment before it sleeps."""
+    """Waking a sleeping core can take longer than a whole small step, so this polls for a moment
+    before it sleeps, for as long as that pays.
+
+    It does not pay when waits are long, nor on a busy core, which a sleeper gets back sooner.
+    """
 
     def __init__(self) -> None:
-        self._was_brief = False
+        self._credit = (
+            _MOST_CREDIT  # the seconds that polling has saved, less those that it has wasted
+        )
 
     def wait(self, poller: "select.poll", seconds: float | None) -> list[tuple[int, int]]:
-        started = perf_counter()
-        while self._was_brief and perf_counter() - started < _SPIN_SECONDS:
-            if events := poller.poll(0):
+        if self._credit < 0:
+            self._credit += _FORGIVEN_SECONDS
+        elif events := poller.poll(0):
+            return events
+        else:
+            started, spent = perf_counter(), 0.0
+            while not events and spent < _SPIN_SECONDS:
+                os.sched_yield()
+                events, spent = poller.poll(0), perf_counter() - started
+            gain = _SAVED_SECONDS if spent < _SPIN_SECONDS else -spent
+            self._credit = max(-_MOST_CREDIT, min(self._credit + gain, _MOST_CREDIT))
+            if events:
                 return events
-            os.sched_yield()
-        events = poller.poll(None if seconds is None else seconds * 1000)
-        self._was_brief = perf_counter() - started < 2 * _SPIN_SECONDS
-        return events
+        return poller.poll(None if seconds is None else seconds * 1000)
 
 
 def wake_for(connection: socket.socket, size: int) -> None:
