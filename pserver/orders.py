@@ -87,8 +87,7 @@ class Orders(dict[bytes, Order]):
 
     def __missing__(self, message: bytes) -> Order:
         order = Order(message, self._shard)
-        # Calls on tables vary with the number of ids, and would crowd the others out.
-        if len(message) <= self._size and order.kind != "table_call":
+        if len(message) <= self._size:
             if len(self) >= self._count:
                 self.clear()
             self[message] = order

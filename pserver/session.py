@@ -38,7 +38,7 @@ class Session:
         self._member: Member | None = None
         self._push: OpenPush | None = None
         self._terms: Terms | None = None  # of the open push
-        self._openings = Orders(shard, count=8, size=1 << 16)  # which are this trainer's own
+        self._openings = Orders(shard, count=64, size=1 << 14)  # which are this trainer's own
         self._last_slab = -1
         self._last_table = ""
         self._version: int | None = None  # when the pull began

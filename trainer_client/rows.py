@@ -1,5 +1,6 @@
 """Ids and rows as people have them: checked, dealt out to the shards, and put into payloads."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -114,6 +115,7 @@ class RowPayload(Payload):
         self._rows.reshape(-1).view(whole_row)[self._positions] = data.view(whole_row)
 
 
+@functools.lru_cache(maxsize=1024)
 def table_message(spec: TableSpec, action: "pb.TableCall.Action", **fields: Any) -> bytes:
     request = pb.Request(table_call=pb.TableCall(action=action, table=spec.message, **fields))
     return request.SerializeToString()
@@ -129,15 +131,11 @@ class RowPush:
 
     def calls(self, shards: int) -> list[Call]:
         """One for each shard, with or without ids."""
-        calls = []
+        calls, dtype = [], dtype_code(self._dtype)
+        message = table_message(
+            self._spec, pb.TableCall.GRADIENT, dtype=dtype, settings=self._group
+        )
         for share in deal(self.ids, shards):
-            message = table_message(
-                self._spec,
-                pb.TableCall.GRADIENT,
-                ids=len(share.ids),
-                dtype=dtype_code(self._dtype),
-                settings=self._group,
-            )
             payload = RowPayload(share, self.values, self._dtype, with_ids=True)
             try:
                 check_frame_size(payload.size + _HEADER_ROOM)

@@ -84,16 +84,13 @@ class Tables:
     def read(self, spec: TableSpec, ids: Any, *, create: bool) -> Array:
         ids = as_ids(ids, spec)
         out = np.empty((*ids.shape, spec.dim), FLOAT32)
-        rows, action = out.reshape(-1, spec.dim), pb.TableCall.USE if create else pb.TableCall.READ
+        rows, size = out.reshape(-1, spec.dim), _rows_in_a_frame(spec)
+        message = table_message(spec, pb.TableCall.USE if create else pb.TableCall.READ)
         self._run(
             [
                 [
-                    Call(
-                        table_message(spec, action, ids=len(piece.ids)),
-                        payload_of(piece.ids),
-                        RowPayload(piece, rows, with_ids=False),
-                    )
-                    for piece in share.cut(_rows_in_a_frame(spec))
+                    Call(message, payload_of(piece.ids), RowPayload(piece, rows, with_ids=False))
+                    for piece in share.cut(size)
                 ]
                 for share in deal(ids.reshape(-1), self._count)
             ]
@@ -102,14 +99,11 @@ class Tables:
 
     def write(self, spec: TableSpec, ids: Any, values: Any) -> None:
         ids, values = as_rows(ids, values, spec, "new values")
-        action, attempt = pb.TableCall.WRITE, self._attempt()
+        message = table_message(spec, pb.TableCall.WRITE, attempt=self._attempt())
         self._run(
             [
                 [
-                    Call(
-                        table_message(spec, action, ids=len(piece.ids), attempt=attempt),
-                        RowPayload(piece, values, with_ids=True),
-                    )
+                    Call(message, RowPayload(piece, values, with_ids=True))
                     for piece in share.cut(_rows_in_a_frame(spec))
                 ]
                 for share in deal(ids, self._count)

@@ -94,7 +94,7 @@ class Init(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., parameter: _Optional[_Union[_model_pb2.Parameter, _Mapping]] = ..., block: _Optional[int] = ..., discard: bool = ...) -> None: ...
 
 class TableCall(_message.Message):
-    __slots__ = ("action", "table", "ids", "dtype", "settings", "part", "parts", "attempt")
+    __slots__ = ("action", "table", "dtype", "settings", "part", "parts", "attempt")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         DECLARE: _ClassVar[TableCall.Action]
@@ -113,7 +113,6 @@ class TableCall(_message.Message):
     SCAN: TableCall.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
-    IDS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
@@ -121,13 +120,12 @@ class TableCall(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     action: TableCall.Action
     table: _model_pb2.Table
-    ids: int
     dtype: _model_pb2.DType
     settings: int
     part: int
     parts: int
     attempt: int
-    def __init__(self, action: _Optional[_Union[TableCall.Action, str]] = ..., table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., ids: _Optional[int] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., settings: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
+    def __init__(self, action: _Optional[_Union[TableCall.Action, str]] = ..., table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., settings: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class TableList(_message.Message):
     __slots__ = ("entries",)

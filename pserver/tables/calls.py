@@ -17,7 +17,6 @@ from pserver_proto.tensors import (
     HALVES,
     INT64,
     Array,
-    decode,
     dtype_from_code,
     require_finite,
 )
@@ -64,7 +63,7 @@ def _change(shard: Shard, call: TableCall, payload: Array) -> None:
 
 def _read(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
     table = find_or_create(shard, call)
-    ids = _decode_ids(table, call.ids, payload)
+    ids = _decode_ids(table, payload, 0)
     size, create = len(ids) * table.spec.dim * FLOAT32.itemsize, call.action == TableCall.USE
     check_frame_size(size)
     data = reply_buffer(size)
@@ -100,16 +99,22 @@ def decode_rows(table: "Table", call: TableCall, payload: Array) -> tuple[Array,
     dtype = dtype_from_code(call.dtype) if is_gradient else FLOAT32
     if dtype != FLOAT32 and dtype not in HALVES:
         raise InvalidArgumentError(f"{what} cannot be {dtype}")
-    boundary = call.ids * INT64.itemsize
-    ids = _decode_ids(table, call.ids, payload[:boundary])
-    values = decode(payload[boundary:], dtype, len(ids) * table.spec.dim, what)
+    ids = _decode_ids(table, payload, table.spec.dim * dtype.itemsize)
+    values = payload[ids.nbytes :].view(dtype)
     require_finite(values, what)
     return ids, values.reshape(len(ids), table.spec.dim)
 
 
-def _decode_ids(table: "Table", count: int, content: Array) -> Array:
+def _decode_ids(table: "Table", payload: Array, row_bytes: int) -> Array:
+    """Those at the front of a payload that has `row_bytes` more for each."""
+    count, rest = divmod(len(payload), INT64.itemsize + row_bytes)
+    if rest:
+        raise InvalidArgumentError(
+            f"a call on table {table.spec.name} has {len(payload)} bytes, "
+            f"but each id takes {INT64.itemsize + row_bytes}"
+        )
     # A copy, since the reply may overlay them, and since the kernels trust them not to change.
-    ids = decode(content, INT64, count, f"the list of ids for table {table.spec.name}").copy()
+    ids = np.frombuffer(payload, INT64, count).copy()
     table.require_local(ids)
     return ids
 

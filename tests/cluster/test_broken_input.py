@@ -66,7 +66,7 @@ FRAMES = {
         lane_pb2.Request(header=HEADER, gradient=BLOCKS, last=True),
         lane_pb2.Request(write=BLOCKS, last=True),
         lane_pb2.Request(read=BLOCKS, last=True),
-        lane_pb2.Request(table_call={"action": "READ", "table": TABLE, "ids": 3}),
+        lane_pb2.Request(table_call={"action": "READ", "table": TABLE}),
     ],
     False: [lane_pb2.Request(init={"parameter": PARAMETER, "block": 0})],
 }
@@ -148,7 +148,7 @@ def test_broken_frames(data, has_ring):
 def checkpoint(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkpoints")
     shard = InProcess(True, root)
-    use = lane_pb2.Request(table_call={"action": "USE", "table": TABLE, "ids": 3})
+    use = lane_pb2.Request(table_call={"action": "USE", "table": TABLE})
     assert not shard.answer(use.SerializeToString(), VALUES).code
     folder = root / shard.checkpointer.save()
     return folder, (folder / MANIFEST).read_bytes()

@@ -102,11 +102,11 @@ ROW = np.ones(1, np.float32)
 @pytest.mark.parametrize(
     "fields, parts, message",
     [
-        ({"action": Call.WRITE, "ids": 1}, [THERE, ROW], "does not live on shard 0 of 2"),
-        ({"action": Call.WRITE, "ids": 1}, [HERE, ROW * np.nan], "must be finite"),
-        ({"action": Call.WRITE, "ids": 1}, [HERE, ROW, ROW], "has 8 bytes"),
-        ({"action": Call.USE, "ids": 2**32 - 1}, [HERE], "has 8 bytes"),
-        ({"action": Call.GRADIENT, "ids": 1}, [HERE, ROW], "is not the push's next"),
+        ({"action": Call.WRITE}, [THERE, ROW], "does not live on shard 0 of 2"),
+        ({"action": Call.WRITE}, [HERE, ROW * np.nan], "must be finite"),
+        ({"action": Call.WRITE}, [HERE, ROW, ROW], "has 16 bytes, but each id takes 12"),
+        ({"action": Call.USE}, [HERE, ROW], "has 12 bytes, but each id takes 8"),
+        ({"action": Call.GRADIENT}, [HERE, ROW], "is not the push's next"),
         ({"action": Call.SCAN, "parts": 3}, [], "no part 0 of 3"),
         ({"action": 99}, [], "99 is not the code of an action"),
         ({"table": model_pb2.Table(name="flat", min_count=1)}, [], "dim must be"),
