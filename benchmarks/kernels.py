@@ -2,7 +2,7 @@
 
     python benchmarks/kernels.py [--device cpu] [--mib 64] [--repeats 15] [--check]
 
-The weights are cut into slabs of 1 MiB and updated one call at a time, as a shard does it.
+The weights are cut into slabs of 2 MiB and updated one call at a time, as a shard does it.
 Gradients start in host memory, so on a GPU the figures include the upload.
 """
 
@@ -18,11 +18,13 @@ import torch
 
 import pserver_optimizers
 from pserver_optimizers import Adam
+from pserver_optimizers.accelerator import CHUNK_BYTES
 from pserver_optimizers.devices import open_device
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pserver_optimizers.weights import Weights, add_scaled, prepare
+from pserver_proto.placement import SLAB_BYTES
 
-SLAB_VALUES = 1 << 18
+SLAB_VALUES = SLAB_BYTES // 4
 
 # (label, class, settings, whether torch has it fused, whether we must match that)
 RULES = [
@@ -62,9 +64,10 @@ def our_step(device, optimizer, gradient):
         count = next(counts)
         for weights, part in zip(slabs, parts, strict=True):
             weights.update(0, part, 1.0, optimizer, count)
-        if device.name != "cpu":  # reading its ends waits for all of a slab's queues
+        if device.name != "cpu":  # reading from each chunk waits for all queues
             for weights in slabs[-4:]:
-                weights.read(SLAB_VALUES // 2 - 1, np.empty(2, FLOAT32))
+                for start in range(0, SLAB_VALUES, CHUNK_BYTES // 4):
+                    weights.read(start, np.empty(1, FLOAT32))
 
     return step
 

@@ -2,11 +2,11 @@
 
 import collections
 import contextlib
-import math
 import os
 import queue
 import socket
 import threading
+import time
 from typing import Protocol, Self
 
 import grpc
@@ -15,11 +15,14 @@ from pserver_proto import frames
 from pserver_proto.addresses import Address
 from pserver_proto.channels import Channel
 from pserver_proto.errors import PServerError
+from pserver_proto.placement import SLAB_BYTES
 from pserver_proto.tensors import Array
 from pserver_proto.waiting import wake_for
 from trainer_client.payload import Payload
 
-_GRPC_WINDOW = 8
+# A window is how many requests may be unanswered.
+_GRPC_WINDOW, _TCP_WINDOW = 4, 3
+_BYTES_A_SECOND = 3e9  # about the most that one lane moves
 _CLOSED = "the shard closed the lane"
 
 
@@ -78,11 +81,10 @@ class _Body:
 class SocketLane:
     """A direct lane. With a ring, payloads pass through it and only the rest through the socket."""
 
-    def __init__(self, connection: socket.socket, ring: list[Array]) -> None:
-        self.socket, self._ring = connection, ring
+    def __init__(self, connection: socket.socket, ring: list[Array], window: int) -> None:
+        self.socket, self._ring, self._window = connection, ring, window
         connection.setblocking(False)
         self.unsent = 0
-        self._window = len(ring) or math.inf  # TCP has a window of its own
         self._sent = self._answered = 0
         self._outbox: list[memoryview] = []
         self._staged_out, self._staged_in = frames.Scratch(), frames.Scratch()
@@ -94,11 +96,14 @@ class SocketLane:
         with contextlib.ExitStack() as on_failure:
             connection = on_failure.enter_context(socket.create_connection(address, timeout))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            started = time.perf_counter()
             connection.sendall(ticket)
             if connection.recv(1) != b"\1":
                 raise ConnectionResetError("the ticket was refused")
             on_failure.pop_all()
-        return cls(connection, [])
+        # Enough to fill the link. Any more frames would only grow cold in the kernel's buffers.
+        in_transit = int((time.perf_counter() - started) * _BYTES_A_SECOND / SLAB_BYTES)
+        return cls(connection, [], _TCP_WINDOW + in_transit)
 
     @classmethod
     def over_shared_memory(cls, unix_name: str, ticket: bytes, timeout: float) -> Self:
@@ -115,7 +120,7 @@ class SocketLane:
             finally:
                 os.close(descriptors[0])
             on_failure.pop_all()
-        return cls(connection, ring)
+        return cls(connection, ring, frames.RING_SLOTS)
 
     def has_room(self) -> bool:
         return not self.unsent and self._sent - self._answered < self._window

@@ -101,7 +101,7 @@ def plot(times, path):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--repeats", type=int, default=3, help="launches of each contender")
+    parser.add_argument("--repeats", type=int, default=2, help="launches of each contender")
     parser.add_argument("--no-peers", action="store_true", help="time pserver's transports alone")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()

@@ -9,7 +9,7 @@ from pserver_proto.specs import ParameterSpec
 from pserver_proto.tensors import Array
 
 BLOCK_VALUES = 1 << 17
-SLAB_BYTES = 1 << 20
+SLAB_BYTES = 2 << 20
 _SLAB_BLOCKS = 4096
 
 

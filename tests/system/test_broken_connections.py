@@ -15,7 +15,7 @@ from tests.system.relay import Relay
 from trainer_client.lanes import SocketLane
 
 PUSHES = 40  # by each of two trainers
-SHAPE = (6, 131_072)  # a block to a row
+SHAPE = (10, 131_072)  # a block to a row, and three slabs on each shard
 
 
 def push_columns(ps, first, mode):
@@ -47,9 +47,9 @@ def test_a_sum_equals_the_acknowledged_pushes(
             offer = channel.call("OpenLane", OpenLaneRequest(), 10)
         for port in (address.port, offer.tcp_port):
             ends = ("127.0.0.2", port), ("127.0.0.1", port)
-            relays.append(Relay(socket.AF_INET, *ends, seed=seed, most_bytes=30_000_000))
+            relays.append(Relay(socket.AF_INET, *ends, seed=seed, most_bytes=50_000_000))
         ends = f"\0{offer.unix_name}-relay", f"\0{offer.unix_name}"
-        relays.append(Relay(socket.AF_UNIX, *ends, seed=seed, most_bytes=1000))
+        relays.append(Relay(socket.AF_UNIX, *ends, seed=seed, most_bytes=4000))
     for relay in relays:
         stack.callback(relay.close)
 

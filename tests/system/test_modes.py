@@ -12,8 +12,8 @@ from pserver_optimizers import Sum
 from tests.harness import TRANSPORTS, in_threads, join, shard_status, wait_for
 from trainer_client import PServerError
 
-START = {"count": np.zeros(300_000, np.int64)}
-ONE = {"count": np.ones(300_000, np.int64)}
+START = {"count": np.zeros(600_000, np.int64)}
+ONE = {"count": np.ones(600_000, np.int64)}
 
 
 def test_async_pushes_from_many_threads_and_clients_all_count(start_cluster, connect):

@@ -11,8 +11,8 @@ from tests.harness import TRANSPORTS, join, shard_status, wait_for
 from tests.system.chaos import main as run_chaos
 from trainer_client import Client, PServerError, PServerWarning
 
-START = {"count": np.zeros(300_000, np.int64)}
-ONE = {"count": np.ones(300_000, np.int64)}
+START = {"count": np.zeros(600_000, np.int64)}
+ONE = {"count": np.ones(600_000, np.int64)}
 
 
 def push(ps, times):

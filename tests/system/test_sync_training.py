@@ -106,7 +106,7 @@ def test_omitted_parameters_count_as_zero_or_stay(start_cluster, connect):
 
 def test_the_longest_serving_trainers_settings_hold_and_sum_never_averages(start_cluster, connect):
     cluster = start_cluster(2)
-    start = {"w": np.zeros(300_000), "v": np.zeros(1), "count": np.zeros(1, np.int64)}
+    start = {"w": np.zeros(600_000), "v": np.zeros(1), "count": np.zeros(1, np.int64)}
     rules = {"w": SGD(lr=1), "v": SGD(lr=1), "count": Sum()}
     clients = [join(connect(cluster), start, rules, trainers=2) for _ in range(2)]
     grads = {name: np.ones_like(value) for name, value in start.items()}

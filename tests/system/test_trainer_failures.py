@@ -12,13 +12,13 @@ from pserver_optimizers import SGD, Sum
 from tests.harness import TRANSPORTS, join, shard_status, wait_for
 from trainer_client import Client, PServerError
 
-START = {"count": np.zeros(300_000, np.int64)}
+START = {"count": np.zeros(600_000, np.int64)}
 MODES = [{"mode": "sync"}, {"mode": "ssp", "staleness": 0}, {"mode": "async"}]
 NEVER = 600  # a lease that cannot be what ends a wait
 
 
 def adding(amount):
-    return {"count": np.full(300_000, amount)}
+    return {"count": np.full(600_000, amount)}
 
 
 def names_at(cluster):
@@ -26,11 +26,11 @@ def names_at(cluster):
 
 
 def target(trainer, batch):
-    return np.random.default_rng([trainer, batch]).standard_normal(300_000)
+    return np.random.default_rng([trainer, batch]).standard_normal(600_000)
 
 
 def fit(ps, trainer, batches):
-    join(ps, {"w": np.zeros(300_000)}, SGD(lr=0.1, momentum=0.5), trainers=3)
+    join(ps, {"w": np.zeros(600_000)}, SGD(lr=0.1, momentum=0.5), trainers=3)
     params = ps.get_params()
     for batch in range(batches):
         ps.step({"w": params["w"] - target(trainer, batch)}, out=params, weight=trainer + 1)
@@ -43,7 +43,7 @@ def test_trainers_with_5_7_and_10_batches_match_a_replay(start_cluster, remote):
     trainers = [remote(cluster) for _ in lengths]
     for index, trainer in enumerate(trainers):
         trainer.start(fit, index, lengths[index])
-    weights, velocity, replay = np.zeros(300_000), 0, []
+    weights, velocity, replay = np.zeros(600_000), 0, []
     for batch in range(10):
         present = [index for index, length in enumerate(lengths) if batch < length]
         gradients = [weights - target(index, batch) for index in present]
@@ -160,7 +160,7 @@ def initialise_up_to(ps, point):
     assert ps.begin_init_params(trainers=2)
     if point:
         ps.init_param("count", adding(-1)["count"], Sum())
-        ps.init_param("extra", np.zeros(300_000))
+        ps.init_param("extra", np.zeros(600_000))
     if point > 1:
         link = ps._shards.links[3 - point]
         link.call = _stop_at_finish(link.call)
