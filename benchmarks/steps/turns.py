@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 import psutil
 
 _SECONDS = struct.Struct("d")
-_PATIENCE = 600
+_PATIENCE = 90  # seconds
 
 
 def take_turns(workload, step, prepare=lambda index: None):

@@ -8,9 +8,10 @@ import sys
 from time import perf_counter
 
 _SPIN_SECONDS = 1e-3
-_SAVED_SECONDS = 100e-6  # by each wait that ends without a sleep
-_FORGIVEN_SECONDS = 20e-6  # with each sleep, so that polling is tried again now and then
-_MOST_CREDIT = 10e-3
+# Credit for polling. A wait that it ends in time earns 1.
+_MOST_CREDIT = 100.0
+_COST_OF_FAILING = 3.0
+_EARNED_BY_SLEEPING = 0.04  # so that polling is tried again now and then
 # Older kernels may never wake a reader who asks for more than they will buffer.
 _RELEASE = [int(number) for number in re.findall(r"\d+", os.uname().release)]
 _HAS_LOW_WATER_MARK = sys.platform == "linux" and _RELEASE >= [5, 12]
@@ -24,13 +25,11 @@ class Waiter:
     """
 
     def __init__(self) -> None:
-        self._credit = (
-            _MOST_CREDIT  # the seconds that polling has saved, less those that it has wasted
-        )
+        self._credit = _MOST_CREDIT
 
     def wait(self, poller: "select.poll", seconds: float | None) -> list[tuple[int, int]]:
         if self._credit < 0:
-            self._credit += _FORGIVEN_SECONDS
+            self._credit += _EARNED_BY_SLEEPING
         elif events := poller.poll(0):
             return events
         else:
@@ -38,8 +37,8 @@ class Waiter:
             while not events and spent < _SPIN_SECONDS:
                 os.sched_yield()
                 events, spent = poller.poll(0), perf_counter() - started
-            gain = _SAVED_SECONDS if spent < _SPIN_SECONDS else -spent
-            self._credit = max(-_MOST_CREDIT, min(self._credit + gain, _MOST_CREDIT))
+            earned = 1 if spent < _SPIN_SECONDS else -_COST_OF_FAILING
+            self._credit = min(self._credit + earned, _MOST_CREDIT)
             if events:
                 return events
         return poller.poll(None if seconds is None else seconds * 1000)

@@ -1,0 +1,46 @@
+"""When a reader polls before it sleeps, on a clock that the test moves."""
+
+import pytest
+
+from pserver_proto import waiting
+
+EVENTS = [(3, 1)]
+
+
+class Machine:
+    """A frame arrives `delay` after each wait begins, and giving up the core takes `turn`."""
+
+    def __init__(self, monkeypatch):
+        self.now = 0.0
+        self._waiter = waiting.Waiter()
+        monkeypatch.setattr(waiting, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(waiting.os, "sched_yield", self._give_way)
+
+    def _give_way(self):
+        self.now += self._turn
+        self._polled = True
+
+    def poll(self, timeout):
+        if timeout != 0:
+            self.now = max(self.now, self._arrival)
+        return EVENTS if self.now >= self._arrival else []
+
+    def share_polled(self, *, delay, turn, waits=1000):
+        self._turn, count = turn, 0
+        for _ in range(waits):
+            self._arrival, self._polled = self.now + delay, False
+            assert self._waiter.wait(self, None) == EVENTS
+            count += self._polled
+        return count / waits
+
+
+@pytest.mark.parametrize(
+    "in_vain", [{"delay": 0.05, "turn": 1e-5}, {"delay": 1e-4, "turn": 4e-3}], ids=["slow", "busy"]
+)
+def test_polling_stops_while_it_does_not_pay(monkeypatch, in_vain):
+    machine, brief = Machine(monkeypatch), {"delay": 1e-4, "turn": 1e-5}
+    assert machine.share_polled(**brief) == 1
+    machine.share_polled(**in_vain, waits=3)
+    assert machine.share_polled(**brief) == 1  # a hiccup changes nothing
+    assert machine.share_polled(**in_vain) < 0.05
+    assert machine.share_polled(**brief) > 0.9
