@@ -110,7 +110,7 @@ def compare_rules(device, gradient, repeats):
 
 
 def time_calls(device):
-    print("\n| call | µs for 16 values | µs for 1 MiB, in cache |\n|---|---|---|")
+    print("\n| call | µs for 16 values | µs for a slab, in cache |\n|---|---|---|")
     adam, rows = Adam(), {}
     for size in (16, SLAB_VALUES):
         weights = Weights(device, FLOAT32, adam, size)
@@ -151,7 +151,8 @@ def main():
     print(f"{args.mib} MiB of float32 on {device.name}; torch {torch.__version__} on the CPU")
     print(f"Opening the device and compiling Adam took {time.perf_counter() - start:.2f} s\n")
 
-    gradient = np.random.default_rng(0).standard_normal(args.mib * SLAB_VALUES, FLOAT32)
+    slabs = -(-(args.mib << 20) // SLAB_BYTES)
+    gradient = np.random.default_rng(0).standard_normal(slabs * SLAB_VALUES, FLOAT32)
     behind = compare_rules(device, gradient, args.repeats)
     time_calls(device)
     if args.check and behind:

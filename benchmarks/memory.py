@@ -1,5 +1,6 @@
 """A shard's resident memory: against what it stores, and over many steps and trainers."""
 
+import itertools
 import re
 import tempfile
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pserver_optimizers import Adam
-from tests.harness import TRANSPORTS, Cluster, in_threads, join
+from tests.harness import Cluster, in_threads, join
 from trainer_client import Client
 
 
@@ -57,19 +58,20 @@ def main():
 
     with Cluster(1, device="cpu") as cluster:
 
-        def come_and_go(count):
-            for index in range(count):
-                train(cluster, small, steps=1, trainers=1, transport=TRANSPORTS[index % 3])
+        def come_and_go(count, *transports):
+            for transport in itertools.islice(itertools.cycle(transports), count):
+                train(cluster, small, steps=1, trainers=1, transport=transport)
 
         train(cluster, small, steps=500, trainers=2)
-        come_and_go(100)
-        marks = [resident(cluster)]
-        train(cluster, small, steps=10_000, trainers=2)
-        marks.append(resident(cluster))
-        come_and_go(1000)
-        marks.append(resident(cluster))
-    print(f"| growth over 10,000 steps | {marks[1] - marks[0]:.1f} | flat |")
-    print(f"| growth over 1,000 trainers that come and go | {marks[2] - marks[1]:.1f} | flat |")
+        for what, action in [
+            ("10,000 steps", lambda: train(cluster, small, steps=10_000, trainers=2)),
+            ("1,000 trainers that come and go", lambda: come_and_go(1000, "shm", "tcp")),
+            ("the first 300 that use gRPC", lambda: come_and_go(300, "grpc")),
+            ("1,000 more that use gRPC", lambda: come_and_go(1000, "grpc")),
+        ]:
+            before = resident(cluster)
+            action()
+            print(f"| growth over {what} | {resident(cluster) - before:.1f} | |")
 
 
 def _save(cluster):

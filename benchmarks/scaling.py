@@ -5,15 +5,17 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
 
+from benchmarks.capped_link import running
 from benchmarks.steps import contenders
 from benchmarks.steps.turns import race
 from benchmarks.steps.workloads import WORKLOADS
 from pserver_optimizers import Adam
-from tests.harness import Cluster, join
+from tests.harness import join
 from trainer_client import Client
 
 REPEATS = 3
@@ -38,14 +40,21 @@ def _push(address, trainers, barrier):
         assert np.allclose(params["w"], -1e-3 * params.version, rtol=1e-3)
 
 
-def cpu_per_push(trainers):
+@contextmanager
+def shard_process(*, polls):
+    """Yields its address and the process. Polling takes CPU time mostly when trainers are few."""
+    code = "from pserver import cli; from pserver_proto import waiting; "
+    code += f"waiting._SPIN_SECONDS *= {polls}; cli.main()"
+    command = [sys.executable, "-c", code, "serve", "--listen=127.0.0.1:0", "--device=cpu"]
+    with running(command, stderr=subprocess.DEVNULL) as process:
+        yield process.stdout.readline().split()[-1], psutil.Process(process.pid)
+
+
+def cpu_per_push(trainers, polls):
     context = multiprocessing.get_context("spawn")
-    with Cluster(1, device="cpu") as cluster:
-        shard, barrier = (
-            psutil.Process(cluster.shards[0].process.pid),
-            context.Barrier(trainers + 1),
-        )
-        arguments = cluster.address, trainers, barrier
+    with shard_process(polls=polls) as (address, shard):
+        barrier = context.Barrier(trainers + 1)
+        arguments = address, trainers, barrier
         workers = [
             context.Process(target=_push, args=arguments, daemon=True) for _ in range(trainers)
         ]
@@ -91,7 +100,12 @@ def main():
         ("a step of 200 tensors, then 2,000", lambda: growth("small", "small*10"), "at most 12"),
         (
             "a shard's CPU per push: 2 trainers, then 32",
-            lambda: [*map(cpu_per_push, (2, 32))],
+            lambda: [cpu_per_push(n, True) for n in (2, 32)],
+            "at most 1.5",
+        ),
+        (
+            "the same with no polling",
+            lambda: [cpu_per_push(n, False) for n in (2, 32)],
             "at most 1.5",
         ),
         ("launch to first step: RPC, then `pserver run`", first_steps, "under 1"),

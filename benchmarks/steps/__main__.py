@@ -113,6 +113,9 @@ def main():
             times[who, name, shape] += seconds
         steps = ", ".join(f"{who} {summary(seconds)}" for who, seconds in found.items())
         print(f"run {repeat + 1}, {shape[0]} × {shape[1]}, {name}, ms: {steps}", file=sys.stderr)
+    if args.no_peers:
+        for (who, name, (trainers, shards)), seconds in sorted(times.items()):
+            print(f"{who}, {name}, {trainers} × {shards}: {summary(seconds)} ms")
     print_tables(times)
     if args.plot:
         plot(times, args.plot)

@@ -17,7 +17,7 @@ def dense(ps, workload, compression):
     names = [f"layer{index}" for index in range(len(workload.shapes))]
     if ps.begin_init_params():
         for key, value in zip(names, workloads.initial_weights(workload.shapes), strict=True):
-            ps.init_param(key, value, Adam(lr=workloads.LR))
+            ps.init_param(key, value, Adam(lr=workloads.LR, eps=workloads.EPS))
         ps.finish_init_params()
     grads = [dict(zip(names, g, strict=True)) for g in workloads.gradients(workload.shapes, RANK)]
     params = ps.get_params()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-LR, BETAS, EPS = 1e-3, (0.9, 0.999), 1e-8
+LR, BETAS, EPS = 1e-3, (0.9, 0.999), 0.1  # with a small ε, Adam would hide a gradient's scale
 ROWS, DIM, BATCH, ROW_LR, ROW_EPS = 1_000_000, 64, 4096, 0.1, 1e-10
 _PERIOD = 10_007
 
@@ -102,7 +102,7 @@ def check_weights(arrays, workload, trainers, compression=None):
         weights -= LR * m / (1 - BETAS[0] ** step) / (np.sqrt(v / (1 - BETAS[1] ** step)) + EPS)
     assert sum(array.size for array in arrays) == workload.size
     error = np.max([np.abs(run - values).max() for run, values in _runs(arrays, weights)])
-    if not error < 0.05 * LR:  # a lost or repeated step moves weights by about LR
+    if not error < max(2e-6, 5e-8 * workload.total_steps):  # what float32's rounding may add up to
         raise AssertionError(f"a weight is {error:.3g} from the reference")
 
 
