@@ -38,7 +38,7 @@ class Session:
         self._member: Member | None = None
         self._push: OpenPush | None = None
         self._terms: Terms | None = None  # of the open push
-        self._openings = Orders(shard, count=64, size=1 << 14)  # which are this trainer's own
+        self._openings = Orders(shard, count=64, size=1 << 14)
         self._last_slab = -1
         self._last_table = ""
         self._version: int | None = None  # when the pull began
@@ -52,13 +52,9 @@ class Session:
         untouched until this returns.
         """
         try:
-            round, message = split_round(message)
-            if self._gate.job.election.permanent:
-                order = (self._shard.orders if round is None else self._openings)[message]
-            else:
-                order = Order(message, self._shard)
+            order, round = self._parse(message)
             if order.has_header:
-                self._begin(order, order.round or round or 0)
+                self._begin(order, round)
             data = (
                 self._act(order, payload, reply_buffer) if order.kind or order.wanted else NO_BYTES
             )
@@ -70,6 +66,15 @@ class Session:
         except Exception as error:
             log.exception("a request failed")
             return self.refuse(PServerError(f"{self._shard.place} failed: {error!r}")), NO_BYTES
+
+    def _parse(self, message: bytes) -> tuple[Order, int]:
+        """With its round. One that opens with a round names this trainer, so it is kept here."""
+        leading, rest = split_round(message)
+        if self._gate.job.election.permanent:
+            order = (self._shard.orders if leading is None else self._openings)[rest]
+        else:
+            order = Order(rest, self._shard)
+        return order, order.round or leading or 0  # of a repeated field, protobuf takes the last
 
     def refuse(self, error: PServerError) -> bytes:
         """End the session with this reply."""

@@ -88,7 +88,8 @@ class Slab:
                     self._weights.write(self.offsets[first], part, _state_name(slot))
 
     def apply(self, update: Update) -> None:
-        """Each gradient in `update` is a Gradient, whose values are used up."""
+        """Each gradient in `update` is a Gradient, whose values are used up. A block takes the
+        optimizer of the first that covers it."""
         assert self.spec.optimizer
         shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
@@ -98,22 +99,25 @@ class Slab:
         # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
         scale, heaviest = max(shares, key=operator.itemgetter(0))
         others = [(share / scale, g.pieces) for share, g in shares if g is not heaviest]
+        offsets, echo = self.offsets, heaviest.echo
         with self._lock:
             for number, (first, end, optimizer, _) in enumerate(shares[0][1].pieces):
-                values = heaviest.pieces[number].values
-                for count, start, part in self._count_update(first, end):
+                values, base = heaviest.pieces[number].values, offsets[first]
+                for start, stop, count in self._runs(first, end):
+                    part = slice(offsets[start] - base, offsets[stop] - base)
                     addends = tuple([(ratio, own[number].values[part]) for ratio, own in others])
                     self._weights.update(
-                        start,
+                        offsets[start],
                         values[part],
                         scale,
                         optimizer,
                         count,
-                        echo=heaviest.echo,
+                        echo=echo,
                         addends=addends,
                     )
+                    self._counts[start:stop] = [count + 1] * (stop - start)
         for _, gradient in shares:
-            gradient.echoed = heaviest.echo and gradient.echo
+            gradient.echoed = echo and gradient.echo
 
     def _are_alike(self, shares: list[tuple[float, Gradient]]) -> bool:
         """Whether all cover the same blocks, in the type that the weights are stored in."""
@@ -121,7 +125,6 @@ class Slab:
         return all(g.pieces[0].values.dtype == dtype and g.spans() == spans for _, g in shares)
 
     def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> Gradient:
-        """A block takes the optimizer of the first gradient that covers it."""
         offsets, dtype = self.offsets, self._weights.dtype
         total = _sums.take(offsets[-1] * dtype.itemsize).view(dtype)
         total[:] = 0
@@ -144,15 +147,11 @@ class Slab:
             first = end
         return runs
 
-    def _count_update(self, first: int, end: int) -> Iterator[tuple[int, int, slice]]:
-        """For each run of these blocks that have had equally many updates: that count, where the
-        run starts in the slab, and its part of their values. It counts once the caller goes on."""
-        base = self.offsets[first]
+    def _runs(self, first: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """Blocks first:end, cut where their count of updates changes: first, end and count."""
         for count, run in itertools.groupby(self._counts[first:end]):
             end = first + len(list(run))
-            start = self.offsets[first]
-            yield count, start, slice(start - base, self.offsets[end] - base)
-            self._counts[first:end] = [count + 1] * (end - first)
+            yield first, end, count
             first = end
 
 

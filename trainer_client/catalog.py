@@ -69,7 +69,7 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Plan:
-    """By shard."""
+    """The requests that serve a Route, for each shard."""
 
     stops: list[list[Stop]]
     announcements: list[bytes]  # of the slabs that a push sends to

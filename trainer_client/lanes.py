@@ -20,8 +20,7 @@ from pserver_proto.tensors import Array
 from pserver_proto.waiting import wake_for
 from trainer_client.payload import Payload
 
-# A window is how many requests may be unanswered.
-_GRPC_WINDOW, _TCP_WINDOW = 4, 3
+_GRPC_WINDOW = 8  # requests without a reply
 _BYTES_A_SECOND = 3e9  # about the most that one lane moves
 _CLOSED = "the shard closed the lane"
 
@@ -79,13 +78,17 @@ class _Body:
 
 
 class SocketLane:
-    """A direct lane. With a ring, payloads pass through it and only the rest through the socket."""
+    """A direct lane. With a ring, payloads pass through it and only the rest through the socket.
+
+    It has room while unanswered requests take under `window` bytes. In a ring each takes a slot.
+    """
 
     def __init__(self, connection: socket.socket, ring: list[Array], window: int) -> None:
-        self.socket, self._ring, self._window = connection, ring, window
+        self.socket, self._ring, self._room = connection, ring, window
         connection.setblocking(False)
         self.unsent = 0
         self._sent = self._answered = 0
+        self._taken: collections.deque[int] = collections.deque()  # by each unanswered request
         self._outbox: list[memoryview] = []
         self._staged_out, self._staged_in = frames.Scratch(), frames.Scratch()
         self._head = b""  # of the next reply
@@ -102,8 +105,8 @@ class SocketLane:
                 raise ConnectionResetError("the ticket was refused")
             on_failure.pop_all()
         # Enough to fill the link. Any more frames would only grow cold in the kernel's buffers.
-        in_transit = int((time.perf_counter() - started) * _BYTES_A_SECOND / SLAB_BYTES)
-        return cls(connection, [], _TCP_WINDOW + in_transit)
+        in_transit = int((time.perf_counter() - started) * _BYTES_A_SECOND)
+        return cls(connection, [], 2 * SLAB_BYTES + in_transit)
 
     @classmethod
     def over_shared_memory(cls, unix_name: str, ticket: bytes, timeout: float) -> Self:
@@ -120,10 +123,10 @@ class SocketLane:
             finally:
                 os.close(descriptors[0])
             on_failure.pop_all()
-        return cls(connection, ring, frames.RING_SLOTS)
+        return cls(connection, ring, frames.RING_SLOTS * frames.SLOT_BYTES)
 
     def has_room(self) -> bool:
-        return not self.unsent and self._sent - self._answered < self._window
+        return not self.unsent and self._room > 0
 
     def send(self, message: bytes, payload: Payload) -> None:
         size = payload.size
@@ -137,6 +140,8 @@ class SocketLane:
             self._outbox += direct or [payload.gather(self._staged_out.take(size)).data]
             self.unsent += size
         self._sent += 1
+        self._taken.append(frames.SLOT_BYTES if self._ring else size)
+        self._room -= self._taken[-1]
         self.flush()
 
     def flush(self) -> None:
@@ -157,6 +162,7 @@ class SocketLane:
             return None
         if message is not None:
             self._body, self._answered = None, self._answered + 1
+            self._room += self._taken.popleft()
         return message
 
     def _read_head(self, into: Payload) -> bytes | None:

@@ -108,6 +108,7 @@ class Cpu(Device):
             call = kernel.brief if size < BRIEF_VALUES else kernel.long
             call(*buffers, gradient, addends, kernel.pack(start, size, echo, *coefficients))
             return
+        assert not addends, "they come only with a contiguous gradient of the buffers' type"
         with np.errstate(all="ignore"):  # kernels do not warn either
             plain = gradient.astype(dtype, order="C")
             self.launch(program, buffers, start, plain, coefficients, echo)

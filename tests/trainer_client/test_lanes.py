@@ -7,8 +7,9 @@ import struct
 import numpy as np
 import pytest
 
+from pserver_proto.frames import SLOT_BYTES
 from trainer_client.lanes import SocketLane
-from trainer_client.payload import NOTHING, Payload
+from trainer_client.payload import Payload, payload_of
 
 
 @pytest.mark.parametrize("piece", [1, 100, 256, 5000])
@@ -26,7 +27,7 @@ def test_replies_of_any_length_arrive_whole(piece, parts):
             message, payload, out = rng.bytes(length), rng.bytes(size), np.zeros(size, np.uint8)
             into = Payload(np.split(out, parts), out.dtype, size)
             frame = (struct.pack("<III", length, size, 0) + message).ljust(256, b"\0") + payload
-            lane.send(b"", NOTHING)
+            lane.send(b"", payload_of(np.zeros(1)))
             assert not lane.has_room()
             *early, last = (frame[at : at + piece] for at in range(0, len(frame), piece))
             for part in early:
@@ -39,3 +40,14 @@ def test_replies_of_any_length_arrive_whole(piece, parts):
                 received = lane.receive(into)
             assert (received, out.tobytes()) == (message, payload)
             assert lane.has_room()
+
+
+@pytest.mark.parametrize("ring, requests", [([], 300), ([np.empty(SLOT_BYTES, np.uint8)] * 4, 4)])
+def test_small_requests_fill_a_ring_but_not_a_tcp_window(ring, requests):
+    near, far = socket.socketpair()
+    with near, far:
+        lane, sent = SocketLane(near, ring, window=4 * SLOT_BYTES), 0
+        while lane.has_room() and sent < 300:
+            lane.send(b"", payload_of(np.zeros(16)))
+            sent += bool(far.recv(1000))
+    assert sent == requests
