@@ -219,13 +219,12 @@ def test_a_real_daemon_outlives_broken_frames_on_every_transport(start_cluster, 
     cluster = start_cluster(1)
     trainer, address = join_counting(connect(cluster)), parse_address(cluster.address)
     trainer.step(ONES)
+    floats = lane_pb2.Request(write={"spans": [{"end": 1}], "dtype": model_pb2.FLOAT32})
     cases = {
         struct.pack("<III", 0, 1 << 31, 0).ljust(256): "past the limit",
         struct.pack("<III", 0, 1 << 22, 1).ljust(256): "cannot lie where",
         frames.encode_head(b"\xff\xff", 0): "malformed",
-        frames.encode_head(
-            lane_pb2.Request(write=BLOCKS).SerializeToString(), 0
-        ): "int64, not float32",
+        frames.encode_head(floats.SerializeToString(), 0): "int64, not float32",
         frames.encode_head(b"", 100) + b"cut short": None,
     }
     with closing(Channel(address, Credentials())) as channel:
