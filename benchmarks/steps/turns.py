@@ -102,7 +102,8 @@ class Contender:
 
     def _release(self):
         for trainer in self._trainers:
-            trainer.sendall(b"\1")
+            with suppress(ConnectionError):  # what comes next reports it, with the log
+                trainer.sendall(b"\1")
 
     def _reports(self):
         reports = [self._await(each, each.recv, _SECONDS.size) for each in self._trainers]
@@ -113,7 +114,7 @@ class Contender:
     def _await(self, connection, call, *arguments):
         connection.settimeout(1)
         for _ in range(_PATIENCE):
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, ConnectionError):
                 return call(*arguments)
             if any(process.poll() for process in self._processes):
                 break
