@@ -1,5 +1,6 @@
 """The account of what a shard stores."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
@@ -46,3 +47,9 @@ def cgroup_limits(root: Path) -> Iterator[int]:
         for folder in (group, *group.parents):
             with suppress(OSError, ValueError):  # no such group in this mount, or "max"
                 yield int((root / "sys/fs/cgroup" / mount / folder / name).read_text())
+
+
+def release_freed() -> None:
+    """Give back to the system what glibc's allocator keeps for each thread after it is freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

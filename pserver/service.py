@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from pserver import unary
 from pserver.attendance import Attendants
 from pserver.checkpoints.coordinator import Checkpointer
 from pserver.direct_lanes import LaneServer
 from pserver.handlers import Context
+from pserver.memory import release_freed
 from pserver.session import Session
 from pserver.shard import Shard
 from pserver.status import Reporter
@@ -105,7 +107,8 @@ class Service:
 
     def Exchange(self, requests: Iterator[bytes], _: Context) -> Iterator[bytes]:
         session, scratch = Session(self._shard), frames.Scratch()
-        with self._reporter.traffic.meter() as meter:
+        with self._reporter.traffic.meter() as meter, ExitStack() as at_end:
+            at_end.callback(release_freed)  # or each stream would leave some of its frames resident
             for frame in requests:
                 if session.failed:
                     continue
