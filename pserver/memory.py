@@ -1,8 +1,10 @@
-"""The account of what a shard stores."""
+"""The account of what a shard stores, and the return of what it no longer needs."""
 
 import ctypes
+import gc
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +51,17 @@ def cgroup_limits(root: Path) -> Iterator[int]:
                 yield int((root / "sys/fs/cgroup" / mount / folder / name).read_text())
 
 
-def release_freed() -> None:
-    """Give back to the system what glibc's allocator keeps for each thread after it is freed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
+class Sweeper:
+    """An ended gRPC stream leaves frames in reference cycles, and glibc keeps what threads free."""
+
+    def __init__(self) -> None:
+        self._not_before = 0.0
+
+    def sweep(self) -> None:
+        """Give that memory back. It stops all threads, so it keeps to a twentieth of the time."""
+        if (started := time.monotonic()) < self._not_before:
+            return
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(ctypes.c_size_t(0))
+        self._not_before = started + 20 * (time.monotonic() - started)

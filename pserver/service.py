@@ -9,7 +9,7 @@ from pserver.attendance import Attendants
 from pserver.checkpoints.coordinator import Checkpointer
 from pserver.direct_lanes import LaneServer
 from pserver.handlers import Context
-from pserver.memory import release_freed
+from pserver.memory import Sweeper
 from pserver.session import Session
 from pserver.shard import Shard
 from pserver.status import Reporter
@@ -21,6 +21,8 @@ from pserver_proto.specs import check_name
 _POLL_SECONDS = 1.0  # how soon a waiting call notices that its caller has gone
 _LONGEST_POLL_SECONDS = 30.0
 _DEFAULT_DEADLINE_SECONDS = 300.0
+
+_sweeper = Sweeper()
 
 
 class Service:
@@ -108,7 +110,7 @@ class Service:
     def Exchange(self, requests: Iterator[bytes], _: Context) -> Iterator[bytes]:
         session, scratch = Session(self._shard), frames.Scratch()
         with self._reporter.traffic.meter() as meter, ExitStack() as at_end:
-            at_end.callback(release_freed)  # or each stream would leave some of its frames resident
+            at_end.callback(_sweeper.sweep)
             for frame in requests:
                 if session.failed:
                     continue
