@@ -65,7 +65,10 @@ def main():
         train(cluster, small, steps=500, trainers=2)
         for what, action in [
             ("10,000 steps", lambda: train(cluster, small, steps=10_000, trainers=2)),
-            ("1,000 trainers that come and go", lambda: come_and_go(1000, "shm", "tcp")),
+            (
+                "1,000 trainers that come and go on direct lanes",
+                lambda: come_and_go(1000, "shm", "tcp"),
+            ),
             ("the first 300 that use gRPC", lambda: come_and_go(300, "grpc")),
             ("1,000 more that use gRPC", lambda: come_and_go(1000, "grpc")),
         ]:
