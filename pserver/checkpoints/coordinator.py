@@ -52,7 +52,7 @@ class Checkpointer:
         self._shard, self._credentials, self._peers, self._keep = shard, credentials, peers, keep
         self._enabled = store is not None
         self._leads = self._enabled and shard.place.shard == 0
-        self._lock = threading.Lock()  # one save at a time
+        self._lock = threading.RLock()  # one save at a time
         # Shards report changes since their last snapshot, which a failure or an earlier boot of
         # this shard may have left out of any checkpoint.
         self._last_succeeded = shard.place.shards == 1
@@ -79,8 +79,9 @@ class Checkpointer:
 
     def save_first(self) -> None:
         """So that a shard that dies from now on has something to come back with."""
-        if self._leads and not self.saves:
-            self._save_or_log(if_changed=False)
+        with self._lock:  # a regular save that is under way may be the first
+            if self._leads and not self.saves:
+                self._save_or_log(if_changed=False)
 
     def save_regularly(self, seconds: float, stopped: threading.Event) -> None:
         while self._leads and not stopped.wait(seconds):

@@ -99,7 +99,8 @@ def test_checkpoints_taken_while_training_are_each_from_one_round(start_cluster,
 
 def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp_path):
     root = tmp_path / "saved"
-    cluster = start_cluster(2, checkpoint_dir=root, checkpoint_every=0.05, keep=2)
+    # So often that regular saves meet the first one and the named ones.
+    cluster = start_cluster(2, checkpoint_dir=root, checkpoint_every=0.0002, keep=2)
     ps = join(connect(cluster), COUNT, Sum())
     for version in range(1, 5):
         ps.send_grads(ONE)
@@ -107,7 +108,7 @@ def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp
         if version < 3:
             assert ps.save_checkpoint("best") == f"checkpoint-00000{2 * version + 1}-best"
     expected = ["checkpoint-000005-best", "checkpoint-000006", "checkpoint-000007"]
-    wait_for(lambda: folders(root) == expected)
+    wait_for(lambda: sorted(path.name for path in root.glob("checkpoint-*")) == expected)
     for name in ("../out", "a/b", "/tmp/x", "..", "a\nb", ""):
         with pytest.raises(ValueError, match="name"):
             ps.save_checkpoint(name)
