@@ -5,6 +5,7 @@ import re
 import select
 import socket
 import sys
+from contextlib import suppress
 from time import perf_counter
 
 _SPIN_SECONDS = 1e-3
@@ -22,14 +23,30 @@ class Waiter:
     before it sleeps, for as long as that pays.
 
     It does not pay when waits are long, nor on a busy core, which a sleeper gets back sooner.
+
+    With `owns_thread`, it also sets how the calling thread is scheduled. While polling pays, cores
+    come free at once, and a woken thread need not interrupt its waker, who still holds the GIL.
     """
 
-    def __init__(self) -> None:
-        self._credit = _MOST_CREDIT
+    def __init__(self, *, owns_thread: bool = False) -> None:
+        self._schedules = (
+            owns_thread and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+        )
+        self._credit, self._polls = 0.0, False
+        self._earn(_MOST_CREDIT)
+
+    def _earn(self, credit: float) -> None:
+        self._credit = min(self._credit + credit, _MOST_CREDIT)
+        if self._polls != (self._credit >= 0):
+            self._polls = not self._polls
+            if self._schedules:
+                policy = os.SCHED_BATCH if self._polls else os.SCHED_OTHER
+                with suppress(OSError):  # a sandbox may forbid it
+                    os.sched_setscheduler(0, policy, os.sched_param(0))
 
     def wait(self, poller: "select.poll", seconds: float | None) -> list[tuple[int, int]]:
-        if self._credit < 0:
-            self._credit += _EARNED_BY_SLEEPING
+        if not self._polls:
+            self._earn(_EARNED_BY_SLEEPING)
         elif events := poller.poll(0):
             return events
         else:
@@ -37,8 +54,7 @@ class Waiter:
             while not events and spent < _SPIN_SECONDS:
                 os.sched_yield()
                 events, spent = poller.poll(0), perf_counter() - started
-            earned = 1 if spent < _SPIN_SECONDS else -_COST_OF_FAILING
-            self._credit = min(self._credit + earned, _MOST_CREDIT)
+            self._earn(1 if spent < _SPIN_SECONDS else -_COST_OF_FAILING)
             if events:
                 return events
         return poller.poll(None if seconds is None else seconds * 1000)

@@ -1,5 +1,9 @@
 """When a reader polls before it sleeps, on a clock that the test moves."""
 
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from pserver_proto import waiting
@@ -10,9 +14,9 @@ EVENTS = [(3, 1)]
 class Machine:
     """A frame arrives `delay` after each wait begins, and giving up the core takes `turn`."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, **options):
         self.now = 0.0
-        self._waiter = waiting.Waiter()
+        self._waiter = waiting.Waiter(**options)
         monkeypatch.setattr(waiting, "perf_counter", lambda: self.now)
         monkeypatch.setattr(waiting.os, "sched_yield", self._give_way)
 
@@ -44,3 +48,26 @@ def test_polling_stops_while_it_does_not_pay(monkeypatch, in_vain):
     assert machine.share_polled(**brief) == 1  # a hiccup changes nothing
     assert machine.share_polled(**in_vain) < 0.05
     assert machine.share_polled(**brief) > 0.9
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling policies")
+def test_a_lanes_thread_gives_way_only_while_polling_pays(monkeypatch):
+    def policies(first, **options):
+        os.sched_setscheduler(0, first, os.sched_param(0))
+        machine, seen = Machine(monkeypatch, **options), []
+        for turn in (1e-5, 4e-3, 1e-5):
+            machine.share_polled(delay=1e-4, turn=turn)
+            seen.append(os.sched_getscheduler(0))
+        return seen
+
+    def in_a_thread(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(policies, *arguments, **options).result()
+
+    usual, batch, idle = os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_IDLE
+    try:
+        assert in_a_thread(usual) == [usual] * 3  # a trainer's thread is its own
+    except OSError:
+        pytest.skip("this sandbox forbids changing a thread's policy")
+    assert in_a_thread(usual, owns_thread=True) == [batch, usual, batch]
+    assert in_a_thread(idle, owns_thread=True) == [idle] * 3  # an operator's choice stands
