@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,8 +65,9 @@ class Share(NamedTuple):
     positions: Array | slice
 
     def cut(self, size: int) -> list["Share"]:
-        """Into pieces of at most `size` ids; none if it is empty."""
-        pieces = []
+        """Into even pieces of about `size` ids, and at most half more; none if it is empty."""
+        pieces, count = [], max(1, round(len(self.ids) / size))
+        size = max(1, math.ceil(len(self.ids) / count))
         for start in range(0, len(self.ids), size):
             piece = slice(start, start + size)
             positions = piece if isinstance(self.positions, slice) else self.positions[piece]

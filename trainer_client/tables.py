@@ -17,7 +17,7 @@ from trainer_client.rows import RowPayload, as_ids, as_rows, deal, table_message
 from trainer_client.shards import Shards
 from trainer_client.status import read_status
 
-_FRAME_BYTES = 1 << 20  # of rows
+_FRAME_BYTES = 512 << 10  # of rows; the shard gathers one frame while the client takes another
 _SCAN_IDS = 1 << 16  # in one reply, on average at most
 _LIST = pb.Request(list_tables=True).SerializeToString()
 
