@@ -12,7 +12,7 @@ from pserver_proto.tensors import BYTE, Array
 
 HEAD_BYTES = 256  # at least
 TICKET_BYTES = 16
-RING_SLOTS = 4
+RING_SLOTS = 2  # one for each end to work on; more would push each other out of the cache
 SLOT_BYTES = 2 << 20
 # Large arrays start 16 bytes into a page. AMD's processors copy to them at less than half of
 # their speed from the start of a page, so the slots start elsewhere.
