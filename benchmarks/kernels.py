@@ -122,7 +122,7 @@ def time_calls(device):
             "read": partial(weights.read, 0, out),
             "read as float16": partial(weights.read, 0, half),
             "read as bfloat16": partial(weights.read, 0, brain),
-            "add to a sum": partial(add_scaled, out, ones, 0.5, fresh=False),
+            "add to a sum": partial(add_scaled, out, ones, 0.5),
         }
         for label, call in calls.items():
             micros = min(timeit.repeat(call, number=20, repeat=10)) / 20 * 1e6

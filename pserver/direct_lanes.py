@@ -146,7 +146,7 @@ class _Lane:
             os.close(descriptor)
 
     def serve(self, session: Session) -> None:
-        answered, meter, waiter = 0, self._meter, Waiter()
+        answered, meter, waiter = 0, self._meter, Waiter(owns_thread=True)
         while not session.failed:
             if self._ring:
                 self._slot = self._ring[answered % frames.RING_SLOTS]
@@ -159,7 +159,7 @@ class _Lane:
             reply, data = session.answer(message, payload, self._buffer)
             meter.answered()
             self._send_frame(reply, data)
-            meter.sent(len(data), message, reply)
+            meter.sent(len(data), reply)
             answered += 1
             waiter.wait(self._poller, None)
         # Closing with requests unread would reset the connection, and lose the error.
@@ -209,7 +209,7 @@ class _Lane:
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
-    received = b""
+    received = connection.recv(size, socket.MSG_WAITALL)
     while len(received) < size:
         if not (part := connection.recv(size - len(received), socket.MSG_WAITALL)):
             raise EOFError

@@ -121,7 +121,7 @@ class Service:
                 reply, data = session.answer(message, payload, scratch.take)
                 meter.answered()
                 yield frames.encode_for_grpc(reply, [data.data])
-                meter.sent(len(data), message, reply)
+                meter.sent(len(data), reply)
 
     def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
         shard, lanes = self._shard, self._lanes

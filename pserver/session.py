@@ -11,17 +11,12 @@ from pserver.model import local_blocks
 from pserver.orders import Order, Orders, Terms
 from pserver.selection import Selection
 from pserver.shard import Shard
-from pserver.slab import Gradient, Piece
+from pserver.slab import Gradient
 from pserver.tables import calls as table_calls
 from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import (
-    InvalidArgumentError,
-    PServerError,
-    StateError,
-    UnavailableError,
-    wire_message,
-)
+from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.frames import NO_BYTES
+from pserver_proto.replies import encode_error, encode_outcome
 from pserver_proto.requests import split_round
 from pserver_proto.specs import ParameterSpec
 from pserver_proto.tensors import FLOAT16, Array, all_finite, decode
@@ -81,8 +76,7 @@ class Session:
         self.failed = True
         if self._push and not isinstance(error, UnavailableError):
             self._gate.drop(self._push.member, "its push was refused")
-        reply = pb.Reply(error=pb.Error(code=error.code, message=wire_message(error)))
-        return reply.SerializeToString()
+        return encode_error(error)
 
     def _begin(self, order: Order, round: int) -> None:
         if order.boot != self._shard.boot:
@@ -104,8 +98,7 @@ class Session:
         if self._push or version is None:
             version = job.version
         self._member = self._push = self._version = None
-        reply = pb.Reply(version=version, trainers=job.trainer_count, lost=job.lost)
-        return reply.SerializeToString()
+        return encode_outcome(version, job.trainer_count, job.lost)
 
     def _act(self, order: Order, payload: Array, reply_buffer: Callable[[int], Array]) -> Array:
         kind, wanted, data = order.kind, order.wanted, NO_BYTES
@@ -131,11 +124,8 @@ class Session:
             raise InvalidArgumentError(f"a gradient for slab {number} is not the push's next")
         self._last_slab = number
         parts = slab.split(given.spans, given.gradient(payload))
-        pieces = [
-            Piece(first, end, terms.optimizer(slab.blocks[first].spec, group), part)
-            for (first, end), group, part in zip(given.spans, given.groups, parts, strict=True)
-        ]
-        gradient = Gradient(pieces, echo=wanted is not None and wanted.layout == given.layout)
+        echo = wanted is not None and wanted.layout == given.layout
+        gradient = Gradient(given.spans, terms.optimizers(given), parts, echo)
         self._gate.contribute(self._push, number, gradient, slab.apply)
         return gradient.echoed
 

@@ -5,7 +5,7 @@ import operator
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeVar
 
 from pserver.logic.round import Update
 from pserver_optimizers import Optimizer
@@ -17,28 +17,29 @@ from pserver_proto.specs import MASTER, STEP, WEIGHTS
 from pserver_proto.tensors import Array
 
 Span = tuple[int, int]  # blocks first:end of a slab
+T = TypeVar("T")
 
-
-class Piece(NamedTuple):
-    """A gradient for blocks first:end, and the optimizer as its push has set it."""
-
-    first: int
-    end: int
-    optimizer: Optimizer
-    values: Array
+_SHARE = operator.itemgetter(0)
 
 
 @dataclass(slots=True)
 class Gradient:
-    """One push's gradient for a slab. `echo` asks for the new weights to be written over it, which
-    saves a pass. If the update does so, it marks the gradient `echoed`."""
+    """One push's gradient for a slab. Each span has an optimizer, as the push set it, and a part.
 
-    pieces: list[Piece]
+    `echo` asks for the new weights to be written over the parts, which saves a pass. If the update
+    does so, it marks the gradient `echoed`.
+    """
+
+    spans: list[Span]
+    optimizers: list[Optimizer]
+    parts: list[Array]
     echo: bool = False
     echoed: bool = False
 
-    def spans(self) -> list[Span]:
-        return [piece[:2] for piece in self.pieces]
+    def add(self, span: Span, optimizer: Optimizer, part: Array) -> None:
+        self.spans.append(span)
+        self.optimizers.append(optimizer)
+        self.parts.append(part)
 
 
 class _ThreadScratch(Scratch, threading.local):
@@ -97,20 +98,20 @@ class Slab:
         if len(shares) > 1 and not self._are_alike(shares):
             shares = [(1.0, self._sum_apart(shares))]
         # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
-        scale, heaviest = max(shares, key=operator.itemgetter(0))
-        others = [(share / scale, g.pieces) for share, g in shares if g is not heaviest]
-        offsets, echo = self.offsets, heaviest.echo
+        scale, heaviest = max(shares, key=_SHARE)
+        others = [(share / scale, g.parts) for share, g in shares if g is not heaviest]
+        offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
         with self._lock:
-            for number, (first, end, optimizer, _) in enumerate(shares[0][1].pieces):
-                values, base = heaviest.pieces[number].values, offsets[first]
-                for start, stop, count in self._runs(first, end):
-                    part = slice(offsets[start] - base, offsets[stop] - base)
-                    addends = tuple([(ratio, own[number].values[part]) for ratio, own in others])
+            for number, (first, end) in enumerate(heaviest.spans):
+                values, base = heaviest.parts[number], offsets[first]
+                for start, stop, count in _runs(self._counts[first:end], first):
+                    run = slice(offsets[start] - base, offsets[stop] - base)
+                    addends = tuple([(ratio, parts[number][run]) for ratio, parts in others])
                     self._weights.update(
                         offsets[start],
-                        values[part],
+                        values[run],
                         scale,
-                        optimizer,
+                        optimizers[number],
                         count,
                         echo=echo,
                         addends=addends,
@@ -121,38 +122,36 @@ class Slab:
 
     def _are_alike(self, shares: list[tuple[float, Gradient]]) -> bool:
         """Whether all cover the same blocks, in the type that the weights are stored in."""
-        spans, dtype = shares[0][1].spans(), self._weights.dtype
-        return all(g.pieces[0].values.dtype == dtype and g.spans() == spans for _, g in shares)
+        spans, dtype = shares[0][1].spans, self._weights.dtype
+        for _, gradient in shares:
+            if gradient.spans != spans or gradient.parts[0].dtype != dtype:
+                return False
+        return True
 
     def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> Gradient:
         offsets, dtype = self.offsets, self._weights.dtype
         total = _sums.take(offsets[-1] * dtype.itemsize).view(dtype)
         total[:] = 0
-        for share, gradient in shares:
-            for first, end, _, values in gradient.pieces:
-                add_scaled(total[offsets[first] : offsets[end]], values, share, fresh=False)
-        runs = self._union(shares)
-        return Gradient([Piece(a, b, rule, total[offsets[a] : offsets[b]]) for a, b, rule in runs])
-
-    def _union(self, shares: list[tuple[float, Gradient]]) -> list[tuple[int, int, Optimizer]]:
         optimizers: list[Optimizer | None] = [None] * len(self.blocks)
+        for share, gradient in shares:
+            for (first, end), part in zip(gradient.spans, gradient.parts, strict=True):
+                add_scaled(total[offsets[first] : offsets[end]], part, share)
         for _, gradient in reversed(shares):
-            for first, end, optimizer, _ in gradient.pieces:
+            for (first, end), optimizer in zip(gradient.spans, gradient.optimizers, strict=True):
                 optimizers[first:end] = [optimizer] * (end - first)
-        runs, first = [], 0
-        for chosen, run in itertools.groupby(optimizers):
-            end = first + len(list(run))
+        union = Gradient([], [], [])
+        for first, end, chosen in _runs(optimizers, 0):
             if chosen:
-                runs.append((first, end, chosen))
-            first = end
-        return runs
+                union.add((first, end), chosen, total[offsets[first] : offsets[end]])
+        return union
 
-    def _runs(self, first: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """Blocks first:end, cut where their count of updates changes: first, end and count."""
-        for count, run in itertools.groupby(self._counts[first:end]):
-            end = first + len(list(run))
-            yield first, end, count
-            first = end
+
+def _runs(items: list[T], first: int) -> Iterator[tuple[int, int, T]]:
+    """Each run of equal items, which are numbered from `first`: its first, its end, the item."""
+    for item, run in itertools.groupby(items):
+        end = first + len(list(run))
+        yield first, end, item
+        first = end
 
 
 def _state_name(slot: str) -> str | None:

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 
-from pserver_proto.requests import LAST
-
 
 class Totals(NamedTuple):
     receiving_seconds: float = 0.0
@@ -41,13 +39,12 @@ class Meter:
     def answered(self) -> None:
         self._mark = perf_counter()
 
-    def sent(self, size: int, request: bytes, reply: bytes) -> None:
-        """The messages tell whether the push or pull goes on."""
+    def sent(self, size: int, reply: bytes) -> None:
+        """A reply's message is empty as long as the push or pull goes on."""
         now = perf_counter()
         self._sent += size
         self._sending += now - self._mark
-        # A last reply is empty if all in it is zero.
-        self._mark = 0.0 if reply or request.endswith(LAST) else now
+        self._mark = 0.0 if reply else now
 
     def added_to(self, totals: Totals) -> Totals:
         return Totals(

@@ -8,7 +8,7 @@ import numpy as np
 
 from pserver.model import local_blocks
 from pserver.shard import Shard
-from pserver.slab import Gradient, Piece
+from pserver.slab import Gradient
 from pserver_optimizers.weights import working_dtype
 from pserver_proto import model_pb2
 from pserver_proto import service_pb2 as pb
@@ -43,24 +43,25 @@ def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:
     gate, model = shard.gate, shard.model
     if gate.job.policy.mode != "async":
         raise StateError(f"SendGrad has no identity, so needs an async job, not {gate.job.policy}")
-    slabs = _pieces_by_slab(shard, request)
+    slabs = _gradients_by_slab(shard, request)
     with gate.locked() as job:
         guest = job.host(secrets.token_hex(8), "SendGrad", math.inf)
     try:
         push = gate.begin_push(guest.id, guest.round, 1.0, slabs)
-        for number, pieces in slabs.items():
-            gate.contribute(push, number, Gradient(pieces), model.slabs[number].apply)
+        for number, gradient in slabs.items():
+            gate.contribute(push, number, gradient, model.slabs[number].apply)
     finally:
         gate.drop(guest, "it ended")
     return gate.job.version
 
 
-def _pieces_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, list[Piece]]:
+def _gradients_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, Gradient]:
     model = shard.model
     for name in request.settings:
         model.spec(name)
     lr = request.lr if request.HasField("lr") else None
-    slabs: dict[int, dict[int, Piece]] = {}
+    slabs: dict[int, Gradient] = {}
+    taken: set[tuple[int, int]] = set()
     for tensor in request.gradients:
         spec = model.spec(tensor.name)
         settings = request.settings[spec.name].values.items()
@@ -69,11 +70,13 @@ def _pieces_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, list
             with np.errstate(over="ignore"):  # an infinity that the cast makes is refused too
                 values = values.astype(working_dtype(spec.dtype, optimizer))
             require_finite(values, f"block {block.number} of the gradient of parameter {spec.name}")
-            number, position = model.home(block)
-            if position in slabs.setdefault(number, {}):
+            number, position = home = model.home(block)
+            if home in taken:
                 raise InvalidArgumentError(f"parameter {spec.name} has two gradients in one push")
-            slabs[number][position] = Piece(position, position + 1, optimizer, values)
-    return {number: list(pieces.values()) for number, pieces in slabs.items()}
+            taken.add(home)
+            gradient = slabs.setdefault(number, Gradient([], [], []))
+            gradient.add((position, position + 1), optimizer, values)
+    return slabs
 
 
 def _blocks_of(

@@ -4,8 +4,8 @@ import select
 import time
 from collections.abc import Callable, Sequence
 
-from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import UnavailableError, from_wire
+from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.replies import Outcome, decode_reply
 from pserver_proto.requests import LAST
 from trainer_client.deadline import Deadline
 from trainer_client.lanes import Lane
@@ -23,7 +23,7 @@ class Strand:
     reply as soon as it is there.
     """
 
-    reply: pb.Reply | None = None
+    reply: Outcome | None = None
     descriptor = -1  # of its lane
     _lane: Lane | None = None
     _sent = _answered = 0
@@ -35,7 +35,7 @@ class Strand:
         link: Link,
         calls: Sequence[Call],
         header: Callable[[], bytes] = bytes,
-        on_done: Callable[[pb.Reply], None] | None = None,
+        on_done: Callable[[Outcome], None] | None = None,
     ) -> None:
         self.link, self._boot = link, link.lane_boot
         self._calls = calls or _NO_CALLS
@@ -87,11 +87,11 @@ class Strand:
         """Returns whether this reply was the last."""
         is_last = self._answered == self._last
         if message or is_last:
-            reply = pb.Reply.FromString(message)
-            if reply.HasField("error"):
-                error = from_wire(reply.error.code, reply.error.message)
+            try:
+                reply = decode_reply(message)
+            except PServerError as error:
                 error.add_note(f"from {self.link}")
-                raise error
+                raise
             if is_last:
                 self.reply = reply
                 if self._on_done:

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
-from pserver_proto import lane_pb2
+from pserver_proto.replies import Outcome
 from trainer_client.link import Link
 
 
@@ -26,14 +26,14 @@ class Losses:
     def meet(self, link: Link, boot: str) -> None:
         self._seen.setdefault(link.index, _Seen(boot))
 
-    def check_reply(self, link: Link, reply: lane_pb2.Reply) -> None:
+    def check_reply(self, link: Link, reply: Outcome) -> None:
         seen = self._seen[link.index]
         if seen.boot == link.lane_boot and seen.lost in (None, reply.lost):
             seen.lost = reply.lost
             return
         lost = max(0, reply.lost - (seen.lost or 0))
         seen.boot, seen.lost = link.lane_boot, reply.lost
-        _warn_of_restart(link, f"{lost} updates")
+        _warn_of_restart(link, f"{lost} update{'s' * (lost != 1)}")
 
     def check_boot(self, link: Link, boot: str) -> None:
         """For a restart after the trainer's last call."""

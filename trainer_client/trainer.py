@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Sequence
 from functools import partial
 
-from pserver_proto import lane_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import EvictedError, InvalidArgumentError, PServerError
+from pserver_proto.replies import Outcome
 from pserver_proto.requests import round_piece
 from pserver_proto.specs import Policy
 from trainer_client.deadline import Deadline
@@ -208,7 +208,7 @@ class Trainer:
         presence.require_alive()
         return round_piece(self._round) + presence.header + announcement
 
-    def _acknowledged(self, presence: Presence, reply: lane_pb2.Reply) -> None:
+    def _acknowledged(self, presence: Presence, reply: Outcome) -> None:
         presence.round = self._round + 1
         presence.note_progress(reply.version, reply.trainers)
 

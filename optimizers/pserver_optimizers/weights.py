@@ -3,7 +3,7 @@
 import numpy as np
 
 from pserver_optimizers.base import Optimizer
-from pserver_optimizers.cpu import ADD, ASSIGN, HOST
+from pserver_optimizers.cpu import ADD, HOST
 from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import FLOAT32, HALVES, WORKING, Array, DType
 
@@ -29,16 +29,14 @@ def prepare(device: Device, dtype: DType, optimizer: Optimizer | None) -> None:
     _home(device, dtype, optimizer).compile(optimizer.programs if optimizer else (), dtype)
 
 
-def add_scaled(total: Array, gradient: Array, scale: float, *, fresh: bool) -> None:
-    """total = scale * gradient, plus what it held unless `fresh`. On the host."""
+def add_scaled(total: Array, gradient: Array, scale: float) -> None:
+    """total += scale * gradient, on the host."""
     if total.shape != gradient.shape or not total.flags.carray:
         raise ValueError("the total must be contiguous, writable and of the gradient's shape")
     if total.dtype in WORKING:
-        HOST.launch(ASSIGN if fresh else ADD, (total,), 0, gradient, (scale,), False)
+        HOST.launch(ADD, (total,), 0, gradient, (scale,), False)
     elif scale != 1:
         raise ValueError(f"values of {total.dtype} cannot be scaled by {scale}")
-    elif fresh:
-        total[:] = gradient
     else:
         total += gradient
 
@@ -108,7 +106,7 @@ class Weights:
         total = self._buffers[0][start : start + len(gradient)]  # integers, whose only rule is Sum
         terms = [(scale, gradient), *addends]
         for factor, values in terms:
-            add_scaled(total, values, factor, fresh=False)
+            add_scaled(total, values, factor)
         for _, values in terms if echo else ():
             values[:] = total
 

@@ -51,7 +51,7 @@ def test_spares_replace_a_frozen_and_a_dead_shard(job, etcd, connect):
 
     train(1)
     second.kill()
-    with pytest.warns(PServerWarning, match="shard 1 .* lost 1 updates"):
+    with pytest.warns(PServerWarning, match="shard 1 .* lost 1 update,"):
         assert train(1) == [15, 21]
     holders = {etcd.get(f"/{job.name}/ps/{index}") for index in range(2)}
     assert holders == {spare.address for spare in spares}
@@ -81,7 +81,7 @@ def test_training_goes_on_whatever_happens_to_etcd(group, job_on, tmp_path, conn
         assert "claimed" not in spare.log
 
     shard.kill()
-    with pytest.warns(PServerWarning, match="lost 1 updates"):
+    with pytest.warns(PServerWarning, match="lost 1 update,"):
         assert counts(trainer.step(ONES)) == [3, 3]
     assert etcd.get(key) == spare.address
 

@@ -193,7 +193,7 @@ def test_misuse_is_refused_and_changes_nothing(device):
     with pytest.raises(ValueError, match="not made for"):
         weights.update(0, ones, 1, Adam(amsgrad=True), 0)
     with pytest.raises(ValueError, match="gradient's shape"):
-        add_scaled(ones[:3], ones, 1, fresh=False)
+        add_scaled(ones[:3], ones, 1)
     assert not contents(weights, 4).any()
 
 
@@ -209,10 +209,10 @@ def test_strided_and_unaligned_arrays(device):
 @pytest.mark.parametrize("wire", FLOATS, ids=str)
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 def test_add_scaled(dtype, wire):
-    gradient, total = frozen(np.arange(37).astype(wire)), np.full(37, np.nan, dtype)
-    add_scaled(total, gradient, 0.5, fresh=True)
-    add_scaled(total, gradient, 0.25, fresh=False)
-    np.testing.assert_array_equal(total, 0.75 * np.arange(37))
+    gradient, total = frozen(np.arange(37).astype(wire)), np.ones(37, dtype)
+    add_scaled(total, gradient, 0.5)
+    add_scaled(total, gradient, 0.25)
+    np.testing.assert_array_equal(total, 1 + 0.75 * np.arange(37))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT64], ids=str)
@@ -226,7 +226,7 @@ def test_nothing_compiles_after_prepare(device, dtype, monkeypatch):
         for momentum in (0, 0.9):
             pushed = sgd.for_push(1, (("momentum", momentum), ("weight_decay", 0.01)))
             weights.update(0, np.ones(5, wire), 1, pushed, 0, echo=True)
-        add_scaled(np.ones(5, weights.dtype), contents(weights, 5, wire), 2, fresh=False)
+        add_scaled(np.ones(5, weights.dtype), contents(weights, 5, wire), 2)
     assert (contents(weights, 5) > 7).all()
 
 

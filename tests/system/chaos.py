@@ -70,7 +70,7 @@ def wreak(cluster, trainers, observer, *, steps, interval, rng):
         else:
             cluster.kill(index)
             cluster.restart(index)
-            pattern = rf"shard {index} at .* lost (\d+) updates"
+            pattern = rf"shard {index} at .* lost (\d+) updates?,"
             lost = int(wait_for(lambda p=pattern, s=since: trainers.search(p, s), 120)[0])
             losses[index] += lost
             print(

@@ -53,7 +53,7 @@ def test_trainers_go_on_and_are_told_what_was_lost(
     lost, version = (4, 12) if options["mode"] == "sync" else (8, 24)
     for trainer in trainers:
         (warning,) = trainer.warnings
-        assert re.match(f"shard {victim} at .* lost {lost} updates", warning)
+        assert re.match(f"shard {victim} at .* lost {lost} updates?,", warning)
     params = reader.get_params()
     assert params.version == version
     assert np.unique(params["count"]).tolist() == [16, 24][:shards]

@@ -1,0 +1,39 @@
+"""A serialised Reply. The one that ends every push has a fixed form, which needs no parser."""
+
+import struct
+from typing import NamedTuple
+
+from pserver_proto.errors import PServerError, from_wire, wire_message
+from pserver_proto.lane_pb2 import Error, Reply
+
+_OUTCOME = struct.Struct("<BQBQBQ")  # three fields, each after its tag
+_VERSION, _TRAINERS, _LOST = _TAGS = _OUTCOME.unpack(
+    Reply(version=1, trainers=1, lost=1).SerializeToString()
+)[::2]
+
+
+class Outcome(NamedTuple):
+    """What a shard reports at the end of a push or pull."""
+
+    version: int
+    trainers: int
+    lost: int
+
+
+def encode_outcome(version: int, trainers: int, lost: int) -> bytes:
+    """It is never empty."""
+    return _OUTCOME.pack(_VERSION, version, _TRAINERS, trainers, _LOST, lost)
+
+
+def encode_error(error: PServerError) -> bytes:
+    return Reply(error=Error(code=error.code, message=wire_message(error))).SerializeToString()
+
+
+def decode_reply(message: bytes) -> Outcome:
+    """Raises the error, if it holds one."""
+    if len(message) == _OUTCOME.size and (fields := _OUTCOME.unpack(message))[::2] == _TAGS:
+        return tuple.__new__(Outcome, fields[1::2])
+    reply = Reply.FromString(message)
+    if reply.HasField("error"):
+        raise from_wire(reply.error.code, reply.error.message)
+    return Outcome(reply.version, reply.trainers, reply.lost)
