@@ -30,7 +30,7 @@ def start_cluster(stack):
     """start_cluster(shards, **flags): a Cluster that lasts until the test ends."""
 
     def start(shards=2, **flags):
-        cluster = Cluster(shards, **{"device": "cpu"} | flags).__enter__()
+        cluster = Cluster(shards, **{"device": "cpu", "checkpoint_every": 0} | flags).__enter__()
         stack.callback(cluster._group.kill)
         return cluster
 

@@ -1,8 +1,11 @@
 """What many tests share: clusters whose shards can be killed, and trainers in threads."""
 
+import os
+import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,22 @@ from pserver_proto.status_pb2 import StatusRequest
 
 ROOT = Path(__file__).parent.parent
 TRANSPORTS = ("shm", "tcp", "grpc")
+_reserved = []
+
+
+def reserve_port(port=0):
+    """Until this process ends, only a server that asks for the loopback port by number gets it."""
+    holder = socket.socket()
+    _reserved.append(holder)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", port))
+    return holder.getsockname()[1]
+
+
+def freeze(process):
+    """Returns once all threads of this child process have stopped."""
+    os.kill(process.pid, signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
 
 
 class Cluster(LocalCluster):
@@ -26,6 +45,8 @@ class Cluster(LocalCluster):
     def kill(self, index):
         self._shards[index].process.kill()
         self._shards[index].process.wait()
+        with suppress(OSError):  # or another test's server might take it before `restart`
+            reserve_port(parse_address(self._shards[index].address).port)
 
     def restart(self, index, **flags):
         """Start a dead shard again, at its old address."""

@@ -7,7 +7,6 @@ import http.client
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import warnings
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, wait_for
+from tests.harness import ROOT, reserve_port, wait_for
 
 TOOLS = ROOT / ".tools"
 
@@ -63,18 +62,13 @@ def program():
     return _program() or missing("etcd is not installed, and neither apt nor conda could fetch it")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 class EtcdServer:
     """One member. `tls` is a client's SSLContext, if `flags` turn TLS on."""
 
     def __init__(self, group, folder, *, host="127.0.0.1", flags=(), tls=None):
-        self.host, self.port = host, free_port()
+        self.host, self.port = host, reserve_port()
         self.address = f"{host}:{self.port}"
-        self.peer = f"http://127.0.0.1:{free_port()}"
+        self.peer = f"http://127.0.0.1:{reserve_port()}"
         self.folder, self.output = folder, []
         self._group, self._tls = group, tls
         url = f"{'https' if tls else 'http'}://{self.address}"

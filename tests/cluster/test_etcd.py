@@ -16,7 +16,7 @@ from pserver_proto.errors import UnavailableError
 from pserver_proto.service_pb2 import DescribeRequest, ShardInfo
 from tests.cluster.daemons import ONES, by_role, command, counts, join_counting, ready
 from tests.cluster.etcd_server import EtcdServer
-from tests.harness import TRANSPORTS, in_threads, wait_for
+from tests.harness import TRANSPORTS, freeze, in_threads, wait_for
 from trainer_client import Client, PServerError, PServerWarning
 
 
@@ -38,7 +38,7 @@ def test_spares_replace_a_frozen_and_a_dead_shard(job, etcd, connect):
     reader.save_checkpoint()
     train(3)
 
-    first.process.send_signal(signal.SIGSTOP)  # its sockets stay open
+    freeze(first.process)  # its sockets stay open
     with pytest.warns(PServerWarning, match="shard 0 .* lost 3 updates") as heard:
         assert train(1) == [9, 18]
     assert len(heard) == 3
@@ -61,7 +61,7 @@ def test_spares_replace_a_frozen_and_a_dead_shard(job, etcd, connect):
 def test_training_goes_on_whatever_happens_to_etcd(group, job_on, tmp_path, connect):
     etcd = EtcdServer(group, tmp_path / "etcd").start().wait_until_ready()
     job = job_on(etcd)
-    shard, spare = by_role([job.serve(shards=1) for _ in range(2)])
+    shard, spare = by_role([job.serve(shards=1, etcd_lease=6) for _ in range(2)])
     trainer, key = join_counting(connect(job)), f"/{job.name}/ps/0"
 
     with warnings.catch_warnings(action="error"):
@@ -88,7 +88,7 @@ def test_training_goes_on_whatever_happens_to_etcd(group, job_on, tmp_path, conn
 
 def test_a_sleeper_is_fenced_even_if_its_successor_has_gone(job, etcd):
     sleeper, spare = by_role([job.serve(shards=1, checkpoint_dir=None) for _ in range(2)])
-    sleeper.process.send_signal(signal.SIGSTOP)
+    freeze(sleeper.process)
     spare.says("shard 0 of 1 is listening")
     old_boot = etcd.get(f"/{job.name}/ps_claim/0").split()[0][:-1] + "x"
     with (
@@ -156,7 +156,7 @@ def test_any_member_of_an_etcd_cluster_will_do(group, job_on, tmp_path, connect)
     job.address = f"etcd://{','.join(member.address for member in members)}/{job.name}"
     shard, spare = by_role([job.serve(shards=1, etcd_lease=5) for _ in range(2)])
     trainer = join_counting(connect(job))
-    members[0].process.send_signal(signal.SIGSTOP)
+    freeze(members[0].process)
     trainer.step(ONES)
     shard.kill()
     with pytest.warns(PServerWarning, match=f"{spare.address} restarted"):

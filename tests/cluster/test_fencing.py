@@ -43,8 +43,9 @@ def test_no_checkpoint_takes_a_replaced_daemons_file(tmp_path, index):
 
 def test_shard_0_exits_when_the_folder_knows_a_successor(job, connect):
     (shard,) = ready(job.serve(shards=1))
-    trainer = join_counting(connect(job, timeout=3))
+    trainer = join_counting(connect(job))
     trainer.step(ONES)
+    trainer._shards._timeout = 3
     Store(job.folder).take_over(0, "r1000000-c")
     with pytest.raises(PServerError):
         trainer.save_checkpoint()

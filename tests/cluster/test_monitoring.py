@@ -24,7 +24,7 @@ from pserver_proto.placement import shards_of_rows
 from pserver_proto.specs import Policy
 from tests.cluster.daemons import ONES, PSERVER, by_role, command, join_counting
 from tests.cluster.in_process import empty_shard
-from tests.harness import TRANSPORTS, in_threads, wait_for
+from tests.harness import TRANSPORTS, freeze, in_threads, wait_for
 
 HOSTILE = 'slow\n2026 ERROR forged \x1b[2J"\u202e'
 
@@ -84,7 +84,7 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
     rows = np.bincount(shards_of_rows(np.arange(1500), 2))
     assert re.search(rf"\nusers +1,500 +{rows[0]} \+ {rows[1]}\n", status_text(reader.status()))
 
-    cluster.shards[0].process.send_signal(signal.SIGSTOP)
+    freeze(cluster.shards[0].process)
     frozen, healthy = reader.status()["shards"]
     assert frozen["index"] == 0 and "does not answer" in frozen["error"]
     assert healthy["error"] is None and healthy["version"] == 5
@@ -132,7 +132,7 @@ def test_watching_a_job_in_etcd(job, etcd, connect):
             fast, _ = (join_counting(connect(job), mode="ssp", staleness=5) for _ in range(2))
             for _ in range(3):
                 fast.step(ONES)
-            for status in (next(r for r in reports if r["version"] == 3), fast.status()):
+            for status in (next(r for r in reports if r.get("version") == 3), fast.status()):
                 assert (status["mode"], status["staleness"]) == ("ssp", 5)
                 assert status["spares"] == [spare.address]
                 assert [trainer["staleness"] for trainer in status["trainers"]] == [3, 0]
@@ -140,4 +140,4 @@ def test_watching_a_job_in_etcd(job, etcd, connect):
             watcher.send_signal(signal.SIGINT)
         assert watcher.stderr.read() == b""
     assert [scrape(daemon.log)["serving"] for daemon in (shard, spare)] == [1, 0]
-    assert [scrape(shard.log)[name] for name in ("spares", "staleness")] == [1, 3]
+    wait_for(lambda: [scrape(shard.log)[name] for name in ("spares", "staleness")] == [1, 3])

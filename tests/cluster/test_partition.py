@@ -79,7 +79,12 @@ def test_a_shard_that_is_cut_off_is_replaced_and_fenced(group, tmp_path, monkeyp
     etcd = EtcdServer(office, tmp_path / "etcd", host=office.address).start()
     monkeypatch.setenv("PSERVER_TOKEN", "shared")
     monkeypatch.setenv("PSERVER_ADDRESS", f"etcd://{etcd.address}/job")
-    flags = {"etcd": os.environ["PSERVER_ADDRESS"], "etcd_lease": 3, "shards": 2}
+    flags = {
+        "etcd": os.environ["PSERVER_ADDRESS"],
+        "etcd_lease": 3,
+        "shards": 2,
+        "checkpoint_every": 0,
+    }
     flags |= {"listen": "0.0.0.0:7164", "checkpoint_dir": tmp_path / "job", "exit_when_done": True}
     hosts = {Daemon(machine, **flags): machine for machine in machines}
     daemons = by_role(hosts)

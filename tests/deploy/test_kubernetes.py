@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from pserver.processes import ProcessGroup
-from tests.cluster.etcd_server import EtcdServer, free_port
-from tests.harness import ROOT, wait_for
+from tests.cluster.etcd_server import EtcdServer
+from tests.harness import ROOT, reserve_port, wait_for
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 
@@ -49,7 +49,7 @@ def etcd(group, tmp_path_factory):
 def kubectl(group, etcd, tmp_path_factory):
     fetch_tools()
     folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(16)
-    port = free_port()
+    port = reserve_port()
     key, certificate = folder / "accounts.key", folder / "apiserver.crt"
     subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     (folder / "tokens.csv").write_text(f"{token},tester,1,system:masters\n")
@@ -175,7 +175,7 @@ def test_the_pods_commands_train_the_demo_as_processes(applied, group, etcd, tmp
     shards = []
     for _ in range(applied["Deployment", "shard"]["spec"]["replicas"]):
         own = {
-            "PSERVER_LISTEN": f"127.0.0.1:{free_port()}",
+            "PSERVER_LISTEN": f"127.0.0.1:{reserve_port()}",
             "PSERVER_ADVERTISE": "127.0.0.1",
             "PSERVER_METRICS_PORT": "0",
             "PSERVER_CHECKPOINT_DIR": str(tmp_path),

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import warnings
 
 from trainer_client import Client
@@ -56,8 +55,6 @@ class Remote:
 
     def signal(self, number):
         os.kill(self.process.pid, number)
-        if number == signal.SIGSTOP:
-            os.waitpid(self.process.pid, os.WUNTRACED)
 
     def kill(self):
         self.process.kill()

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -50,19 +51,27 @@ def test_timeouts_name_who_was_missing(start_cluster, connect):
     cluster = start_cluster(2)
     leader = connect(cluster, name="the leader")
     assert leader.begin_init_params(trainers=3)
-    hasty = connect(cluster, timeout=1)
-    with pytest.raises(TimeoutError, match="the leader to initialise"):
+    hasty = connect(cluster)
+
+    @contextmanager
+    def timing_out(message):
+        hasty._shards._timeout = 1
+        with pytest.raises(TimeoutError, match=message):
+            yield
+        hasty._shards._timeout = 60
+
+    with timing_out("the leader to initialise"):
         hasty.get_params()
-    with pytest.raises(TimeoutError, match="the leader to initialise"):
+    with timing_out("the leader to initialise"):
         hasty.begin_init_params(trainers=3)
     join(leader, START, Sum(), trainers=3)
     assert not hasty.begin_init_params(trainers=3)
-    with pytest.raises(TimeoutError, match="1 more trainer to join"):
+    with timing_out("1 more trainer to join"):
         hasty.send_grads(ONE)
     join(connect(cluster), {}, trainers=3).close()
-    with pytest.raises(TimeoutError, match=r"waits for the leader; each block has all .* or none"):
+    with timing_out(r"waits for the leader; each block has all .* or none"):
         hasty.send_grads(ONE)
-    with pytest.raises(TimeoutError, match="after version 0"):
+    with timing_out("after version 0"):
         hasty.get_params(newer_than=0)
     leader.close()
     assert (hasty.step(ONE)["count"] == 1).all()

@@ -1,13 +1,12 @@
 """A shard dies and comes back while trainers run their ordinary loop."""
 
 import re
-import signal
 
 import numpy as np
 import pytest
 
 from pserver_optimizers import Sum
-from tests.harness import TRANSPORTS, join, shard_status, wait_for
+from tests.harness import TRANSPORTS, freeze, join, shard_status, wait_for
 from tests.system.chaos import main as run_chaos
 from trainer_client import Client, PServerError, PServerWarning
 
@@ -78,13 +77,15 @@ def test_a_shard_that_comes_back_empty_is_an_error(start_cluster, connect):
     assert shard_status(cluster.shards[1].address).version >= 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_shard_that_stays_away_is_named(start_cluster, connect, number):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_shard_that_stays_away_is_named(start_cluster, connect, frozen):
     cluster = start_cluster(2)
     ps = join(connect(cluster), START, Sum())
     ps._shards._timeout = 1
-    cluster.shards[1].process.send_signal(number)
-    wait_for(lambda: number == signal.SIGSTOP or cluster.shards[1].process.poll())
+    if frozen:
+        freeze(cluster.shards[1].process)
+    else:
+        cluster.kill(1)
     with pytest.raises(TimeoutError, match=cluster.shards[1].address):
         ps.step(ONE)
 

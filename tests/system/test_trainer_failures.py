@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from pserver_optimizers import SGD, Sum
-from tests.harness import TRANSPORTS, join, shard_status, wait_for
+from tests.harness import TRANSPORTS, freeze, join, shard_status, wait_for
 from trainer_client import Client, PServerError
 
 START = {"count": np.zeros(600_000, np.int64)}
 MODES = [{"mode": "sync"}, {"mode": "ssp", "staleness": 0}, {"mode": "async"}]
 NEVER = 600  # a lease that cannot be what ends a wait
+SHORT = 4  # a lease that a test can wait out, and that healthy trainers keep on a busy machine
 
 
 def adding(amount):
@@ -114,12 +115,12 @@ def test_a_forked_child_that_exits_leaves_its_parent_in_the_job(start_cluster, r
 def test_a_frozen_trainer_is_evicted_and_rejoins_without_its_stale_push(
     start_cluster, connect, remote, transport, options
 ):
-    cluster = start_cluster(2, lease=2)
+    cluster = start_cluster(2, lease=SHORT)
     sleeper = remote(cluster, name="sleeper", transport=transport)
     sleeper.call(join, START, Sum(), **options)
     with connect(cluster, name="steady") as steady:
         join(steady, {}, **options)
-        sleeper.signal(signal.SIGSTOP)
+        freeze(sleeper.process)
         for _ in range(3):
             assert steady.send_grads(adding(1))
         wait_for(lambda: names_at(cluster) == [["steady"]] * 2)
@@ -131,11 +132,11 @@ def test_a_frozen_trainer_is_evicted_and_rejoins_without_its_stale_push(
 
 
 def test_a_slow_step_is_not_a_death_and_nor_is_a_shards_own_pause(start_cluster, connect):
-    cluster = start_cluster(1, lease=1.5)
+    cluster = start_cluster(1, lease=SHORT)
     ps = join(connect(cluster), START, Sum())
-    time.sleep(2)  # the slow step
-    cluster.shards[0].process.send_signal(signal.SIGSTOP)
-    time.sleep(2)
+    time.sleep(SHORT + 0.5)  # the slow step
+    freeze(cluster.shards[0].process)
+    time.sleep(SHORT + 0.5)
     cluster.shards[0].process.send_signal(signal.SIGCONT)
     assert ps.send_grads(adding(1))
 
@@ -191,10 +192,10 @@ def test_the_initialiser_may_die_at_any_point(start_cluster, connect, remote):
 
 
 def test_a_frozen_initialiser_cannot_undo_its_successors_work(start_cluster, connect, remote):
-    cluster = start_cluster(2, lease=2)
+    cluster = start_cluster(2, lease=SHORT)
     first = remote(cluster)
     first.call(initialise_up_to, 1)
-    first.signal(signal.SIGSTOP)
+    freeze(first.process)
     heir = join(connect(cluster), START, Sum())
     first.signal(signal.SIGCONT)
     with pytest.raises(PServerError, match="already initialized"):
@@ -204,11 +205,11 @@ def test_a_frozen_initialiser_cannot_undo_its_successors_work(start_cluster, con
 
 
 def test_a_read_does_not_hide_an_eviction_from_the_next_push(start_cluster, remote):
-    cluster = start_cluster(1, lease=2)
+    cluster = start_cluster(1, lease=SHORT)
     sleeper = remote(cluster)
     sleeper.call(join, START, Sum())
     for read, applied in ((Client.get_state, False), (Client.get_params, True)):
-        sleeper.signal(signal.SIGSTOP)
+        freeze(sleeper.process)
         wait_for(lambda: names_at(cluster) == [[]])
         sleeper.signal(signal.SIGCONT)
         sleeper.call(read)
