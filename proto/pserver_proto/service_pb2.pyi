@@ -249,24 +249,42 @@ class HoldRequest(_message.Message):
     def __init__(self, hold: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
 
 class HoldResponse(_message.Message):
-    __slots__ = ("round", "changed")
+    __slots__ = ("round", "changed", "acknowledged")
+    class AcknowledgedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     round: int
     changed: bool
-    def __init__(self, round: _Optional[int] = ..., changed: bool = ...) -> None: ...
+    acknowledged: _containers.ScalarMap[str, int]
+    def __init__(self, round: _Optional[int] = ..., changed: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("hold", "round", "folder", "final")
+    __slots__ = ("hold", "round", "folder", "final", "acknowledged")
+    class AcknowledgedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     HOLD_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     hold: str
     round: int
     folder: str
     final: bool
-    def __init__(self, hold: _Optional[str] = ..., round: _Optional[int] = ..., folder: _Optional[str] = ..., final: bool = ...) -> None: ...
+    acknowledged: _containers.ScalarMap[str, int]
+    def __init__(self, hold: _Optional[str] = ..., round: _Optional[int] = ..., folder: _Optional[str] = ..., final: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("manifest",)

@@ -52,7 +52,7 @@ class Checkpointer:
         self._shard, self._credentials, self._peers, self._keep = shard, credentials, peers, keep
         self._enabled = store is not None
         self._leads = self._enabled and shard.place.shard == 0
-        self._lock = threading.RLock()  # one save at a time
+        self._lock = threading.RLock()  # one save at a time; save_first holds it around save
         # Shards report changes since their last snapshot, which a failure or an earlier boot of
         # this shard may have left out of any checkpoint.
         self._last_succeeded = shard.place.shards == 1
@@ -185,7 +185,11 @@ class Checkpointer:
                 if skippable and not any(held.changed for held in holds):
                     return None
                 snapshot = pb.SnapshotRequest(
-                    hold=hold, round=max(held.round for held in holds), folder=folder, final=final
+                    hold=hold,
+                    round=max(held.round for held in holds),
+                    folder=folder,
+                    final=final,
+                    acknowledged=_highest_rounds(holds),
                 )
                 replies = ask_all("Snapshot", lambda _: snapshot, _WRITE_SECONDS)
             finally:
@@ -211,6 +215,10 @@ class Checkpointer:
             for peer in self._peers()[1:] if self._shard.place.shards > 1 else ():
                 callers.append(stack.enter_context(self._channel(peer)).call)
             yield callers
+
+
+def _highest_rounds(holds: list[pb.HoldResponse]) -> dict[str, int]:
+    return dict(sorted(pair for held in holds for pair in held.acknowledged.items()))
 
 
 def _merge(parts: list[Manifest]) -> Manifest:

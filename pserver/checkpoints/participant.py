@@ -56,9 +56,10 @@ class Participant:
 
     def stop(self) -> None:
         """Acknowledge no push that the final checkpoint could lack on any shard."""
-        self._stopping = True
         if self._gate.job.policy.mode != "sync":  # there, the checkpoint's own round sees to it
             self._gate.pause()
+        with self._gate.locked():
+            self._stopping = True
 
     def hold(self, request: pb.HoldRequest) -> pb.HoldResponse:
         shard, _ = self._shard, self.store
@@ -70,7 +71,12 @@ class Participant:
         with self._gate.locked() as job:
             guest = job.host(request.hold, "a checkpoint", time.monotonic() + job.lease)
             copied = self._last[0].changes if self._last else 0
-            return pb.HoldResponse(round=guest.round, changed=self._gate.changes != copied)
+            cursors = job.cursors() if self._stopping else {}
+            return pb.HoldResponse(
+                round=guest.round,
+                changed=self._gate.changes != copied,
+                acknowledged={trainer: cursor.round for trainer, cursor in cursors.items()},
+            )
 
     def snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotResponse:
         shard = self._shard
@@ -84,7 +90,7 @@ class Participant:
             try:
                 folder = self.store.partial(request.folder)
                 dense = DenseCopy(shard.model, shard.place)
-                instant = self._take(dense, tables, guest, freeze=request.final and self._stopping)
+                instant = self._take(dense, tables, guest, request)
             except MemoryError:
                 raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
             finally:
@@ -116,11 +122,16 @@ class Participant:
             )
 
     def _take(
-        self, dense: DenseCopy, tables: TablesCopy, guest: Member, *, freeze: bool
+        self, dense: DenseCopy, tables: TablesCopy, guest: Member, request: pb.SnapshotRequest
     ) -> _Instant:
         gate = self._gate
+
+        def is_due() -> bool:
+            lacks_none = self._stopping or job.has_taken(request.acknowledged)
+            return lacks_none and job.has_reached(guest.round)
+
         with gate.locked() as job:
-            if not gate.wait(lambda: job.has_reached(guest.round), _ROUND_SECONDS):
+            if not gate.wait(is_due, _ROUND_SECONDS):
                 raise DeadlineError(f"a checkpoint waited too long for {job.waiting_for()}")
         gate.pause()
         try:
@@ -130,7 +141,7 @@ class Participant:
                 )
             dense.take()
             tables.take(self._shard.tables)
-            self._frozen = freeze
+            self._frozen = request.final and self._stopping
         finally:
             if not self._frozen:
                 gate.unpause()
@@ -139,8 +150,8 @@ class Participant:
     def is_saved(self) -> bool:
         """Whether the newest checkpoint has all that this shard has acknowledged.
 
-        After a final checkpoint the shard that asked for it acknowledges nothing, so each trainer
-        can get at most one more push here, and that one never completes.
+        A final checkpoint has every push that the shard that asked for it has acknowledged. Each
+        trainer can get at most one more push here, and that one never completes.
         """
         gate = self._gate
         if not gate.changes and gate.job.was_restored:

@@ -174,6 +174,11 @@ class Job:
     def has_reached(self, round: int) -> bool:
         return self._pacing.has_reached(round)
 
+    def has_taken(self, rounds: Mapping[str, int]) -> bool:
+        """Whether each of these trainers has pushed all rounds before its own here, or is gone."""
+        members = self.members
+        return all(members[t].round >= round for t, round in rounds.items() if t in members)
+
     def may_open(self, member: Member, round: int) -> bool:
         if member.open:
             return True

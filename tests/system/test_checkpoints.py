@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -21,7 +22,7 @@ from pserver_optimizers import SGD, Adam, Sum
 from pserver_proto.addresses import parse_address
 from pserver_proto.channels import Channel, Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest, SaveRequest
-from tests.harness import Cluster, join, random_arrays, wait_for
+from tests.harness import Cluster, join, random_arrays, shard_status, wait_for
 from trainer_client import PServerError
 
 SHAPES = {"big": (700_001,), "rare/重み": (3, 5), "scalar": (), "empty": (0, 2), "half": (200_000,)}
@@ -144,6 +145,29 @@ def test_sigterm_to_all_shards_at_once_loses_no_acknowledged_push(connect, tmp_p
     assert mode == "async" or count.min() == count.max()
 
 
+def test_the_last_checkpoint_waits_for_a_push_that_the_stopping_shard_has_taken(
+    start_cluster, connect, tmp_path, monkeypatch
+):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path / "saved")
+    ps = join(connect(cluster), COUNT, Sum(), mode="async")
+    ps.get_params()
+    stopping, lane, arrives = cluster.shards[0], ps._shards.links[1].lane, threading.Event()
+    flush = lane.flush
+    monkeypatch.setattr(lane, "flush", lambda: arrives.is_set() and flush())  # a slow link
+    with ThreadPoolExecutor() as pool:
+        pushing = pool.submit(ps.send_grads, ONE)
+        try:
+            wait_for(lambda: shard_status(stopping.address).version == 1)
+            stopping.process.terminate()
+            with suppress(subprocess.TimeoutExpired):  # time to go wrong
+                stopping.process.wait(2)
+        finally:
+            arrives.set()
+        assert pushing.result()
+    assert stopping.process.wait(30) == 0
+    assert (exported(tmp_path / "saved", tmp_path)["count"] == 1).all()
+
+
 def test_the_last_checkpoint_needs_no_trainer_and_survives_a_strange_address_list(
     connect, stack, tmp_path
 ):
@@ -224,9 +248,8 @@ def test_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect, tm
     cluster = start_cluster(2, checkpoint_dir=root, keep=1)
     with connect(cluster) as ps:
         join(ps, {"w": np.zeros(1_000_000)}, mode="async")
-    started = time.monotonic()
-    connect(cluster).save_checkpoint()
-    duration, saved, interrupted = time.monotonic() - started, 0, 0
+        duration = min(timeit.repeat(ps.save_checkpoint, number=1, repeat=3))
+    saved = interrupted = 0
     for value in range(1, kills + 1):
         with ThreadPoolExecutor() as pool, connect(cluster, timeout=20) as ps:
             ps.set_params({"w": np.full(1_000_000, value)})
