@@ -14,7 +14,8 @@ from trainer_client.deadline import Deadline
 from trainer_client.link import RETRY_SECONDS, Link
 
 _BEATS_PER_LEASE = 10
-_LEAVE_SECONDS = 1.0
+_LEAVE_SECONDS = 1.0  # a closed stream says as much
+_FINISH_SECONDS = 5.0  # but only Leave ends a job under --exit-when-done
 
 
 class Presence:
@@ -32,7 +33,8 @@ class Presence:
         self._hello = hello
         self._first: pb.Attendance | None = None
         self._answered = threading.Event()
-        self._stopped = threading.Event()
+        self._leaving = threading.Event()  # no stream is opened any more
+        self._has_left = False
         self._interval = 0.05
         self._stream: Any = None
         threading.Thread(target=self._run, name=f"pserver-{link.index}", daemon=True).start()
@@ -53,15 +55,18 @@ class Presence:
         self.progress = max(version, self.progress[0] if self.progress else 0), trainers
 
     def leave(self, *, finished: bool) -> None:
-        self._stopped.set()
+        self._leaving.set()
         with suppress(PServerError):
             request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
-            self.link.channel.call("Leave", request, _LEAVE_SECONDS)
+            self.link.channel.call(
+                "Leave", request, _FINISH_SECONDS if finished else _LEAVE_SECONDS
+            )
+        self._has_left = True
         if self._stream:
             self._stream.cancel()
 
     def _run(self) -> None:
-        while not self._stopped.is_set():
+        while not self._leaving.is_set():
             try:
                 self._attend()
             except UnavailableError:
@@ -69,7 +74,7 @@ class Presence:
             except PServerError as error:
                 self.failure = error
                 break
-            self._stopped.wait(RETRY_SECONDS)
+            self._leaving.wait(RETRY_SECONDS)
         self._answered.set()
 
     def _attend(self) -> None:
@@ -97,5 +102,5 @@ class Presence:
             if self.progress:
                 hello.seat.progress.version, hello.seat.progress.trainers = self.progress
         yield hello
-        while not ended.wait(self._interval) and not self._stopped.is_set():
+        while not ended.wait(self._interval) and not self._has_left:
             yield pb.Heartbeat()

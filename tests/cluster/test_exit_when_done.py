@@ -1,3 +1,6 @@
+import signal
+import threading
+
 import pytest
 from safetensors.numpy import load_file
 
@@ -5,7 +8,7 @@ from pserver.checkpoints.restore import export
 from pserver.checkpoints.store import Store
 from pserver.logic.roll import Roll
 from tests.cluster.daemons import ONES, by_role, counts, join_counting
-from tests.harness import in_threads
+from tests.harness import freeze, in_threads
 from trainer_client import Client, PServerWarning
 
 
@@ -27,6 +30,15 @@ def test_only_the_last_clean_close_ends_the_job(start_cluster, connect, tmp_path
         assert "the last trainer has finished" not in cluster.log(0) + cluster.log(1)
     assert [shard.process.wait(30) for shard in cluster.shards] == [0, 0]
     assert Store(tmp_path).choose().manifest.version == 3
+
+
+def test_a_shard_that_stands_still_at_the_close_hears_of_it(start_cluster, connect):
+    cluster = start_cluster(1, exit_when_done=True)
+    trainer, shard = join_counting(connect(cluster)), cluster.shards[0].process
+    freeze(shard)
+    threading.Timer(2, shard.send_signal, [signal.SIGCONT]).start()
+    trainer.close()
+    assert shard.wait(30) == 0
 
 
 def test_spares_exit_too_even_if_shard_0_dies_at_the_end(job, connect, tmp_path):
