@@ -159,8 +159,8 @@ class Tenancy:
         free = [index for index in range(self._shards) if view.lease_on(index) is None]
         self._free_since = {index: self._free_since.get(index, now) for index in free}
         if not free:
-            self.was_spare = True
             self._directory.offer_spare(view, self._daemon, address, self._lease)
+            self.was_spare = True
         # An owner that only lost touch with etcd has the grace period to take its key back.
         grace = self._settings.etcd_lease / 2
         due = [i for i in free if now - self._free_since[i] >= grace or not self._last_revision(i)]
