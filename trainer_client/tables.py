@@ -7,7 +7,7 @@ import numpy as np
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import ExhaustedError, UnknownNameError
-from pserver_proto.limits import MAX_SHARD_ROWS
+from pserver_proto.limits import MAX_MESSAGE_BYTES, MAX_SHARD_ROWS
 from pserver_proto.placement import Place
 from pserver_proto.table_specs import TableSpec
 from pserver_proto.tensors import FLOAT32, INT64, Array
@@ -84,7 +84,7 @@ class Tables:
     def read(self, spec: TableSpec, ids: Any, *, create: bool) -> Array:
         ids = as_ids(ids, spec)
         out = np.empty((*ids.shape, spec.dim), FLOAT32)
-        rows, size = out.reshape(-1, spec.dim), _rows_in_a_frame(spec)
+        rows, size = out.reshape(-1, spec.dim), _rows_in_a_frame(spec, creates=create)
         message = table_message(spec, pb.TableCall.USE if create else pb.TableCall.READ)
         self._run(
             [
@@ -104,7 +104,7 @@ class Tables:
             [
                 [
                     Call(message, RowPayload(piece, values, with_ids=True))
-                    for piece in share.cut(_rows_in_a_frame(spec))
+                    for piece in share.cut(_rows_in_a_frame(spec, creates=True))
                 ]
                 for share in deal(ids, self._count)
             ]
@@ -145,5 +145,7 @@ class Tables:
                 yield inbox.data.view(INT64)
 
 
-def _rows_in_a_frame(spec: TableSpec) -> int:
-    return _FRAME_BYTES // max(spec.dim * FLOAT32.itemsize, 2 * INT64.itemsize)
+def _rows_in_a_frame(spec: TableSpec, *, creates: bool) -> int:
+    # A shard evicts no row that the frame at hand names, but cannot know those of the next.
+    size = MAX_MESSAGE_BYTES // 4 if creates and spec.max_rows else _FRAME_BYTES
+    return size // max(spec.dim * FLOAT32.itemsize, 2 * INT64.itemsize)

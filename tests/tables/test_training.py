@@ -226,6 +226,15 @@ def test_a_push_past_the_frame_limit_or_into_its_own_rows_is_refused(jobs, conne
     assert ps.get_params([]).version == version
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_large_call_evicts_no_row_that_it_names(jobs, connect, name, transport):
+    ps, old = connect(jobs[1], transport=transport), np.arange(2000)
+    ps.init_table(name, 1024, Sum(), init_std=0, max_rows=len(old))
+    ps.set_rows(name, old, np.ones((len(old), 1024)))
+    rows = ps.get_rows(name, np.r_[5000:5900, old[:900]])  # the new ids first, and then the oldest
+    assert (rows[:900] == 0).all() and (rows[900:] == 1).all()
+
+
 def test_async_trainers_lose_no_row_update(jobs, connect, name):
     def train(rank):
         ps = connect(jobs[3], transport=TRANSPORTS[rank])
