@@ -22,6 +22,7 @@ from trainer_client.payload import Payload
 
 _GRPC_WINDOW = 8  # requests without a reply
 _BYTES_A_SECOND = 3e9  # about the most that one lane moves
+_CONNECT_SECONDS = 2.0  # a firewall may never answer; a busy shard's kernel does so at once
 _CLOSED = "the shard closed the lane"
 
 
@@ -97,7 +98,8 @@ class SocketLane:
     @classmethod
     def over_tcp(cls, address: Address, ticket: bytes, timeout: float) -> Self:
         with contextlib.ExitStack() as on_failure:
-            connection = on_failure.enter_context(socket.create_connection(address, timeout))
+            connection = socket.create_connection(address, min(timeout, _CONNECT_SECONDS))
+            on_failure.enter_context(connection).settimeout(timeout)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             started = time.perf_counter()
             connection.sendall(ticket)

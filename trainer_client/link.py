@@ -25,7 +25,7 @@ RETRY_SECONDS = 0.05
 POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for something
 _ATTEMPT_SECONDS = 5.0
 _SLACK_SECONDS = 1.0  # a poll that ends with the deadline must still get its answer
-_CONNECT_SECONDS = 2.0
+_QUESTION_SECONDS = 2.0
 _NOTICE_SECONDS = 5.0
 
 T = TypeVar("T")
@@ -105,7 +105,7 @@ class Link:
     def timed_out(self, deadline: Deadline, otherwise: str) -> DeadlineError:
         """An error that says whom this shard waits for."""
         try:
-            missing = self.channel.call("Status", StatusRequest(), _CONNECT_SECONDS).waiting_for
+            missing = self.channel.call("Status", StatusRequest(), _QUESTION_SECONDS).waiting_for
             cause = f"{self} waits for {', '.join(missing) or otherwise}"
         except PServerError as error:
             cause = str(error)
@@ -126,7 +126,7 @@ class Link:
 
     def open_lane(self, deadline: Deadline) -> Lane:
         """One attempt. UnavailableError means that another may succeed."""
-        timeout = max(deadline.remaining(_CONNECT_SECONDS), 0.25)
+        timeout = max(deadline.remaining(_ATTEMPT_SECONDS), 0.25)
         failures: list[str] = []
         channel = self.channel
         for transport in self._candidates():
@@ -158,7 +158,9 @@ class Link:
 
     def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
         offer: pb.LaneOffer = self.channel.call(
-            "OpenLane", pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses), timeout
+            "OpenLane",
+            pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses),
+            min(timeout, _QUESTION_SECONDS),
         )
         self.require_same_job(offer.shard)
         return offer

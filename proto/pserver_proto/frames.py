@@ -1,6 +1,7 @@
 """The frame codec that all three transports share. lane.proto describes the format."""
 
 import mmap
+import os
 import struct
 from collections.abc import Sequence
 
@@ -80,6 +81,8 @@ def decode_from_grpc(frame: bytes) -> tuple[bytes, Array]:
 
 def map_ring(descriptor: int) -> list[Array]:
     """The ring's slots. The mapping lasts as long as any view of them."""
+    if (size := os.fstat(descriptor).st_size) != RING_BYTES:
+        raise OSError(f"the shard's ring has {size} bytes, and this client's {RING_BYTES}")
     memory = np.frombuffer(mmap.mmap(descriptor, RING_BYTES), BYTE, offset=_RING_LEAD)
     return list(memory.reshape(RING_SLOTS, SLOT_BYTES))
 

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from pserver_proto.frames import SLOT_BYTES
+from pserver_proto.frames import RING_BYTES, SLOT_BYTES, map_ring
 from trainer_client.lanes import SocketLane
 from trainer_client.payload import Payload, payload_of
 
@@ -51,3 +51,11 @@ def test_small_requests_fill_a_ring_but_not_a_tcp_window(ring, requests):
             lane.send(b"", payload_of(np.zeros(16)))
             sent += bool(far.recv(1000))
     assert sent == requests
+
+
+@pytest.mark.parametrize("size", [RING_BYTES - 1, RING_BYTES + SLOT_BYTES])
+def test_a_ring_of_another_size_is_refused(tmp_path, size):
+    with open(tmp_path / "ring", "wb+") as file:
+        file.truncate(size)
+        with pytest.raises(OSError, match=f"ring has {size} bytes"):
+            map_ring(file.fileno())
