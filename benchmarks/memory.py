@@ -18,6 +18,10 @@ def resident(cluster, field="VmRSS"):
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
 
+def reset_peak(cluster):
+    Path(f"/proc/{cluster.shards[0].process.pid}/clear_refs").write_text("5")
+
+
 def train(cluster, params, *, steps, trainers, transport="auto"):
     def one(_):
         with Client(cluster.address, transport=transport) as ps:
@@ -45,13 +49,11 @@ def main():
             (
                 "training with 2 trainers",
                 lambda: train(cluster, {"w": np.ones(64 << 20, "f4")}, steps=3, trainers=2),
-                768 + 256 + 16,
+                768 + 256 + 8,
             ),
-            ("saving", lambda: _save(cluster), 2 * 768 + 256 + 16),
+            ("saving", lambda: _save(cluster), 2 * 768 + 256 + 8),
         ]:
-            Path(f"/proc/{cluster.shards[0].process.pid}/clear_refs").write_text(
-                "5"
-            )  # resets the peak
+            reset_peak(cluster)
             action()
             peak = resident(cluster, "VmHWM") - empty
             print(f"| peak above that, 256 MiB under Adam, {what} | {peak:.0f} | {bound} |")

@@ -31,16 +31,16 @@ class Terms:
         self.units: list[Unit] = [*push.slabs, *push.tables]
         self._push = push
         self._optimizers: dict[tuple[int, int], Optimizer] = {}
-        self._by_slab: dict[int, tuple[Selection, list[Optimizer]]] = {}  # the latest
+        self._latest: dict[int, tuple[Selection, list[Optimizer]]] = {}  # by slab
 
     def optimizers(self, given: Selection) -> list[Optimizer]:
-        """One for each span."""
-        known = self._by_slab.get(given.number)
-        if known is None or known[0] is not given:
+        """One for each span. The list is shared between pushes."""
+        latest, chosen = self._latest.get(given.number, (None, []))
+        if latest is not given:
             blocks, pairs = given.slab.blocks, zip(given.spans, given.groups, strict=True)
             chosen = [self.optimizer(blocks[first].spec, group) for (first, _), group in pairs]
-            known = self._by_slab[given.number] = given, chosen
-        return known[1]
+            self._latest[given.number] = given, chosen
+        return chosen
 
     def optimizer(self, spec: ParameterSpec | TableSpec, group: int) -> Optimizer:
         """As this push's rate, and its settings of that number, change it."""

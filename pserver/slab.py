@@ -26,6 +26,7 @@ _SHARE = operator.itemgetter(0)
 class Gradient:
     """One push's gradient for a slab. Each span has an optimizer, as the push set it, and a part.
 
+    A lane's gradients share their `spans` and `optimizers`, so `add` only to lists of your own.
     `echo` asks for the new weights to be written over the parts, which saves a pass. If the update
     does so, it marks the gradient `echoed`.
     """
@@ -132,10 +133,10 @@ class Slab:
         offsets, dtype = self.offsets, self._weights.dtype
         total = _sums.take(offsets[-1] * dtype.itemsize).view(dtype)
         total[:] = 0
-        optimizers: list[Optimizer | None] = [None] * len(self.blocks)
         for share, gradient in shares:
             for (first, end), part in zip(gradient.spans, gradient.parts, strict=True):
                 add_scaled(total[offsets[first] : offsets[end]], part, share)
+        optimizers: list[Optimizer | None] = [None] * len(self.blocks)
         for _, gradient in reversed(shares):
             for (first, end), optimizer in zip(gradient.spans, gradient.optimizers, strict=True):
                 optimizers[first:end] = [optimizer] * (end - first)

@@ -67,9 +67,9 @@ class Share(NamedTuple):
     def cut(self, size: int) -> list["Share"]:
         """Into even pieces of about `size` ids, and at most half more; none if it is empty."""
         pieces, count = [], max(1, round(len(self.ids) / size))
-        size = max(1, math.ceil(len(self.ids) / count))
-        for start in range(0, len(self.ids), size):
-            piece = slice(start, start + size)
+        even_size = max(1, math.ceil(len(self.ids) / count))
+        for start in range(0, len(self.ids), even_size):
+            piece = slice(start, start + even_size)
             positions = piece if isinstance(self.positions, slice) else self.positions[piece]
             pieces.append(Share(self.ids[piece], positions))
         return pieces

@@ -32,7 +32,7 @@ def encode_error(error: PServerError) -> bytes:
 def decode_reply(message: bytes) -> Outcome:
     """Raises the error, if it holds one."""
     if len(message) == _OUTCOME.size and (fields := _OUTCOME.unpack(message))[::2] == _TAGS:
-        return tuple.__new__(Outcome, fields[1::2])
+        return tuple.__new__(Outcome, fields[1::2])  # spares a Python-level __new__
     reply = Reply.FromString(message)
     if reply.HasField("error"):
         raise from_wire(reply.error.code, reply.error.message)
