@@ -11,6 +11,7 @@ from time import perf_counter
 _SPIN_SECONDS = 1e-3
 # Credit for polling. A wait that it ends in time earns 1.
 _MOST_CREDIT = 100.0
+_AMPLE_CREDIT = 90.0
 _COST_OF_FAILING = 3.0
 _EARNED_BY_SLEEPING = 0.04  # so that polling is tried again now and then
 # Older kernels may never wake a reader who asks for more than they will buffer.
@@ -24,25 +25,26 @@ class Waiter:
 
     It does not pay when waits are long, nor on a busy core, which a sleeper gets back sooner.
 
-    With `owns_thread`, it also sets how the calling thread is scheduled. While polling pays, cores
-    come free at once, and a woken thread need not interrupt its waker, who still holds the GIL.
+    With `owns_thread`, it also sets how the calling thread is scheduled. While polling all but
+    always pays, cores come free at once, and a woken thread need not interrupt its waker, who still
+    holds the GIL. On a busy core, that courtesy would cost it a whole time slice.
     """
 
     def __init__(self, *, owns_thread: bool = False) -> None:
         self._schedules = (
             owns_thread and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
         )
-        self._credit, self._polls = 0.0, False
+        self._credit, self._polls, self._defers = 0.0, False, False
         self._earn(_MOST_CREDIT)
 
     def _earn(self, credit: float) -> None:
         self._credit = min(self._credit + credit, _MOST_CREDIT)
-        if self._polls != (self._credit >= 0):
-            self._polls = not self._polls
-            if self._schedules:
-                policy = os.SCHED_BATCH if self._polls else os.SCHED_OTHER
-                with suppress(OSError):  # a sandbox may forbid it
-                    os.sched_setscheduler(0, policy, os.sched_param(0))
+        self._polls = self._credit >= 0
+        if self._schedules and self._defers != (self._credit >= _AMPLE_CREDIT):
+            self._defers = not self._defers
+            policy = os.SCHED_BATCH if self._defers else os.SCHED_OTHER
+            with suppress(OSError):  # a sandbox may forbid it
+                os.sched_setscheduler(0, policy, os.sched_param(0))
 
     def wait(self, poller: "select.poll", seconds: float | None) -> list[tuple[int, int]]:
         if not self._polls:

@@ -55,8 +55,9 @@ def test_a_lanes_thread_gives_way_only_while_polling_pays(monkeypatch):
     def policies(first, **options):
         os.sched_setscheduler(0, first, os.sched_param(0))
         machine, seen = Machine(monkeypatch, **options), []
-        for turn in (1e-5, 4e-3, 1e-5):
-            machine.share_polled(delay=1e-4, turn=turn)
+        # A free core, a busy one, one that is free for a moment, and one that stays free.
+        for turn, waits in [(1e-5, 1000), (4e-3, 1000), (1e-5, 100), (1e-5, 1000)]:
+            assert machine.share_polled(delay=1e-4, turn=turn, waits=waits) > 0
             seen.append(os.sched_getscheduler(0))
         return seen
 
@@ -66,8 +67,8 @@ def test_a_lanes_thread_gives_way_only_while_polling_pays(monkeypatch):
 
     usual, batch, idle = os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_IDLE
     try:
-        assert in_a_thread(usual) == [usual] * 3  # a trainer's thread is its own
+        assert in_a_thread(usual) == [usual] * 4  # a trainer's thread is its own
     except OSError:
         pytest.skip("this sandbox forbids changing a thread's policy")
-    assert in_a_thread(usual, owns_thread=True) == [batch, usual, batch]
-    assert in_a_thread(idle, owns_thread=True) == [idle] * 3  # an operator's choice stands
+    assert in_a_thread(usual, owns_thread=True) == [batch, usual, usual, batch]
+    assert in_a_thread(idle, owns_thread=True) == [idle] * 4  # an operator's choice stands
