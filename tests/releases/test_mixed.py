@@ -1,0 +1,65 @@
+"""The first release's client on today's shards, and today's client on its shards."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from pserver import LocalCluster
+from tests.harness import ROOT, TRANSPORTS, in_threads, reference_adam
+from tests.releases import trainer
+from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
+
+pytestmark = pytest.mark.extended
+
+
+@pytest.fixture(scope="module")
+def trees(tmp_path_factory):
+    return {"released": unpack(FIRST_RELEASE, tmp_path_factory.mktemp("release")), "today": ROOT}
+
+
+def run_trainer(tree, *arguments):
+    result = subprocess.run(
+        [sys.executable, "-P", trainer.__file__, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": import_path(tree)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("mode", ["sync", "ssp", "async"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("clients, shards", [("released", "today"), ("today", "released")])
+def test_mixed_releases_train(
+    trees, clients, shards, transport, mode, tmp_path, monkeypatch, stack, connect
+):
+    monkeypatch.setenv("PYTHONPATH", import_path(trees[shards]))
+    cluster = stack.enter_context(LocalCluster(device="cpu", checkpoint_dir=tmp_path / "saved"))
+    reports = in_threads(
+        lambda rank: run_trainer(
+            trees[clients], cluster.address, transport, mode, rank, tmp_path / f"{rank}.safetensors"
+        ),
+        2,
+    )
+    for report in reports:
+        assert report["client"].startswith(str(trees[clients]))
+        assert report["errors"] == [None, None] and report["steps"] >= trainer.STEPS
+        assert (tmp_path / "saved" / report["checkpoint"] / "manifest.json").exists()
+    ps = connect(cluster)
+    params = ps.get_params()
+    assert (params["count"] == 2 * trainer.STEPS).all() and params["note"] == 7
+    assert (ps.get_rows("t", trainer.IDS) == 2 * trainer.STEPS).all()
+    assert ps.get_rows("t", 1000).tolist() == [1, 2]
+    if mode == "sync":
+        means = [
+            {"w": (trainer.gradient(0, step) + trainer.gradient(1, step)) / 2}
+            for step in range(trainer.STEPS)
+        ]
+        expected = reference_adam({"w": np.zeros(trainer.VALUES)}, means, lr=0.01)
+        np.testing.assert_allclose(params["w"], expected["w"], atol=1e-5)
