@@ -20,7 +20,7 @@ import numpy as np
 from pserver import LocalCluster
 from pserver_optimizers import Adam
 from trainer_client import Client
-from trainer_client.executor import ParallelExecutor
+from trainer_client.parallel.executor import ParallelExecutor
 
 WIDTH, LAYERS, ROWS = 512, 4, 4096
 TARGET = 1.5  # for two replicas

@@ -22,7 +22,7 @@ from pserver_optimizers.accelerator import CHUNK_BYTES
 from pserver_optimizers.devices import open_device
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pserver_optimizers.weights import Weights, add_scaled, prepare
-from pserver_proto.placement import SLAB_BYTES
+from pserver_proto.model.placement import SLAB_BYTES
 
 SLAB_VALUES = SLAB_BYTES // 4
 

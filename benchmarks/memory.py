@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pserver_optimizers import Adam
-from tests.harness import Cluster, in_threads, join
+from tests.support.harness import Cluster, in_threads, join
 from trainer_client import Client
 
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from pserver_optimizers import Adam, Sum
-from tests.harness import Cluster, join
-from tests.system.remote import Remote
+from tests.support.harness import Cluster, join
+from tests.support.remote import Remote
 from trainer_client import Client, PServerWarning
 
 START, ONE = {"n": np.zeros(300_000, np.int64)}, {"n": np.ones(300_000, np.int64)}

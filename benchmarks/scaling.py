@@ -15,7 +15,7 @@ from benchmarks.steps import contenders
 from benchmarks.steps.turns import race
 from benchmarks.steps.workloads import WORKLOADS
 from pserver_optimizers import Adam
-from tests.harness import join
+from tests.support.harness import join
 from trainer_client import Client
 
 REPEATS = 3

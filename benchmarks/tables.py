@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from pserver_optimizers import Adagrad
-from tests.harness import TRANSPORTS, Cluster, join
+from tests.support.harness import TRANSPORTS, Cluster, join
 from trainer_client import Client, Rows
 
 BATCH = 4096

@@ -1,5 +1,5 @@
 """The parameter server's daemon, and the tools that start it."""
 
-from pserver.cluster import LocalCluster
+from pserver.launch.cluster import LocalCluster
 
 __all__ = ["LocalCluster"]

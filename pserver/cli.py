@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from pserver import settings
-from pserver.terminal import OneLineFormatter, printable, status_text
-from pserver_proto.addresses import parse_address
-from pserver_proto.channels import Channel, Credentials
+from pserver import flags
+from pserver.monitoring.terminal import OneLineFormatter, printable, status_text
 from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
+from pserver_proto.net.addresses import parse_address
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
 
 _RUN_FLAGS = (
     "device",
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = command("serve", "Run one shard.", _serve)
     serve.epilog = "Each flag is also a variable: --checkpoint-dir is PSERVER_CHECKPOINT_DIR."
-    settings.add_flags(serve)
+    flags.add_flags(serve)
     serve.add_argument("--token", "--etcd-password", type=_refuse_secret, help=argparse.SUPPRESS)
 
     health = command("health", "Exit with 0 if a daemon, shard or spare, is serving.", _health)
@@ -72,10 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--watch", action="store_true", help="again every second, until Ctrl-C")
 
     run = command("run", "Run shards and trainers on this machine.", _run)
-    shard_count, trainer_count = (settings.number(int, 1, n) for n in (MAX_SHARDS, MAX_TRAINERS))
+    shard_count, trainer_count = (flags.number(int, 1, n) for n in (MAX_SHARDS, MAX_TRAINERS))
     run.add_argument("--shards", type=shard_count, default=1, metavar="N", help="(default: 1)")
     run.add_argument("--trainers", type=trainer_count, default=1, metavar="N", help="(default: 1)")
-    settings.add_flags(run, _RUN_FLAGS)
+    flags.add_flags(run, _RUN_FLAGS)
     run.add_argument("script", help="a Python script, or a program")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to it")
 
@@ -107,7 +108,7 @@ def _health(arguments: argparse.Namespace) -> int:
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    from trainer_client.status import survey
+    from trainer_client.cluster.status import survey
 
     address = arguments.address or os.environ.get("PSERVER_ADDRESS", "").strip() or "127.0.0.1"
     credentials = Credentials.for_client(None, None)
@@ -129,15 +130,15 @@ def _status(arguments: argparse.Namespace) -> int:
 def _serve(arguments: argparse.Namespace) -> int:
     from pserver.daemon import serve
 
-    return serve(settings.Settings(**settings.given_flags(arguments)))
+    return serve(flags.Settings(**flags.given_flags(arguments)))
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from pserver.launcher import run
+    from pserver.launch.run import run
 
-    flags = {name: getattr(arguments, name) for name in _RUN_FLAGS}
+    passed = {name: getattr(arguments, name) for name in _RUN_FLAGS}
     command = [arguments.script, *arguments.arguments]
-    return run(command, shards=arguments.shards, trainers=arguments.trainers, flags=flags)
+    return run(command, shards=arguments.shards, trainers=arguments.trainers, flags=passed)
 
 
 def _export(arguments: argparse.Namespace) -> int:

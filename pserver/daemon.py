@@ -10,27 +10,27 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from pserver.attendance import Attendants
 from pserver.checkpoints.coordinator import Checkpointer, Peer
+from pserver.checkpoints.directory import CheckpointDir
 from pserver.checkpoints.participant import disk_errors
 from pserver.checkpoints.restore import restore
-from pserver.checkpoints.store import Store
-from pserver.direct_lanes import LaneServer, listen_tcp
-from pserver.ending import Ending, tell_of_the_end
-from pserver.front import Front
-from pserver.memory import Budget, default_limit
-from pserver.service import Service
-from pserver.settings import Settings
-from pserver.shard import Shard
-from pserver.status import Reporter
+from pserver.exit_when_done import ExitWhenDone, tell_of_the_end
+from pserver.flags import Settings
+from pserver.lanes.direct import LaneServer
+from pserver.monitoring.status import Reporter
+from pserver.rpc.server import RpcServer
+from pserver.rpc.service import Service
+from pserver.shard.membership import Membership
+from pserver.shard.shard import Shard
+from pserver.storage.memory import Budget, default_limit
 from pserver_optimizers.devices import open_device
-from pserver_proto.addresses import Address
 from pserver_proto.errors import InvalidArgumentError, StateError
-from pserver_proto.placement import Place
+from pserver_proto.model.placement import Place
+from pserver_proto.net.addresses import Address, listen_tcp
 
 if TYPE_CHECKING:
-    from pserver.metrics import Metrics
-    from pserver.tenancy import Tenancy
+    from pserver.discovery.registration import Registration
+    from pserver.monitoring.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,10 @@ class _Daemon:
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self._settings, self._cleanup = settings, cleanup
         self._signals: list[int] = []  # an Event's lock could be held when the handler runs
-        self._tenancy: Tenancy | None = None
-        self._front = Front(settings)
-        cleanup.callback(self._front.stop)
-        host = self._front.address.host
+        self._registration: Registration | None = None
+        self._server = RpcServer(settings)
+        cleanup.callback(self._server.stop)
+        host = self._server.address.host
         encrypted = settings.tls_cert is not None  # then only gRPC may cross a network
         self._lanes = LaneServer(
             None if encrypted else listen_tcp(Address(host, settings.lane_port))
@@ -64,23 +64,27 @@ class _Daemon:
         cleanup.callback(self._lanes.close)
         self._metrics: Metrics | None = None
         if settings.metrics_port is not None:
-            from pserver import metrics
+            from pserver.monitoring import metrics
 
-            self._metrics = metrics.Metrics(self._front, Address(host, settings.metrics_port))
+            self._metrics = metrics.Metrics(
+                Address(host, settings.metrics_port), lambda: self._server.denied
+            )
             log.info("metrics are at http://%s/metrics", self._metrics.address)
         try:
             self._device = open_device(settings.device)
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from None
-        self._store = Store(settings.checkpoint_dir) if settings.checkpoint_dir else None
-        if self._store:
-            with disk_errors(f"cannot use {self._store.root} for checkpoints"):
-                self._store.root.mkdir(parents=True, exist_ok=True)
+        self._directory = (
+            CheckpointDir(settings.checkpoint_dir) if settings.checkpoint_dir else None
+        )
+        if self._directory:
+            with disk_errors(f"cannot use {self._directory.root} for checkpoints"):
+                self._directory.root.mkdir(parents=True, exist_ok=True)
 
     def run(self) -> int:
         settings = self._settings
         if settings.is_exposed:
-            log.warning("--insecure: anyone who reaches %s can use this job", self._front.address)
+            log.warning("--insecure: anyone who reaches %s can use this job", self._server.address)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: self._signals.append(number))
             # Or one that came while Python winds down would replace the exit status.
@@ -90,32 +94,32 @@ class _Daemon:
                 Place(settings.index or 0, settings.shards or 1), secrets.token_hex(8)
             )
 
-        from pserver.tenancy import Tenancy
+        from pserver.discovery.registration import Registration
 
-        recorded = self._store.latest_revision if self._store else lambda _: 0
-        self._front.start()
-        tenancy = self._tenancy = Tenancy(settings, self._front.address, recorded)
-        self._cleanup.callback(tenancy.release)
+        recorded = self._directory.latest_revision if self._directory else lambda _: 0
+        self._server.start()
+        registration = self._registration = Registration(settings, self._server.address, recorded)
+        self._cleanup.callback(registration.release)
         if self._metrics:
-            self._metrics.tenancy = tenancy
-        self._wait(lambda: tenancy.won or tenancy.was_spare or tenancy.failure)
-        if tenancy.was_spare:
+            self._metrics.registration = registration
+        self._wait(lambda: registration.won or registration.was_spare or registration.failure)
+        if registration.was_spare:
             self._announce("a spare")
-            self._wait(lambda: tenancy.won)
-        if tenancy.failure:
-            raise tenancy.failure
-        if not tenancy.won or self._reason_to_stop():
+            self._wait(lambda: registration.won)
+        if registration.failure:
+            raise registration.failure
+        if not registration.won or self._reason_to_stop():
             log.info("stopping %s", self._reason_to_stop())
             return 0
-        return self._serve(*tenancy.won)
+        return self._serve(*registration.won)
 
     def _announce(self, role: object) -> None:
-        print(f"{role} is listening on {self._front.address}", flush=True)  # launchers read it
+        print(f"{role} is listening on {self._server.address}", flush=True)  # launchers read it
 
     def _reason_to_stop(self) -> str | None:
         if self._signals:
             return f"on {signal.Signals(self._signals[0]).name}"
-        if self._settings.exit_when_done and self._front.job_ended.is_set():
+        if self._settings.exit_when_done and self._server.job_ended.is_set():
             return "because the job is done"
         return None
 
@@ -124,13 +128,13 @@ class _Daemon:
             time.sleep(_TICK_SECONDS)
 
     def _serve(self, place: Place, boot: str) -> int:
-        settings, store = self._settings, self._store
+        settings, directory = self._settings, self._directory
         shard = self._open_shard(place, boot)
-        attendants = Attendants(shard)
+        membership = Membership(shard)
         checkpointer = Checkpointer(
-            shard, store, settings.credentials, lambda: self._peers(shard), keep=settings.keep
+            shard, directory, settings.credentials, lambda: self._peers(shard), keep=settings.keep
         )
-        reporter = Reporter(shard, store)
+        reporter = Reporter(shard, directory)
         stopping, stopped = threading.Event(), threading.Event()
         self._cleanup.callback(shard.gate.close)
         self._cleanup.callback(stopped.set)
@@ -140,12 +144,12 @@ class _Daemon:
         if settings.restore:
             _in_background(checkpointer.save_once_trained, stopping)
         if settings.exit_when_done:
-            ending = Ending(shard, attendants, checkpointer)
+            ending = ExitWhenDone(shard, membership, checkpointer)
             _in_background(self._end_when_done, ending, shard, stopping)
         if self._metrics:
             self._metrics.shard = reporter, checkpointer
         self._lanes.start(shard, reporter.traffic)
-        self._front.open(Service(shard, attendants, self._lanes, checkpointer, reporter), boot)
+        self._server.open(Service(shard, membership, self._lanes, checkpointer, reporter), boot)
         self._announce(place)
 
         self._wait(lambda: self._is_replaced(checkpointer))
@@ -158,49 +162,49 @@ class _Daemon:
         return 0 if saved else 1
 
     def _is_replaced(self, checkpointer: Checkpointer) -> bool:
-        return checkpointer.fenced or bool(self._tenancy and self._tenancy.successor)
+        return checkpointer.fenced or bool(self._registration and self._registration.successor)
 
     def _open_shard(self, place: Place, boot: str) -> Shard:
-        settings, store = self._settings, self._store
-        budget = Budget(settings.max_memory or default_limit(snapshots=store is not None))
+        settings, directory = self._settings, self._directory
+        budget = Budget(settings.max_memory or default_limit(snapshots=directory is not None))
         shard = Shard(
             place, self._device, budget, boot=boot, lease=settings.lease, cluster=settings.label
         )
-        if store:
+        if directory:
             name = settings.restore
-            if name and self._tenancy and self._tenancy.was_spare:
+            if name and self._registration and self._registration.was_spare:
                 log.warning("a spare goes on from the newest checkpoint, and not from %r", name)
                 name = None
-            with disk_errors(f"cannot use {store.root} for checkpoints"):
-                store.take_over(place.shard, boot)
-                if checkpoint := store.choose(name):
+            with disk_errors(f"cannot use {directory.root} for checkpoints"):
+                directory.take_over(place.shard, boot)
+                if checkpoint := directory.choose(name):
                     restore(shard, checkpoint)
         return shard
 
     def _peers(self, shard: Shard) -> list[Peer]:
         """All shards by index."""
-        if not self._tenancy:
+        if not self._registration:
             addresses = shard.peers.best(shard.job_id, self._settings.credentials)
             if not addresses:
                 raise StateError("no client has told this shard the other shards' addresses yet")
             return [(address, "") for address in addresses]
-        claims, indices = self._tenancy.claims, range(shard.place.shards)
+        claims, indices = self._registration.claims, range(shard.place.shards)
         if missing := [index for index in indices if index not in claims]:
             raise StateError(f"no daemon has claimed shard {missing[0]} yet")
         return [claims[index] for index in indices]
 
-    def _end_when_done(self, ending: Ending, shard: Shard, stopping: threading.Event) -> None:
-        while not ending.is_ripe():
+    def _end_when_done(self, ending: ExitWhenDone, shard: Shard, stopping: threading.Event) -> None:
+        while not ending.is_due():
             if stopping.wait(_TICK_SECONDS):
                 return
         others = dict(enumerate(shard.peers.best(shard.job_id, self._settings.credentials)))
-        if self._tenancy:
-            claims = self._tenancy.claims.items()
+        if self._registration:
+            claims = self._registration.claims.items()
             others = {i: claim.address for i, claim in claims if i < shard.place.shards}
         others.pop(shard.place.shard, None)
-        spares = self._tenancy.spares if self._tenancy else []
+        spares = self._registration.spares if self._registration else []
         tell_of_the_end([*spares, *others.values()], shard.cluster, self._settings.credentials)
-        self._front.job_ended.set()
+        self._server.job_ended.set()
 
 
 def _in_background(function: Callable[..., None], *arguments: object) -> None:

@@ -5,7 +5,11 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.harness import Cluster
+from pserver.launch.processes import ProcessGroup
+from tests.support.daemons import EtcdJob
+from tests.support.etcd_server import EtcdServer
+from tests.support.harness import Cluster
+from tests.support.remote import Remote
 from trainer_client import Client
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of daemons each compile our source
@@ -56,3 +60,42 @@ def no_process_is_left_behind():
     commands = [" ".join(child.cmdline()) for child in alive]
     # multiprocessing's own helpers end with this process.
     assert not [command for command in commands if command and "multiprocessing" not in command]
+
+
+@pytest.fixture
+def group(stack):
+    group = ProcessGroup()
+    stack.callback(group.kill)
+    return group
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    group = ProcessGroup()
+    try:
+        yield EtcdServer(group, tmp_path_factory.mktemp("etcd")).start().wait_until_ready()
+    finally:
+        group.kill()
+
+
+@pytest.fixture
+def job_on(group, tmp_path):
+    """job_on(etcd): a job of its own, whose `serve(**flags)` starts a daemon."""
+    return lambda etcd: EtcdJob(group, etcd, tmp_path)
+
+
+@pytest.fixture
+def job(job_on, etcd):
+    return job_on(etcd)
+
+
+@pytest.fixture
+def remote(stack):
+    """remote(cluster or address, **options): a Remote that is killed when the test ends."""
+
+    def start(where, **options):
+        trainer = Remote(getattr(where, "address", where), **options)
+        stack.callback(trainer.kill)
+        return trainer
+
+    return start

@@ -1,10 +1,10 @@
 """The client of pserver: push gradients, pull weights."""
 
-from pserver_proto.channels import TLS
 from pserver_proto.errors import PServerError
+from pserver_proto.net.credentials import TLS
 from trainer_client.client import Client
-from trainer_client.executor import ParallelExecutor
-from trainer_client.losses import PServerWarning
+from trainer_client.membership.rollbacks import PServerWarning
+from trainer_client.parallel.executor import ParallelExecutor
 from trainer_client.params import Params
 from trainer_client.rows import Rows
 

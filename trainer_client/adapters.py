@@ -6,8 +6,8 @@ from typing import Any
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
-from pserver_proto.specs import ParameterSpec
-from pserver_proto.table_specs import TableSpec
+from pserver_proto.model.specs import ParameterSpec
+from pserver_proto.model.table_specs import TableSpec
 from trainer_client.client import Client
 
 _MAX_DIFFERENCES = 12

@@ -9,15 +9,13 @@ from typing import Any, Self
 
 from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
-from pserver_proto.channels import TLS, Credentials
 from pserver_proto.errors import InvalidArgumentError, StateError
-from pserver_proto.placement import fnv1a
-from pserver_proto.specs import WEIGHTS, Policy, check_name
-from pserver_proto.table_specs import TableSpec
-from pserver_proto.tensors import BFLOAT16, FLOAT16, Array
-from trainer_client import forks, model_files
-from trainer_client import state as optimizer_state
-from trainer_client.arguments import (
+from pserver_proto.model.placement import fnv1a
+from pserver_proto.model.specs import WEIGHTS, Policy, check_name
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import BFLOAT16, FLOAT16, Array
+from pserver_proto.net.credentials import TLS, Credentials
+from trainer_client.arrays.arguments import (
     Names,
     chosen_names,
     default_name,
@@ -27,18 +25,20 @@ from trainer_client.arguments import (
     trainer_count,
     whole_number,
 )
-from trainer_client.arrays import as_values
-from trainer_client.catalog import Catalog, Route, calls_for
-from trainer_client.initialiser import Initialiser
-from trainer_client.link import TRANSPORTS
+from trainer_client.arrays.conversion import as_values
+from trainer_client.cluster import forks
+from trainer_client.cluster.shards import Shards
+from trainer_client.cluster.status import read_status
+from trainer_client.membership.trainer import Trainer
+from trainer_client.operations import model_files
+from trainer_client.operations import state as optimizer_state
+from trainer_client.operations.initialiser import Initialiser
+from trainer_client.operations.pushes import Push
+from trainer_client.operations.tables import Tables
 from trainer_client.params import Destinations, Params
-from trainer_client.payload import Call
-from trainer_client.pushes import Push
-from trainer_client.reader import run_as_reader
-from trainer_client.shards import Shards
-from trainer_client.status import read_status
-from trainer_client.tables import Tables
-from trainer_client.trainer import Trainer
+from trainer_client.plans import Catalog, PlanKey, calls_for
+from trainer_client.transport.link import TRANSPORTS
+from trainer_client.transport.payload import Call
 
 _COMPRESSIONS = {None: None, "float16": FLOAT16, "bfloat16": BFLOAT16}
 
@@ -217,7 +217,7 @@ class Client:
             return pulled.finish(self._pull_into(catalog, pulled), out)
 
     def _pull_into(self, catalog: Catalog, pulled: Destinations) -> int:
-        plan = catalog.plan(Route(received=pulled.names))
+        plan = catalog.plan(PlanKey(received=pulled.names))
         version = self._run(calls_for(plan, {}, pulled.flats))
         if self._trainer and pulled.flats:
             self._trainer.stale = False
@@ -229,7 +229,7 @@ class Client:
         with self._turn():
             catalog = self._shards.catalog(wait=False)
             flats = {s.name: as_values(values[s.name], s, WEIGHTS) for s in catalog.lookup(values)}
-            self._run(calls_for(catalog.plan(Route(sent=tuple(flats))), flats, {}))
+            self._run(calls_for(catalog.plan(PlanKey(sent=tuple(flats))), flats, {}))
 
     def get_state(self, names: Names = None) -> dict[str, dict[str, Any]]:
         """Optimizer state by parameter: "step", its count of updates, and arrays under torch's
@@ -364,8 +364,8 @@ class Client:
         """Reads and writes. A trainer's come after its last round, and before its next."""
         if self._trainer:
             return self._trainer.pull(calls)
-        return run_as_reader(self._shards, calls)
+        return self._shards.run_as_reader(calls)
 
     def _run_on_tables(self, calls: Sequence[list[Call]]) -> int:
         """Tables can be used during initialisation, when the initialiser has no round yet."""
-        return run_as_reader(self._shards, calls) if self._initialiser.attempt else self._run(calls)
+        return self._shards.run_as_reader(calls) if self._initialiser.attempt else self._run(calls)

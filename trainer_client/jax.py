@@ -8,7 +8,7 @@ import numpy as np
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, unknown_parameter
-from pserver_proto.specs import ParameterSpec
+from pserver_proto.model.specs import ParameterSpec
 from trainer_client import adapters
 from trainer_client.client import Client
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pserver_proto.specs import ParameterSpec
-from pserver_proto.tensors import Array
-from trainer_client.arrays import as_destination
-from trainer_client.catalog import Plan, slices_of
-from trainer_client.overlap import Footprint
-from trainer_client.payload import NOTHING, Payload
+from pserver_proto.model.specs import ParameterSpec
+from pserver_proto.model.tensors import Array
+from trainer_client.arrays.aliasing import Footprint
+from trainer_client.arrays.conversion import as_destination
+from trainer_client.plans import Plan, slices_of
+from trainer_client.transport.payload import NOTHING, Payload
 
 
 class Params(dict[str, Any]):
@@ -59,12 +59,12 @@ class Destinations:
         )
 
     def payloads(self, plan: Plan) -> list[list[Payload]]:
-        """For each stop of the plan, where its reply goes."""
+        """For each request of the plan, where its reply goes."""
         if self._loaded is None or self._loaded[0] is not plan:
             fetch = slices_of(self.flats)
             loaded = [
                 [s.received.load(fetch) if s.received else NOTHING for s in own]
-                for own in plan.stops
+                for own in plan.requests
             ]
             self._loaded = plan, loaded
         return self._loaded[1]

@@ -9,12 +9,20 @@ import numpy as np
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError
-from pserver_proto.frames import check_frame_size
-from pserver_proto.placement import shards_of_rows
-from pserver_proto.table_specs import TableSpec
-from pserver_proto.tensors import BYTE, FLOAT32, INT64, Array, DType, dtype_code, require_finite
-from trainer_client.arrays import as_array, cast, require_compressible
-from trainer_client.payload import Call, Payload
+from pserver_proto.model.placement import shards_of_rows
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import (
+    BYTE,
+    FLOAT32,
+    INT64,
+    Array,
+    DType,
+    dtype_code,
+    require_finite,
+)
+from pserver_proto.wire.frames import check_frame_size
+from trainer_client.arrays.conversion import as_array, cast, require_compressible
+from trainer_client.transport.payload import Call, Payload
 
 _HEADER_ROOM = 1 << 20  # in a frame, for its message and for what opens the push
 

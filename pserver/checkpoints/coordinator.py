@@ -14,15 +14,16 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from pserver.checkpoints.directory import CheckpointDir, FencedError, check_checkpoint_name
 from pserver.checkpoints.manifest import Manifest
 from pserver.checkpoints.participant import Participant, disk_errors
-from pserver.checkpoints.store import FencedError, Store, check_checkpoint_name
-from pserver.shard import Shard
+from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
-from pserver_proto.addresses import Address
-from pserver_proto.channels import Channel, Credentials
 from pserver_proto.errors import PServerError, StateError, UnavailableError
-from pserver_proto.specs import in_order
+from pserver_proto.model.specs import in_order
+from pserver_proto.net.addresses import Address
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +41,17 @@ class Checkpointer:
     def __init__(
         self,
         shard: Shard,
-        store: Store | None,
+        directory: CheckpointDir | None,
         credentials: Credentials,
         peers: Callable[[], list[Peer]],
         *,
         keep: int,
     ) -> None:
-        self.participant = Participant(shard, store)
+        self.participant = Participant(shard, directory)
         self.fenced = False  # a save has shown that this daemon was replaced
         self.saves = self.failures = 0  # on shard 0
         self._shard, self._credentials, self._peers, self._keep = shard, credentials, peers, keep
-        self._enabled = store is not None
+        self._enabled = directory is not None
         self._leads = self._enabled and shard.place.shard == 0
         self._lock = threading.RLock()  # one save at a time; save_first holds it around save
         # Shards report changes since their last snapshot, which a failure or an earlier boot of
@@ -59,7 +60,7 @@ class Checkpointer:
 
     def check_request(self, name: str) -> None:
         check_checkpoint_name(name)
-        _ = self.participant.store
+        _ = self.participant.directory
 
     def save(self, name: str = "", *, final: bool = False, if_changed: bool = False) -> str:
         """Returns the checkpoint's folder, or "" if there was nothing new for `if_changed`."""
@@ -149,19 +150,19 @@ class Checkpointer:
         return folder
 
     def _write(self, name: str, *, final: bool, skippable: bool) -> str:
-        store, started = self.participant.store, time.monotonic()
-        with disk_errors(f"cannot write a checkpoint in {store.root}"):
-            partial_folder = store.begin(self._shard.boot)
+        directory, started = self.participant.directory, time.monotonic()
+        with disk_errors(f"cannot write a checkpoint in {directory.root}"):
+            partial_folder = directory.begin(self._shard.boot)
             try:
                 manifest = self._collect(partial_folder.name, final=final, skippable=skippable)
-                folder = store.commit(partial_folder, manifest, name).name if manifest else ""
+                folder = directory.commit(partial_folder, manifest, name).name if manifest else ""
             finally:
                 shutil.rmtree(partial_folder, ignore_errors=True)
             if manifest:
                 self.saves += 1
                 seconds = time.monotonic() - started
                 log.info("saved %s, at version %d, in %.2f s", folder, manifest.version, seconds)
-                store.prune(self._keep)
+                directory.prune(self._keep)
         return folder
 
     def _collect(self, folder: str, *, final: bool, skippable: bool) -> Manifest | None:

@@ -6,14 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from pserver.checkpoints.directory import Checkpoint
 from pserver.checkpoints.manifest import DamagedError
-from pserver.checkpoints.store import Checkpoint
-from pserver.model import Model
-from pserver.slab import Slab
-from pserver_proto.placement import Block, Place, shard_of
-from pserver_proto.specs import STEP, ParameterSpec
-from pserver_proto.tensor_files import Shapes, TensorFile, create_tensor_file, open_tensor_file
-from pserver_proto.tensors import BYTE, Array
+from pserver.storage.model import Model
+from pserver.storage.slab import Slab
+from pserver_proto.files.tensor_files import (
+    Shapes,
+    TensorFile,
+    create_tensor_file,
+    open_tensor_file,
+)
+from pserver_proto.model.placement import Block, Place, shard_of
+from pserver_proto.model.specs import STEP, ParameterSpec
+from pserver_proto.model.tensors import BYTE, Array
 
 
 def _tensor_name(spec: ParameterSpec, slot: str) -> str:

@@ -13,9 +13,9 @@ from google.protobuf.message import Message
 from pserver.logic.members import Cursor
 from pserver_proto import model_pb2
 from pserver_proto.errors import PServerError
-from pserver_proto.specs import ParameterSpec, Policy, in_order
-from pserver_proto.table_specs import TableSpec
-from pserver_proto.tensor_files import replace_durably
+from pserver_proto.files.tensor_files import replace_durably
+from pserver_proto.model.specs import ParameterSpec, Policy, in_order
+from pserver_proto.model.table_specs import TableSpec
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pserver.checkpoints.dense import DenseCopy
+from pserver.checkpoints.directory import CheckpointDir
 from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest, ShardEntry
-from pserver.checkpoints.store import Store
 from pserver.checkpoints.tables import TablesCopy
 from pserver.logic.members import Cursor, Member
-from pserver.shard import Shard
+from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import DeadlineError, ExhaustedError, PServerError, StateError
 
@@ -42,17 +42,17 @@ class _Instant:
 
 
 class Participant:
-    def __init__(self, shard: Shard, store: Store | None) -> None:
-        self._shard, self._gate, self._store = shard, shard.gate, store
+    def __init__(self, shard: Shard, directory: CheckpointDir | None) -> None:
+        self._shard, self._gate, self._directory = shard, shard.gate, directory
         self._stopping = False
         self._frozen = False
         self._last: tuple[_Instant, ShardEntry] | None = None
 
     @property
-    def store(self) -> Store:
-        if self._store is None:
+    def directory(self) -> CheckpointDir:
+        if self._directory is None:
             raise StateError(f"{self._shard.place} was started without --checkpoint-dir")
-        return self._store
+        return self._directory
 
     def stop(self) -> None:
         """Acknowledge no push that the final checkpoint could lack on any shard."""
@@ -62,7 +62,7 @@ class Participant:
             self._stopping = True
 
     def hold(self, request: pb.HoldRequest) -> pb.HoldResponse:
-        shard, _ = self._shard, self.store
+        shard, _ = self._shard, self.directory
         if request.index != shard.place.shard:
             raise StateError(f"the address of shard {request.index} leads to {shard.place}")
         if self._frozen:
@@ -88,7 +88,7 @@ class Participant:
             job.advance(guest, request.round)
         with closing(TablesCopy()) as tables:
             try:
-                folder = self.store.partial(request.folder)
+                folder = self.directory.partial(request.folder)
                 dense = DenseCopy(shard.model, shard.place)
                 instant = self._take(dense, tables, guest, request)
             except MemoryError:
@@ -157,7 +157,7 @@ class Participant:
         if not gate.changes and gate.job.was_restored:
             return True
         try:
-            manifest = self.store.newest_manifest()
+            manifest = self.directory.newest_manifest()
         except (DamagedError, OSError):
             return False
         if (

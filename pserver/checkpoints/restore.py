@@ -1,20 +1,22 @@
 """Starting a shard from a checkpoint, and exporting a checkpoint's weights."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from pserver.checkpoints.dense import open_dense
+from pserver.checkpoints.directory import Checkpoint, CheckpointDir, verified
 from pserver.checkpoints.manifest import MANIFEST
-from pserver.checkpoints.store import Checkpoint, Store, verified
 from pserver.checkpoints.tables import TablesReader, open_tables
-from pserver.model import Model, stored_bytes
-from pserver.shard import Shard
+from pserver.shard.shard import Shard
+from pserver.storage.model import Model, stored_bytes
 from pserver_optimizers.weights import prepare
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError
-from pserver_proto.placement import Place
-from pserver_proto.specs import WEIGHTS
-from pserver_proto.table_specs import TableSpec, model_shapes
-from pserver_proto.tensor_files import TensorFile, create_tensor_file
+from pserver_proto.files.model_files import write_model
+from pserver_proto.model.placement import Place
+from pserver_proto.model.specs import WEIGHTS
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import Array
 
 log = logging.getLogger(__name__)
 
@@ -54,24 +56,19 @@ def _restore_table(shard: Shard, spec: TableSpec, steps: int, reader: TablesRead
 
 def export(source: Path, target: Path) -> Checkpoint:
     """`source` is one checkpoint's folder, or a --checkpoint-dir, whose newest is taken."""
-    checkpoint = verified(source) if (source / MANIFEST).exists() else Store(source).choose()
+    checkpoint = (
+        verified(source) if (source / MANIFEST).exists() else CheckpointDir(source).choose()
+    )
     if checkpoint is None:
         raise InvalidArgumentError(f"{source} holds no checkpoint")
     specs = checkpoint.manifest.parameters.values()
     with open_dense(checkpoint) as dense, open_tables(checkpoint) as tables:
         rows = {table: tables.count(table) for table in checkpoint.manifest.table_steps()}
-        with create_tensor_file(target, model_shapes(specs, rows)) as file:
-            for spec in specs:
-                for block in _EVERYWHERE.blocks(spec):
-                    file.write(spec.name, block.start, dense.read(block, WEIGHTS))
-            for table in rows:
-                _export_table(table, tables, file)
+        blocks = (block for spec in specs for block in _EVERYWHERE.blocks(spec))
+        pieces = ((block.spec.name, block.start, dense.read(block, WEIGHTS)) for block in blocks)
+
+        def rows_of(table: TableSpec) -> Iterator[tuple[Array, Array]]:
+            return ((c.ids, c.values[:, 0]) for c in tables.chunks(table, "rows", _EVERYWHERE))
+
+        write_model(target, specs, pieces, rows, rows_of)
     return checkpoint
-
-
-def _export_table(spec: TableSpec, reader: TablesReader, file: TensorFile) -> None:
-    (ids, values), written = spec.file_tensors, 0
-    for chunk in reader.chunks(spec, "rows", _EVERYWHERE):
-        file.write(ids, written, chunk.ids)
-        file.write(values, written * spec.dim, chunk.values[:, 0])
-        written += len(chunk.ids)

@@ -8,16 +8,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pserver.checkpoints.directory import Checkpoint
 from pserver.checkpoints.manifest import DamagedError, TableEntry
-from pserver.checkpoints.store import Checkpoint
-from pserver.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
-from pserver_proto.placement import Place, shards_of_rows
-from pserver_proto.table_specs import TableSpec
-from pserver_proto.tensor_files import Shapes, TensorFile, create_tensor_file, open_tensor_file
-from pserver_proto.tensors import FLOAT32, INT64, Array, DType
+from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
+from pserver_proto.files.tensor_files import (
+    Shapes,
+    TensorFile,
+    create_tensor_file,
+    open_tensor_file,
+)
+from pserver_proto.model.placement import Place, shards_of_rows
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import FLOAT32, INT64, Array, DType
 
 if TYPE_CHECKING:
-    from pserver.tables.table import Table
+    from pserver.storage.tables.table import Table
 
 
 def _tensor_name(table: str, store: str, column: str) -> str:

@@ -9,7 +9,7 @@ from pserver.logic.quorum import Quorum
 from pserver.logic.round import Round, Unit
 from pserver_proto.errors import EvictedError, ExhaustedError, InvalidArgumentError, StateError
 from pserver_proto.limits import MAX_TRAINERS
-from pserver_proto.specs import Policy
+from pserver_proto.model.specs import Policy
 
 _STALL_SECONDS = 0.25  # a longer gap between ticks means that the shard itself stood still
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pserver.logic.round import Round, Unit
 from pserver_proto.errors import EvictedError
-from pserver_proto.specs import Policy
+from pserver_proto.model.specs import Policy
 
 RECONNECT_SECONDS = 0.5
 

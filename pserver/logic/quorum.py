@@ -1,6 +1,6 @@
 """Whom a shard waits for before it takes its first push."""
 
-from pserver_proto.specs import Policy
+from pserver_proto.model.specs import Policy
 
 # Trainers notice a restarted shard within a fraction of this, also during a slow step.
 RETURN_SECONDS = 2.0

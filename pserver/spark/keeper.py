@@ -16,10 +16,10 @@ import subprocess
 import sys
 import threading
 
-from pserver.cluster import ShardProcess
-from pserver.processes import ProcessGroup
-from pserver_proto.addresses import Address
+from pserver.launch.cluster import ShardProcess
+from pserver.launch.processes import ProcessGroup
 from pserver_proto.errors import PServerError
+from pserver_proto.net.addresses import Address
 
 TICKET_BYTES = 32
 STOP_SECONDS = 600.0  # writing the last checkpoint takes time

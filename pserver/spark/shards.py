@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from pserver.spark import keeper
-from pserver_proto.addresses import Address
 from pserver_proto.errors import DeadlineError, PServerError
+from pserver_proto.net.addresses import Address
 
 log = logging.getLogger("pserver.spark")
 

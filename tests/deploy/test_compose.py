@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import ROOT, wait_for
+from tests.support.harness import ROOT, wait_for
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
 

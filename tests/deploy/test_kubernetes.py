@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from pserver.processes import ProcessGroup
-from tests.cluster.etcd_server import EtcdServer
-from tests.harness import ROOT, reserve_port, wait_for
+from pserver.launch.processes import ProcessGroup
+from tests.support.etcd_server import EtcdServer
+from tests.support.harness import ROOT, reserve_port, wait_for
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 

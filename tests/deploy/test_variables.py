@@ -5,8 +5,8 @@ from dataclasses import fields
 
 import pytest
 
-from pserver.settings import Settings
-from tests.harness import ROOT
+from pserver.flags import Settings
+from tests.support.harness import ROOT
 
 FILES = [
     "Dockerfile",

@@ -10,8 +10,8 @@ import torch
 import pserver_optimizers
 from pserver_optimizers import SGD, Adam, Ftrl, RMSprop
 from pserver_optimizers.weights import Weights
-from tests.harness import ROOT
 from tests.optimizers.table import CASES, TOLERANCES, problem, worst_error
+from tests.support.harness import ROOT
 
 START = 3  # so that no array is aligned
 

@@ -10,9 +10,9 @@ import torch
 
 from pserver_optimizers import SGD, Adam
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16
-from tests.harness import ROOT, join
 from tests.optimizers.gpu import require_gpu
 from tests.optimizers.table import CASES, STEPS, TOLERANCES, problem, worst_error
+from tests.support.harness import ROOT, join
 from trainer_client import PServerError
 
 

@@ -13,7 +13,7 @@ import pserver_optimizers as ours
 from pserver_optimizers import SGD, Adam, Sum
 from pserver_optimizers.symbols import trace
 from pserver_proto import optimizer_pb2
-from pserver_proto.optimizer_config import optimizer_from_proto, optimizer_to_proto
+from pserver_proto.model.optimizer_config import optimizer_from_proto, optimizer_to_proto
 from tests.optimizers.table import CASES
 
 

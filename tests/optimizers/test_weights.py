@@ -8,7 +8,7 @@ from pserver_optimizers.accelerator import CHUNK_BYTES
 from pserver_optimizers.cpu import HOST, Cpu
 from pserver_optimizers.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES
 from pserver_optimizers.weights import Weights, add_scaled, prepare
-from tests.harness import in_threads
+from tests.support.harness import in_threads
 
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 

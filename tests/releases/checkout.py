@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 FIRST_RELEASE = "aad2525"
 

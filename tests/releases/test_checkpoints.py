@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.harness import ROOT, reference_adam
+from tests.support.harness import ROOT, reference_adam
 from trainer_client import Rows
 
 # Format 1 was written by 2 shards in sync mode, after 3 pushes of GRADS.

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from pserver import LocalCluster
-from tests.harness import ROOT, TRANSPORTS, in_threads, reference_adam
 from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
+from tests.support.harness import ROOT, TRANSPORTS, in_threads, reference_adam
 
 pytestmark = pytest.mark.extended
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pserver_optimizers import Adam, CosineDecay
-from tests.harness import ROOT
 from tests.releases import surface
+from tests.support.harness import ROOT
 from trainer_client import TLS, Params, Rows
 from trainer_client.torch import DistributedOptimizer
 

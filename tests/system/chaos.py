@@ -12,8 +12,8 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from pserver.processes import ProcessGroup
-from tests.harness import ROOT, Cluster, shard_status, wait_for
+from pserver.launch.processes import ProcessGroup
+from tests.support.harness import ROOT, Cluster, shard_status, wait_for
 from trainer_client import Client
 
 SHARDS = TRAINERS = 2

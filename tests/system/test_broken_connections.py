@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from pserver_optimizers import Sum
-from pserver_proto.addresses import parse_address
-from pserver_proto.channels import Channel, Credentials
+from pserver_proto.net.addresses import parse_address
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest
-from tests.harness import TRANSPORTS, join
-from tests.system.relay import Relay
-from trainer_client.lanes import SocketLane
+from tests.support.harness import TRANSPORTS, join
+from tests.support.relay import Relay
+from trainer_client.transport.lanes import SocketLane
 
 PUSHES = 40  # by each of two trainers
 SHAPE = (10, 131_072)  # a block to a row, and three slabs on each shard

@@ -19,10 +19,11 @@ from safetensors.numpy import load_file
 
 from pserver.checkpoints.restore import export
 from pserver_optimizers import SGD, Adam, Sum
-from pserver_proto.addresses import parse_address
-from pserver_proto.channels import Channel, Credentials
+from pserver_proto.net.addresses import parse_address
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest, SaveRequest
-from tests.harness import Cluster, join, random_arrays, shard_status, wait_for
+from tests.support.harness import Cluster, join, random_arrays, shard_status, wait_for
 from trainer_client import PServerError
 
 SHAPES = {"big": (700_001,), "rare/重み": (3, 5), "scalar": (), "empty": (0, 2), "half": (200_000,)}

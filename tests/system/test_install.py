@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 
 def run(*command, **options):

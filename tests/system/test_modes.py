@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pserver_optimizers import Sum
-from tests.harness import TRANSPORTS, in_threads, join, shard_status, wait_for
+from tests.support.harness import TRANSPORTS, in_threads, join, shard_status, wait_for
 from trainer_client import PServerError
 
 START = {"count": np.zeros(600_000, np.int64)}

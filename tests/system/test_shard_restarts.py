@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pserver_optimizers import Sum
-from tests.harness import TRANSPORTS, freeze, join, shard_status, wait_for
+from tests.support.harness import TRANSPORTS, freeze, join, shard_status, wait_for
 from tests.system.chaos import main as run_chaos
 from trainer_client import Client, PServerError, PServerWarning
 

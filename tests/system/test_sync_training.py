@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pserver_optimizers import SGD, Adam, Sum
-from tests.harness import TRANSPORTS, in_threads, join, random_arrays, reference_adam
+from tests.support.harness import TRANSPORTS, in_threads, join, random_arrays, reference_adam
 
 SHAPES = {"wide": (3, 100_003), "bias": (3,), "scale": ()}
 BATCHES = (2, 5, 3)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pserver_optimizers import SGD, Sum
-from tests.harness import TRANSPORTS, freeze, join, shard_status, wait_for
+from tests.support.harness import TRANSPORTS, freeze, join, shard_status, wait_for
 from trainer_client import Client, PServerError
 
 START = {"count": np.zeros(600_000, np.int64)}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pserver_optimizers import SGD
-from tests.harness import in_threads
+from tests.support.harness import in_threads
 from trainer_client import jax as psjax
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

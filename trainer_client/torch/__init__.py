@@ -1,6 +1,10 @@
 """PyTorch on pserver: wrap the optimizer, and keep the training loop."""
 
+from trainer_client.parallel.replicas import REPLICAS_BY_TRAINER
 from trainer_client.torch.embeddings import Embedding, EmbeddingBag
 from trainer_client.torch.optimizer import DistributedOptimizer, pull
+from trainer_client.torch.replicas import ModelReplicas
+
+REPLICAS_BY_TRAINER[DistributedOptimizer] = ModelReplicas
 
 __all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "pull"]

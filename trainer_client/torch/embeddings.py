@@ -10,7 +10,7 @@ from torch import nn
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
-from pserver_proto.specs import check_name
+from pserver_proto.model.specs import check_name
 from trainer_client import adapters
 from trainer_client.client import Client
 from trainer_client.rows import Rows

@@ -8,8 +8,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import StateError
-from pserver_proto.specs import ParameterSpec
-from pserver_proto.tensors import Array
+from pserver_proto.model.specs import ParameterSpec
+from pserver_proto.model.tensors import Array
 from trainer_client.params import Params
 from trainer_client.torch.embeddings import Lookup
 from trainer_client.torch.tensors import checksum, numpy_type, to_array

@@ -12,8 +12,8 @@ from pserver_proto.errors import InvalidArgumentError
 from trainer_client import adapters
 from trainer_client.client import Client
 from trainer_client.torch import state
+from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import gather_gradients
-from trainer_client.torch.job import Job
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.tensors import never_compiled
 from trainer_client.torch.updates import (
@@ -25,7 +25,7 @@ from trainer_client.torch.updates import (
     Updates,
 )
 
-_jobs: weakref.WeakValueDictionary[Client, Job] = weakref.WeakValueDictionary()
+_bindings: weakref.WeakValueDictionary[Client, ModelBinding] = weakref.WeakValueDictionary()
 
 
 def _shared(attribute: str) -> Any:
@@ -82,17 +82,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._owns_client, self._closed = client is None, False
         self.client = Client() if client is None else client
         try:
-            self._job = Job(self.client, mirror, self._updates.rules)
+            self._binding = ModelBinding(self.client, mirror, self._updates.rules)
             resuming = state.has_trained(optimizer)
-            self._job.join(resuming=resuming, mode=mode, trainers=trainers, staleness=staleness)
-            self._updates.resume(self._job)
+            self._binding.join(resuming=resuming, mode=mode, trainers=trainers, staleness=staleness)
+            self._updates.resume(self._binding)
             rules = self._updates.table_rules
             for lookup in sorted(mirror.lookups, key=lambda lookup: lookup not in rules):
                 lookup._join(self.client, rules.get(lookup))
         except BaseException:
             self._release_client()
             raise
-        _jobs[self.client] = self._job
+        _bindings[self.client] = self._binding
 
     def _share_hooks(self, *, of_step: bool) -> None:
         """A wrapped optimizer that takes steps itself also runs its own hooks for them."""
@@ -104,7 +104,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def job_steps(self) -> int:
         """How many steps the job has taken, with those before this trainer joined."""
-        return self._updates.count_steps(self._job)
+        return self._updates.count_steps(self._binding)
 
     @never_compiled
     def step(self, closure: Closure = None, *, weight: float = 1.0) -> Any:
@@ -116,7 +116,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overflowed = bool(getattr(self, "found_inf", False))
         if (scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
             self._scale_grads(1 / float(scale))
-        return self._updates.step(self._job, closure, weight, skip=overflowed)
+        return self._updates.step(self._binding, closure, weight, skip=overflowed)
 
     @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -151,7 +151,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Unsent local steps go up as a push, so in a sync job all trainers must flush alike.
         """
-        self._updates.flush(self._job)
+        self._updates.flush(self._binding)
 
     def close(self) -> None:
         """Flush, and leave the job unless the client is the caller's own."""
@@ -168,11 +168,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> StateDict:
         """The job's optimizer state in torch's form. No other trainer takes part."""
-        return self._updates.state_dict(self._job)
+        return self._updates.state_dict(self._binding)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Replace the job's state, unless this trainer has just joined a job that is under way."""
-        self._updates.load_state_dict(self._job, state_dict)
+        self._updates.load_state_dict(self._binding, state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused for any tensor that was not in a group at the start."""
@@ -200,8 +200,8 @@ def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> 
     pulled = mirror.fill(
         mirror.entries, lambda out: client.get_params(out=out, newer_than=newer_than)
     )
-    if job := _jobs.get(client):
-        job.note_pull(mirror.entries)
+    if binding := _bindings.get(client):
+        binding.note_pull(mirror.entries)
     return pulled.version
 
 

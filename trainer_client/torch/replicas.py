@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pserver_proto.errors import InvalidArgumentError
-from trainer_client.replicas import Batch, Gradients, map_arrays, require_gpus
+from trainer_client.parallel.replicas import Batch, Gradients, map_arrays, require_gpus
 from trainer_client.torch.embeddings import Lookup
 from trainer_client.torch.handle import Handle
 from trainer_client.torch.optimizer import DistributedOptimizer

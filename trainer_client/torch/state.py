@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.specs import MASTER, STEP, WEIGHTS, ParameterSpec
+from pserver_proto.model.specs import MASTER, STEP, WEIGHTS, ParameterSpec
 from trainer_client.torch.tensors import to_array, to_tensor
 
 Slots = dict[str, Any]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.tensors import BFLOAT16, DTYPES, Array, DType
+from pserver_proto.model.tensors import BFLOAT16, DTYPES, Array, DType
 
 _NUMPY_TYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -10,8 +10,8 @@ import torch
 from pserver_optimizers import SGD, Optimizer
 from pserver_proto.errors import InvalidArgumentError
 from trainer_client.torch import state
+from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import Lookup, gather_gradients
-from trainer_client.torch.job import Job
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.rules import Group, Rules, require_flags
 from trainer_client.torch.tensors import require_apart, to_array
@@ -26,19 +26,19 @@ class Updates(Protocol):
 
     table_rules: dict[Lookup, Optimizer]
 
-    def resume(self, job: Job) -> None:
+    def resume(self, binding: ModelBinding) -> None:
         """Take over the state that the wrapped optimizer came with."""
 
-    def step(self, job: Job, closure: Closure, weight: float, *, skip: bool) -> Any:
+    def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
         """Returns the closure's loss."""
 
-    def flush(self, job: Job) -> None: ...
+    def flush(self, binding: ModelBinding) -> None: ...
 
-    def count_steps(self, job: Job) -> int: ...
+    def count_steps(self, binding: ModelBinding) -> int: ...
 
-    def state_dict(self, job: Job) -> StateDict: ...
+    def state_dict(self, binding: ModelBinding) -> StateDict: ...
 
-    def load_state_dict(self, job: Job, saved: StateDict) -> None: ...
+    def load_state_dict(self, binding: ModelBinding, saved: StateDict) -> None: ...
 
 
 class Names:
@@ -122,19 +122,19 @@ class ServerUpdates:
             for (names, _), group in zip(found, groups, strict=True)
         ]
 
-    def resume(self, job: Job) -> None:
+    def resume(self, binding: ModelBinding) -> None:
         held = self._optimizer.state
         if state.has_trained(self._optimizer):
-            self._write_state(job, held)
+            self._write_state(binding, held)
         held.clear()
 
-    def step(self, job: Job, closure: Closure, weight: float, *, skip: bool) -> Any:
+    def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
         loss = _evaluate(closure)
-        if not job.send_edits() or skip:
-            job.push({}, 0, None)
+        if not binding.send_edits() or skip:
+            binding.push({}, 0, None)
             return loss
         if self._optimizer.state:  # the program has loaded it into the wrapped optimizer
-            self.resume(job)
+            self.resume(binding)
         grads: dict[str, Any] = gather_gradients(self.table_rules)
         settings, lookups = {}, self._names.lookups
         groups = zip(self._optimizer.param_groups, self._read_groups(), strict=True)
@@ -145,27 +145,27 @@ class ServerUpdates:
                         settings[name] = numbers
                 elif (grad := tensor.grad) is not None:
                     grads[name], settings[name] = to_array(grad), numbers
-        job.push(grads, weight, settings)
+        binding.push(grads, weight, settings)
         return loss
 
-    def flush(self, job: Job) -> None:
-        job.send_edits()
-        job.send_carried()
+    def flush(self, binding: ModelBinding) -> None:
+        binding.send_edits()
+        binding.send_carried()
 
-    def count_steps(self, job: Job) -> int:
-        return job.updates
+    def count_steps(self, binding: ModelBinding) -> int:
+        return binding.updates
 
-    def state_dict(self, job: Job) -> StateDict:
-        fetched = job.read_state()
+    def state_dict(self, binding: ModelBinding) -> StateDict:
+        fetched = binding.read_state()
         try:
-            for entry in job.trained:
+            for entry in binding.trained:
                 if slots := state.to_torch(fetched[entry.name]):
                     self._optimizer.state[entry.tensor] = slots
             return self._optimizer.state_dict()
         finally:
             self._optimizer.state.clear()
 
-    def load_state_dict(self, job: Job, saved: StateDict) -> None:
+    def load_state_dict(self, binding: ModelBinding, saved: StateDict) -> None:
         with _undone_on_error(self._optimizer):
             # Torch would copy the state to the parameters' device, and round it to their type.
             self._optimizer.load_state_dict({**saved, "state": {}})
@@ -176,14 +176,16 @@ class ServerUpdates:
                 for group, saved_group in pairs
                 for tensor, number in zip(group["params"], saved_group["params"], strict=True)
             }
-            job.send_edits()
-            self._write_state(job, by_tensor)
+            binding.send_edits()
+            self._write_state(binding, by_tensor)
 
-    def _write_state(self, job: Job, by_tensor: dict[torch.Tensor, Any]) -> None:
-        job.write_state(
+    def _write_state(self, binding: ModelBinding, by_tensor: dict[torch.Tensor, Any]) -> None:
+        binding.write_state(
             {
-                e.name: state.from_torch(by_tensor.get(e.tensor, {}), job.specs[e.name], e.tensor)
-                for e in job.trained
+                e.name: state.from_torch(
+                    by_tensor.get(e.tensor, {}), binding.specs[e.name], e.tensor
+                )
+                for e in binding.trained
             }
         )
 
@@ -214,14 +216,14 @@ class LocalUpdates:
         """Refuses a group that came later."""
         return [name for group in self._optimizer.param_groups for name in self._names.of(group)]
 
-    def resume(self, job: Job) -> None:
+    def resume(self, binding: ModelBinding) -> None:
         """The state stays where it is."""
 
-    def step(self, job: Job, closure: Closure, weight: float, *, skip: bool) -> Any:
+    def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
         if not self._taken:
             self._trained_names()
-            skip |= not job.send_edits()
-            self._start = {e.name: e.tensor.detach().to("cpu", copy=True) for e in job.trained}
+            skip |= not binding.send_edits()
+            self._start = {e.name: e.tensor.detach().to("cpu", copy=True) for e in binding.trained}
         if skip:
             loss = _evaluate(closure)
         else:
@@ -229,33 +231,33 @@ class LocalUpdates:
             self._weight += weight
         self._taken += 1
         if self._taken >= self._length:
-            self.flush(job)
+            self.flush(binding)
         return loss
 
-    def flush(self, job: Job) -> None:
+    def flush(self, binding: ModelBinding) -> None:
         if not self._taken:
-            job.send_edits()
-            job.send_carried()
+            binding.send_edits()
+            binding.send_carried()
             return
         changes = {}
-        for entry in job.trained:
+        for entry in binding.trained:
             start = self._start[entry.name]
             exact = torch.promote_types(start.dtype, torch.float32)
             change = start.to(exact) - entry.tensor.detach().cpu()
             if entry.tensor.requires_grad or change.any():
                 changes[entry.name] = to_array(change)
-        job.push(changes, self._weight, None)
+        binding.push(changes, self._weight, None)
         self._start, self._taken, self._weight = {}, 0, 0.0
 
-    def count_steps(self, job: Job) -> int:
-        return job.updates * self._length + self._taken
+    def count_steps(self, binding: ModelBinding) -> int:
+        return binding.updates * self._length + self._taken
 
-    def state_dict(self, job: Job) -> StateDict:
-        outer = {name: state.to_torch(slots) for name, slots in job.read_state().items()}
+    def state_dict(self, binding: ModelBinding) -> StateDict:
+        outer = {name: state.to_torch(slots) for name, slots in binding.read_state().items()}
         window = {"start": self._start, "taken": self._taken, "weight": self._weight}
         return self._optimizer.state_dict() | {"outer": outer, "window": window}
 
-    def load_state_dict(self, job: Job, saved: StateDict) -> None:
+    def load_state_dict(self, binding: ModelBinding, saved: StateDict) -> None:
         """The state of a plain optimizer will do, and leaves the outer one as it is."""
         inner = {key: value for key, value in saved.items() if key not in ("outer", "window")}
         self._optimizer.load_state_dict(inner)
@@ -266,17 +268,19 @@ class LocalUpdates:
         unchanged = window["taken"] == self._taken and all(
             torch.equal(tensor, start[name]) for name, tensor in self._start.items()
         )
-        if not unchanged and job.may_overwrite():
-            job.client.set_params({name: to_array(tensor) for name, tensor in start.items()})
+        if not unchanged and binding.may_overwrite():
+            binding.client.set_params({name: to_array(tensor) for name, tensor in start.items()})
             self._start, self._taken, self._weight = start, window["taken"], window["weight"]
         if not self._taken:
-            job.send_edits()
-        job.write_state(
+            binding.send_edits()
+        binding.write_state(
             {
                 e.name: state.from_torch(
-                    saved["outer"].get(e.name, {}), job.specs[e.name], start.get(e.name, e.tensor)
+                    saved["outer"].get(e.name, {}),
+                    binding.specs[e.name],
+                    start.get(e.name, e.tensor),
                 )
-                for e in job.trained
+                for e in binding.trained
             }
         )
 

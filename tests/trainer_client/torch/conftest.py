@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 from trainer_client.torch import DistributedOptimizer
 
 

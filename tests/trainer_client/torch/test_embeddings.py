@@ -11,7 +11,7 @@ from pserver_optimizers import Adagrad
 from tests.trainer_client.torch.loops import STEPS, assert_same
 from tests.trainer_client.torch.ranker import IDS, PADDING, Ranker
 from trainer_client import PServerError
-from trainer_client.executor import ParallelExecutor
+from trainer_client.parallel.executor import ParallelExecutor
 from trainer_client.torch import DistributedOptimizer, Embedding, EmbeddingBag, pull
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 
 def accuracies(output):

@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from torch import nn, optim
 
 from pserver_optimizers import SGD
-from tests.harness import in_threads
+from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import assert_same, loss_of, mlp, normed, train
 from trainer_client import Client
 from trainer_client.torch import DistributedOptimizer, pull

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.harness import in_threads
+from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp, normed
-from trainer_client.executor import ParallelExecutor
+from trainer_client.parallel.executor import ParallelExecutor
 
 
 class Twins(nn.Module):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import optim
 
-from tests.harness import in_threads
+from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp
 
 

@@ -1,0 +1,210 @@
+"""The few calls that pserver makes on etcd, through the JSON gateway of etcd 3.4 and later.
+
+Each call has a connection of its own, so none goes stale or outlives a fork. No proxy is used.
+"""
+
+import base64
+import http.client
+import json
+import os
+import ssl
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeVar
+
+from pserver_proto.errors import DeniedError, InvalidArgumentError, UnavailableError
+from pserver_proto.net.addresses import Address
+from pserver_proto.net.credentials import TLS, read_secret, tls_from_variables
+
+_CALL_SECONDS = 2.0
+_MAX_REPLY_BYTES = 64 << 20
+_REFUSALS = (3, 7, 9, 16)  # the status codes with which etcd refuses a user, a password or a token
+_CUT = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_BROKEN = (OSError, http.client.HTTPException, *_MALFORMED)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to be let in."""
+
+    tls: TLS | None = None
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if (self.user is None) != (self.password is None):
+            raise InvalidArgumentError(
+                "PSERVER_ETCD_USER goes together with PSERVER_ETCD_PASSWORD or its file"
+            )
+
+    @classmethod
+    def from_variables(cls) -> Self:
+        return cls(
+            tls_from_variables("PSERVER_ETCD"),
+            os.environ.get("PSERVER_ETCD_USER") or None,
+            read_secret("PSERVER_ETCD_PASSWORD"),
+        )
+
+
+class Entry(NamedTuple):
+    value: str
+    revision: int  # of its last change
+    lease: int
+
+
+class Etcd:
+    """Calls try each endpoint once, then raise UnavailableError or DeniedError."""
+
+    def __init__(self, endpoints: Sequence[Address], access: Access) -> None:
+        self.endpoints = list(endpoints)  # the one that answered last comes first
+        self.local_host = ""  # this machine's address on the way to etcd
+        self._access = access
+        self._context = access.tls and _tls_context(access.tls)
+        self._token = ""
+
+    def read(self, prefix: str) -> tuple[int, dict[str, Entry]]:
+        """The store's revision, and every key that starts with `prefix`."""
+        return self._call("kv/range", _span(prefix), _entries)
+
+    def put(self, values: Mapping[str, tuple[str, int]], unchanged: Mapping[str, int]) -> None:
+        """Write each (value, lease), if all keys in `unchanged` are still at those revisions.
+
+        An absent key has revision 0, and lease 0 is none.
+        """
+        compare = [
+            {"key": _encode(key), "target": "MOD", "mod_revision": revision}
+            for key, revision in unchanged.items()
+        ]
+        puts = [
+            {"request_put": {"key": _encode(key), "value": _encode(value), "lease": lease}}
+            for key, (value, lease) in values.items()
+        ]
+        self._call("kv/txn", {"compare": compare, "success": puts}, dict)
+
+    def delete(self, key: str) -> None:
+        self._call("kv/deleterange", {"key": _encode(key)}, dict)
+
+    def grant(self, seconds: int) -> int:
+        return self._call("lease/grant", {"TTL": seconds}, lambda reply: int(reply["ID"]))
+
+    def renew(self, lease: int) -> bool:
+        """Whether the lease was still alive."""
+        return self._call("lease/keepalive", {"ID": lease}, lambda r: int(r.get("TTL", 0)) > 0)
+
+    def revoke(self, lease: int) -> None:
+        self._call("lease/revoke", {"ID": lease}, dict)
+
+    def wait_for_change(self, prefix: str, revision: int, seconds: float) -> None:
+        """Returns when a key may have changed since `revision`, or after that long."""
+        request = {"create_request": _span(prefix) | {"start_revision": revision + 1}}
+        try:
+            with (
+                suppress(TimeoutError),
+                self._post(self.endpoints[0], "watch", request, seconds) as response,
+            ):
+                if _next_message(response).get("canceled"):
+                    raise ValueError("the watch was refused")
+                _next_message(response)  # events, or news that the revision was compacted
+        except _BROKEN as error:
+            raise UnavailableError(f"cannot watch etcd at {self.endpoints[0]} ({error})") from None
+
+    def _call(self, path: str, body: Mapping[str, Any], parse: Callable[[Any], T]) -> T:
+        problems, endpoints = [], self.endpoints
+        kind: type[DeniedError | UnavailableError] = DeniedError  # if every endpoint refuses
+        for position, endpoint in enumerate(endpoints):
+            try:
+                reply = parse(self._call_as_user(endpoint, path, body))
+            except (DeniedError, *_BROKEN) as error:
+                if isinstance(error, DeniedError | ssl.SSLError) and not isinstance(error, _CUT):
+                    problems.append(f"etcd at {endpoint} refuses access ({error})")
+                else:
+                    problems.append(f"etcd at {endpoint} does not answer ({error})")
+                    kind = UnavailableError
+            else:
+                self.endpoints = endpoints[position:] + endpoints[:position]
+                return reply
+        raise kind("; ".join(problems))
+
+    def _call_as_user(
+        self, endpoint: Address, path: str, body: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        if self._token:
+            with suppress(DeniedError):  # tokens expire, also when etcd restarts
+                return self._ask(endpoint, path, body)
+        if self._access.user:
+            self._token = ""
+            login = {"name": self._access.user, "password": self._access.password}
+            self._token = self._ask(endpoint, "auth/authenticate", login).get("token", "")
+        return self._ask(endpoint, path, body)
+
+    def _ask(self, endpoint: Address, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        with self._post(endpoint, path, body, _CALL_SECONDS) as response:
+            return _next_message(response)
+
+    @contextmanager
+    def _post(
+        self, endpoint: Address, path: str, body: Mapping[str, Any], timeout: float
+    ) -> Iterator[http.client.HTTPResponse]:
+        connection = (
+            http.client.HTTPSConnection(*endpoint, timeout=timeout, context=self._context)
+            if self._context
+            else http.client.HTTPConnection(*endpoint, timeout=timeout)
+        )
+        # A member that has lost its cluster then fails at once, and the next is tried.
+        headers = {"Grpc-Metadata-hasleader": "true"}
+        if self._token:
+            headers["Authorization"] = self._token
+        with closing(connection):
+            connection.request("POST", f"/v3/{path}", json.dumps(body).encode(), headers)
+            self.local_host = connection.sock.getsockname()[0]
+            with connection.getresponse() as response:
+                yield response
+
+
+def _next_message(response: http.client.HTTPResponse) -> dict[str, Any]:
+    """One reply, or one of a stream's. Fields that are zero are left out of it."""
+    line = response.readline(_MAX_REPLY_BYTES)
+    message = json.loads(line) if line.startswith(b"{") else {}
+    for reply in (message.get("result"), message):
+        if isinstance(reply, dict) and isinstance(reply.get("header"), dict):
+            return reply
+    error = message["error"] if isinstance(message.get("error"), dict) else message
+    text = error.get("message") or f"HTTP {response.status} {line[:100]!r}"
+    if error.get("code", error.get("grpc_code")) in _REFUSALS:
+        raise DeniedError(text)
+    raise ValueError(text)
+
+
+def _entries(reply: Any) -> tuple[int, dict[str, Entry]]:
+    return int(reply["header"].get("revision", 0)), {
+        _decode(item["key"]): Entry(
+            _decode(item.get("value", "")), int(item["mod_revision"]), int(item.get("lease", 0))
+        )
+        for item in reply.get("kvs", ())
+    }
+
+
+def _tls_context(tls: TLS) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password="")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot use the files of {tls} for etcd: {error}") from None
+    return context
+
+
+def _span(prefix: str) -> dict[str, Any]:
+    return {"key": _encode(prefix), "range_end": _encode(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
+
+
+def _encode(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
+
+
+def _decode(text: str) -> str:
+    return base64.b64decode(text).decode(errors="replace")

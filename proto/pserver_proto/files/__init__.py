@@ -1,0 +1,1 @@
+"""safetensors files, for checkpoints and for models."""

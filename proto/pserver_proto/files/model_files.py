@@ -1,0 +1,54 @@
+"""A model file: every parameter under its own name, and two tensors for each table."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from pathlib import Path
+
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.tensor_files import Shapes, create_tensor_file
+from pserver_proto.model.specs import ParameterSpec
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import FLOAT32, INT64, Array
+
+
+def table_tensors(table: str) -> tuple[str, str]:
+    """The names of its ids and of its values."""
+    return f"{table}/ids", f"{table}/values"
+
+
+def table_of(tensor: str, tensors: Container[str]) -> str | None:
+    """The table that one of a model file's tensors seems to belong to."""
+    table = tensor.rpartition("/")[0]
+    pair = table_tensors(table)
+    return table if tensor in pair and all(name in tensors for name in pair) else None
+
+
+def model_shapes(parameters: Iterable[ParameterSpec], rows: Mapping[TableSpec, int]) -> Shapes:
+    shapes = {spec.name: (spec.dtype, spec.shape) for spec in parameters}
+    for table, count in rows.items():
+        ids, values = table_tensors(table.name)
+        if taken := shapes.keys() & {ids, values}:
+            raise InvalidArgumentError(
+                f"table {table.name} and parameter {taken.pop()} would share a name in the file"
+            )
+        shapes |= {ids: (INT64, (count,)), values: (FLOAT32, (count, table.dim))}
+    return shapes
+
+
+def write_model(
+    path: Path,
+    parameters: Iterable[ParameterSpec],
+    pieces: Iterable[tuple[str, int, Array]],
+    row_counts: Mapping[TableSpec, int],
+    rows_of: Callable[[TableSpec], Iterable[tuple[Array, Array]]],
+) -> None:
+    """Each piece is a parameter's name, a flat offset, and values. `rows_of` gives batches of a
+    table's ids and rows, and is called in the order of `row_counts`."""
+    with create_tensor_file(path, model_shapes(parameters, row_counts)) as file:
+        for piece in pieces:
+            file.write(*piece)
+        for table in row_counts:
+            (ids_name, values_name), written = table_tensors(table.name), 0
+            for ids, values in rows_of(table):
+                file.write(ids_name, written, ids)
+                file.write(values_name, written * table.dim, values)
+                written += len(ids)

@@ -1,0 +1,1 @@
+"""What a job holds, and on which shard: types, parameters, tables and placement."""

@@ -1,0 +1,1 @@
+"""Reaching a daemon: addresses, credentials, gRPC channels and retries."""

@@ -1,0 +1,127 @@
+"""A gRPC channel to one shard, as clients and other shards use it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from pserver_proto import service_pb2_grpc
+from pserver_proto.errors import (
+    DeniedError,
+    PServerError,
+    UnavailableError,
+    from_wire,
+)
+from pserver_proto.limits import MAX_MESSAGE_BYTES
+from pserver_proto.net.addresses import Address
+from pserver_proto.net.credentials import Credentials, read_pem
+
+SERVICE = "pserver.v1.ParameterServer"
+TOKEN_KEY = "authorization"
+BOOT_KEY = "pserver-boot"
+
+COMMON_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # Pings find a frozen or unreachable peer, which would hold a call for ever.
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_CHANNEL_OPTIONS = [
+    *COMMON_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A restarted shard must be found at once, whatever other channels have met.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 250),
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
+]
+
+
+class Channel:
+    """Calls raise PServerError, and UnavailableError where a retry may help.
+
+    With a `boot`, only the daemon of that boot answers.
+    """
+
+    def __init__(self, address: Address, credentials: Credentials, boot: str = "") -> None:
+        self.address, self.boot = address, boot
+        target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
+        if tls := credentials.tls:
+            secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
+            self._channel = grpc.secure_channel(target, secrets, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.ParameterServerStub(self._channel)  # type: ignore[no-untyped-call]
+        metadata = {TOKEN_KEY: credentials.token and f"Bearer {credentials.token}", BOOT_KEY: boot}
+        self._metadata = tuple((key, value) for key, value in metadata.items() if value)
+
+    def call(self, method: str, request: Message, timeout: float) -> Any:
+        try:
+            return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+        except (grpc.RpcError, ValueError) as error:
+            raise self.translate(error) from None
+
+    def is_serving(self, timeout: float) -> bool:
+        """What the standard health check says of the daemon."""
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        try:
+            stub = health_pb2_grpc.HealthStub(self._channel)
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+        return bool(reply.status == reply.SERVING)
+
+    def attend(self, heartbeats: Iterator[Message]) -> Any:
+        """The Attend stream. Pass what iterating it raises to `translate`."""
+        return self._open(self._stub.Attend, heartbeats)
+
+    def exchange(self, frames: Iterator[bytes]) -> Any:
+        """The Exchange stream, of serialised Frames."""
+        return self._open(self._channel.stream_stream(f"/{SERVICE}/Exchange"), frames)
+
+    def _open(self, method: Any, requests: Iterator[Any]) -> Any:
+        try:
+            return method(requests, metadata=self._metadata)
+        except (grpc.RpcError, ValueError) as error:
+            raise self.translate(error) from None
+
+    def translate(self, error: Exception) -> PServerError:
+        if not isinstance(error, grpc.RpcError):  # gRPC raises ValueError once closed
+            return UnavailableError(f"the channel to {self.address} is closed")
+        code, details = error.code(), error.details() or ""
+        if code == grpc.StatusCode.UNAVAILABLE and _TLS_REFUSAL.search(details):
+            return DeniedError(f"TLS with {self.address} failed ({details})")
+        if code in _TRANSIENT:
+            hint = _TLS_HINT if _HUNG_UP.search(details) else ""
+            return UnavailableError(f"{self.address} does not answer ({details}){hint}")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return PServerError(f"{self.address} is not a pserver shard ({details})")
+        return from_wire(code.value[0], details)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+# gRPC tells a handshake that can never succeed from a lost connection only in words.
+_TLS_REFUSAL = re.compile(
+    "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification|not in peer certificate"
+    "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED"
+    "|create security handshaker"
+)
+_HUNG_UP = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
+_TLS_HINT = "; a daemon hangs up like this if it wants TLS, or another client certificate"
+
+# gRPC reports a connection that is cut in mid-message as any of these.
+_TRANSIENT = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+}

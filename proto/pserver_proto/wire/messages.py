@@ -1,0 +1,64 @@
+"""A lane's Request and Reply messages, in the forms that spare a step protobuf's work.
+
+A request is joined from serialised pieces, which parse as one message. So a client builds what
+repeats from step to step only once, and a shard parses it only once. The reply that ends a push
+has a fixed form, which needs no parser.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from pserver_proto.errors import PServerError, from_wire, wire_message
+from pserver_proto.lane_pb2 import Error, Header, Push, Reply, Request
+
+LAST = Request(last=True).SerializeToString()
+
+_ROUND_TAG = Request(round=1).SerializeToString()[:1]
+_ROUND = struct.Struct("<cQ")
+_OUTCOME = struct.Struct("<BQBQBQ")  # three fields, each after its tag
+_VERSION, _TRAINERS, _LOST = _TAGS = _OUTCOME.unpack(
+    Reply(version=1, trainers=1, lost=1).SerializeToString()
+)[::2]
+
+
+class Outcome(NamedTuple):
+    """What a shard reports at the end of a push or pull."""
+
+    version: int
+    trainers: int
+    lost: int
+
+
+def announcement(**fields: Any) -> bytes:
+    """Some fields of the header's Push."""
+    return Request(header=Header(push=Push(**fields))).SerializeToString()
+
+
+def round_piece(round: int) -> bytes:
+    return _ROUND.pack(_ROUND_TAG, round)
+
+
+def split_round(message: bytes) -> tuple[int | None, bytes]:
+    """The round, if it comes first, and the rest."""
+    if message[:1] == _ROUND_TAG and len(message) >= _ROUND.size:
+        return _ROUND.unpack_from(message)[1], message[_ROUND.size :]
+    return None, message
+
+
+def encode_outcome(version: int, trainers: int, lost: int) -> bytes:
+    """It is never empty."""
+    return _OUTCOME.pack(_VERSION, version, _TRAINERS, trainers, _LOST, lost)
+
+
+def encode_error(error: PServerError) -> bytes:
+    return Reply(error=Error(code=error.code, message=wire_message(error))).SerializeToString()
+
+
+def decode_reply(message: bytes) -> Outcome:
+    """Raises the error, if it holds one."""
+    if len(message) == _OUTCOME.size and (fields := _OUTCOME.unpack(message))[::2] == _TAGS:
+        return tuple.__new__(Outcome, fields[1::2])  # spares a Python-level __new__
+    reply = Reply.FromString(message)
+    if reply.HasField("error"):
+        raise from_wire(reply.error.code, reply.error.message)
+    return Outcome(reply.version, reply.trainers, reply.lost)

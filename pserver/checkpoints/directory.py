@@ -1,0 +1,174 @@
+"""The folders within --checkpoint-dir: making, choosing and removing them."""
+
+import logging
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pserver.checkpoints.manifest import DamagedError, Manifest
+from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.etcd.revisions import revision_of
+from pserver_proto.files.tensor_files import sync_folder
+
+log = logging.getLogger(__name__)
+
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_COMPLETE = re.compile(rf"checkpoint-(?P<number>[0-9]{{6,}})(?:-(?P<name>{_NAME}))?")
+_PARTIAL = re.compile(r"partial-[0-9a-f]{16}")
+_CLAIMS = "claims"  # a folder with an empty file, INDEX-REVISION, for each shard that etcd placed
+
+
+class FencedError(StateError):
+    def __init__(self, index: int) -> None:
+        super().__init__(f"another daemon has taken over shard {index}")
+        self.index = index
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+
+class _Listed(NamedTuple):
+    number: int
+    name: str | None
+    folder: Path
+
+
+def check_checkpoint_name(name: str) -> None:
+    if name and not re.fullmatch(_NAME, name):
+        raise InvalidArgumentError(
+            f"the checkpoint name {name!r} must have at most 128 letters, digits, '_', '.' "
+            "and '-', and start with neither of the last two"
+        )
+
+
+def verified(folder: Path) -> Checkpoint:
+    """Every shard checks every file, so that all of them choose the same checkpoint."""
+    manifest = Manifest.read(folder)
+    for entry in manifest.shards:
+        for record in entry.files():
+            record.verify(folder)
+    return Checkpoint(folder, manifest)
+
+
+class CheckpointDir:
+    """A checkpoint is written in a partial folder, and renamed once its manifest is on disk.
+
+    Fencing needs no etcd here. A successor records its revision, then removes the partial folders,
+    then restores. A commit checks the records, then renames its folder. So a checkpoint with a
+    replaced daemon's file is either complete before the successor looks, or never.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def _listed(self) -> list[_Listed]:
+        """Newest first."""
+        matches = ((_COMPLETE.fullmatch(path.name), path) for path in self.root.iterdir())
+        listed = [
+            _Listed(int(match["number"]), match["name"], path) for match, path in matches if match
+        ]
+        return sorted(listed, key=lambda item: item.number, reverse=True)
+
+    def newest_manifest(self) -> Manifest | None:
+        listed = self._listed()
+        return Manifest.read(listed[0].folder) if listed else None
+
+    def newest(self) -> tuple[str, float] | None:
+        """Its folder's name, and the wall time at which it was written."""
+        listed = self._listed()
+        return (listed[0].folder.name, listed[0].folder.stat().st_mtime) if listed else None
+
+    def choose(self, name: str | None = None) -> Checkpoint | None:
+        """The one of that name, or else the newest that is whole. None if there never was one."""
+        listed = self._listed()
+        if name:
+            for item in listed:
+                if name in (item.name, item.folder.name):
+                    return verified(item.folder)
+            known = ", ".join(item.name or item.folder.name for item in listed) or "none"
+            raise InvalidArgumentError(f"{self.root} has no checkpoint {name!r}; it has {known}")
+        problems = []
+        for item in listed:
+            try:
+                return verified(item.folder)
+            except DamagedError as error:
+                log.warning("skipping %s: %s", item.folder.name, error)
+                problems.append(str(error))
+        if problems:
+            raise DamagedError(f"no checkpoint in {self.root} is usable: {'; '.join(problems)}")
+        return None
+
+    def _records(self, index: int) -> dict[int, Path]:
+        paths = (self.root / _CLAIMS).glob(f"{index}-*")
+        return {int(tail): p for p in paths if (tail := p.name.partition("-")[2]).isdecimal()}
+
+    def latest_revision(self, index: int) -> int:
+        return max(self._records(index), default=0)
+
+    def take_over(self, index: int, boot: str) -> None:
+        """Shut earlier daemons of this index out of all later checkpoints."""
+        if revision := revision_of(boot):
+            (self.root / _CLAIMS).mkdir(exist_ok=True)
+            (self.root / _CLAIMS / f"{index}-{revision}").touch()
+            for earlier, path in self._records(index).items():
+                if earlier < revision:
+                    path.unlink(missing_ok=True)
+            self._sweep(index, boot)
+
+    def _require_current(self, index: int, boot: str) -> None:
+        if 0 < revision_of(boot) < self.latest_revision(index):
+            raise FencedError(index)
+
+    def _sweep(self, index: int, boot: str) -> None:
+        # Listed before the check, so none can be a successor's.
+        unfinished = [path for path in self.root.iterdir() if _PARTIAL.fullmatch(path.name)]
+        self._require_current(index, boot)
+        for path in unfinished:
+            self._remove(path)
+
+    def _remove(self, folder: Path) -> None:
+        # The rename comes first, so that half a folder can neither look complete nor be committed.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(self._partial_path()), ignore_errors=True)
+
+    def begin(self, boot: str = "") -> Path:
+        """A new partial folder for shard 0. What earlier saves left unfinished is removed."""
+        self._sweep(0, boot)
+        folder = self._partial_path()
+        folder.mkdir()
+        return folder
+
+    def _partial_path(self) -> Path:
+        return self.root / f"partial-{secrets.token_hex(8)}"
+
+    def partial(self, name: str) -> Path:
+        """The folder that shard 0 has begun."""
+        if not _PARTIAL.fullmatch(name):
+            raise InvalidArgumentError(f"{name!r} is not the name of a checkpoint in progress")
+        if not (self.root / name).is_dir():
+            raise StateError(
+                f"{self.root} lacks shard 0's folder: shards must share --checkpoint-dir"
+            )
+        return self.root / name
+
+    def commit(self, partial: Path, manifest: Manifest, name: str) -> Path:
+        manifest.write(partial)
+        for index, entry in enumerate(manifest.shards):
+            self._require_current(index, entry.boot)
+        number = max((item.number for item in self._listed()), default=0) + 1
+        folder = partial.rename(self.root / f"checkpoint-{number:06}{name and '-'}{name}")
+        sync_folder(self.root)
+        return folder
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest `keep` that have no name, and the newest of each name."""
+        seen: dict[str | None, int] = {}
+        for item in self._listed():
+            seen[item.name] = seen.get(item.name, 0) + 1
+            if seen[item.name] > (1 if item.name else keep):
+                self._remove(item.folder)

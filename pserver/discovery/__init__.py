@@ -1,0 +1,1 @@
+"""How a daemon gets its index and finds the job's other daemons."""

@@ -1,0 +1,186 @@
+"""A daemon's place in etcd: waiting as a spare, claiming an index, keeping it, losing it."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from pserver.flags import Settings
+from pserver_proto.errors import InvalidArgumentError, PServerError, UnavailableError
+from pserver_proto.etcd.client import Access
+from pserver_proto.etcd.directory import Claim, Directory, View
+from pserver_proto.etcd.revisions import claimed_boot
+from pserver_proto.model.placement import Place
+from pserver_proto.net.addresses import Address
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.2
+_RENEWALS_PER_LEASE = 4
+
+
+class Won(NamedTuple):
+    place: Place
+    boot: str
+
+
+class Registration:
+    """One thread talks to etcd. It sets the public fields, which others may read at any time.
+
+    Losing etcd changes nothing here: only a later claim on the index takes it away.
+    `recorded_revision` gives the highest that the checkpoint folder knows for an index, so that
+    revisions rise even if etcd has lost its data.
+    """
+
+    def __init__(
+        self, settings: Settings, bound: Address, recorded_revision: Callable[[int], int]
+    ) -> None:
+        assert settings.etcd
+        self.won: Won | None = None
+        self.was_spare = False
+        self.successor: Claim | None = None  # once this daemon has been replaced
+        self.failure: Exception | None = None  # that ends the daemon
+        self.claims: dict[int, Claim] = {}  # the latest that was seen of each index
+        self.spares: list[Address] = []
+        access = Access(settings.etcd_tls, settings.etcd_user, settings.etcd_password)
+        self._directory = Directory(settings.etcd, access)
+        self._settings, self._bound, self._recorded_revision = settings, bound, recorded_revision
+        self._daemon = secrets.token_hex(8)
+        self._address: Address | None = None
+        self._shards: int | None = None
+        self._lease = 0
+        self._free_since: dict[int, float] = {}
+        self._trouble: type[Exception] | None = None
+        self._asked_for_count = False
+        self._lock = threading.Lock()  # so that nothing is written after `release`
+        self._released = threading.Event()
+        threading.Thread(target=self._run, name="etcd", daemon=True).start()
+
+    @property
+    def in_touch(self) -> bool:
+        return bool(self._lease) and self._trouble is None
+
+    def release(self) -> None:
+        """Free the index now, and not when the lease ends."""
+        self._released.set()
+        with self._lock, suppress(PServerError):
+            if self._lease:
+                self._directory.etcd.revoke(self._lease)
+
+    def _run(self) -> None:
+        while not (self._released.is_set() or self.successor):
+            try:
+                with self._lock:
+                    view = None if self._released.is_set() else self._step()
+                if view:
+                    self._wait(view)
+            except Exception as error:
+                # A wrong setting ends a daemon at its start. Later, nothing may end training.
+                if not isinstance(error, UnavailableError) and not (self.won or self.was_spare):
+                    self.failure = error
+                    return
+                if self._trouble is not type(error):  # one line for each outage
+                    self._trouble = type(error)
+                    log.warning("still trying, because %s", error)
+                self._free_since.clear()  # owners get their whole grace once etcd is back
+                self._released.wait(_RETRY_SECONDS)
+
+    def _wait(self, view: View) -> None:
+        seconds = min(self._settings.etcd_lease / _RENEWALS_PER_LEASE, 5)
+        try:
+            self._directory.wait_for_change(view, _RETRY_SECONDS if self._free_since else seconds)
+        except PServerError:
+            self._released.wait(_RETRY_SECONDS)
+
+    def _step(self) -> View:
+        etcd = self._directory.etcd
+        if not self._lease or not etcd.renew(self._lease):
+            self._lease = etcd.grant(self._settings.etcd_lease)
+        view = self._directory.read()
+        if self._trouble:
+            self._trouble = None
+            log.info("etcd answers again")
+        self._address = self._address or self._choose_address()
+        self._note(view)
+        if self._agree_on_count(view):
+            if self.won:
+                self._keep(view, self.won.place.shard, Claim(self._address, self.won.boot))
+            else:
+                self._seek(view, self._address)
+        return view
+
+    def _choose_address(self) -> Address:
+        host, port = self._settings.advertise or self._bound
+        if self._bound.is_wildcard and not self._settings.advertise:
+            host = self._directory.etcd.local_host
+            if Address(host, port).is_loopback:
+                log.warning("other machines cannot reach %s; name this one with --advertise", host)
+        return Address(host, port or self._bound.port)
+
+    def _note(self, view: View) -> None:
+        known = self.claims
+        self.claims = known | {
+            index: claim
+            for index, claim in view.claims.items()
+            if index not in known or claim.revision >= known[index].revision
+        }
+        self.spares = view.spares
+
+    def _agree_on_count(self, view: View) -> bool:
+        """The count is read once. If etcd loses it, it is put back."""
+        wanted = self._shards or self._settings.shards
+        if wanted and "ps_desired" not in view.entries:
+            self._directory.set_shards(view, wanted)
+        if self._shards is None:
+            if view.shards and wanted and view.shards != wanted:
+                raise InvalidArgumentError(
+                    f"--shards is {wanted}, but ps_desired of {self._directory.url} "
+                    f"is {view.shards}"
+                )
+            if not (view.shards or wanted or self._asked_for_count):
+                self._asked_for_count = True
+                log.warning("waiting for ps_desired in etcd; --shards would set it")
+            self._shards = view.shards
+        return self._shards is not None
+
+    def _seek(self, view: View, address: Address) -> None:
+        assert self._shards
+        for index, claim in view.claims.items():
+            if claim.boot.endswith(self._daemon):
+                log.info("claimed shard %d as %s, at revision %d", index, address, claim.revision)
+                self._free_since.clear()
+                self.won = Won(Place(index, self._shards), claim.boot)
+                self._directory.withdraw_spare(view, self._daemon)
+                return
+        now = time.monotonic()
+        free = [index for index in range(self._shards) if view.lease_on(index) is None]
+        self._free_since = {index: self._free_since.get(index, now) for index in free}
+        if not free:
+            self._directory.offer_spare(view, self._daemon, address, self._lease)
+            self.was_spare = True
+        # An owner that only lost touch with etcd has the grace period to take its key back.
+        grace = self._settings.etcd_lease / 2
+        due = [i for i in free if now - self._free_since[i] >= grace or not self._last_revision(i)]
+        if due:
+            own = (i for i in due if i in self.claims and self.claims[i].address == address)
+            index = next(own, due[0])
+            revision = max(view.revision, self._last_revision(index)) + 1
+            claim = Claim(address, claimed_boot(revision, self._daemon))
+            self._directory.claim(view, index, claim, self._lease)
+
+    def _last_revision(self, index: int) -> int:
+        """0 if the index was never claimed."""
+        seen = self.claims[index].revision if index in self.claims else 0
+        return max(seen, self._recorded_revision(index))
+
+    def _keep(self, view: View, index: int, own: Claim) -> None:
+        latest = self.claims[index]
+        if latest != own:
+            self.successor = latest
+        elif view.lease_on(index) != self._lease or view.claims.get(index) != own:
+            log.warning("the key of shard %d in etcd had lapsed; taking it back", index)
+            self._directory.claim(view, index, own, self._lease)
+        self._directory.withdraw_spare(view, self._daemon)

@@ -1,0 +1,211 @@
+"""The flags of `pserver serve`. Each is also a PSERVER_* variable, and the flag wins."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.limits import MAX_SHARDS
+from pserver_proto.net.addresses import (
+    DEFAULT_PORT,
+    Address,
+    EtcdUrl,
+    parse_address,
+    parse_etcd_url,
+)
+from pserver_proto.net.credentials import TLS, Credentials, read_secret
+
+
+def number(kind: type[int | float], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type."""
+
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high or math.isinf(value):
+            noun = "a whole number" if kind is int else "a number"
+            span = f"of at least {low}" if math.isinf(high) else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {span}")
+        return value
+
+    return parse
+
+
+def _as_flag_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except InvalidArgumentError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())
+    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
+    if not 0 < size < 1 << 63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 8G")
+    return size
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _flag(default: Any, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+    if default not in (None, ""):
+        help += f" (default: {default})"
+    return field(default=default, metadata={"type": parse, "metavar": metavar, "help": help})
+
+
+def _switch(help: str) -> Any:
+    options = {"type": _truth, "nargs": "?", "const": True, "metavar": "true|false", "help": help}
+    return field(default=False, metadata=options)
+
+
+def _file(help: str) -> Any:
+    return _flag(None, _path, "FILE", help)
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: Address = _flag(
+        Address("127.0.0.1", DEFAULT_PORT),
+        _as_flag_type(parse_address),
+        "HOST:PORT",
+        "where gRPC listens; port 0 is any",
+    )
+    lane_port: int = _flag(0, number(int, 0, 65535), "PORT", "where direct lanes listen; 0 is any")
+    index: int | None = _flag(None, number(int, 0), "I", "which shard this is (default: 0)")
+    shards: int | None = _flag(
+        None, number(int, 1, MAX_SHARDS), "N", "how many shards the job has (default: etcd's, or 1)"
+    )
+    cluster: str = _flag("", str, "LABEL", "clients refuse to mix shards whose labels differ")
+    device: str = _flag("auto", str, "DEVICE", "auto, cpu, cuda[:N] or opencl")
+    lease: float = _flag(10.0, number(float, 0.5), "SECONDS", "how long a trainer may stay silent")
+    checkpoint_dir: Path | None = _flag(None, _path, "DIR", "a folder that all shards share")
+    checkpoint_every: float = _flag(
+        60.0, number(float, 0), "SECONDS", "time between checkpoints; 0 for no regular ones"
+    )
+    keep: int = _flag(3, number(int, 1), "N", "how many checkpoints without a name are kept")
+    restore: str | None = _flag(None, str, "NAME", "start from this checkpoint, not the newest")
+    max_memory: int | None = _flag(
+        None, _size, "SIZE", "the most to store, such as 8G (default: a share of what there is)"
+    )
+    exit_when_done: bool = _switch("save and exit once the job's trainers have finished")
+    metrics_port: int | None = _flag(
+        None, number(int, 0, 65535), "PORT", "serve Prometheus metrics here; 0 is any"
+    )
+    etcd: EtcdUrl | None = _flag(
+        None, _as_flag_type(parse_etcd_url), "URL", "claim an index at etcd://HOST:PORT[,...]/JOB"
+    )
+    advertise: Address | None = _flag(
+        None,
+        _as_flag_type(partial(parse_address, default_port=0)),
+        "HOST[:PORT]",
+        "the address to publish in etcd (default: that of --listen, or the one that faces etcd)",
+    )
+    etcd_lease: int = _flag(
+        5, number(int, 2, 86400), "SECONDS", "how long a silent daemon keeps its index"
+    )
+    etcd_user: str | None = _flag(None, str, "NAME", "log in to etcd as this user")
+    etcd_password_file: Path | None = _file("holds the password; or set PSERVER_ETCD_PASSWORD")
+    etcd_ca: Path | None = _file("the authority that vouches for etcd")
+    etcd_cert: Path | None = _file("the certificate to show to etcd")
+    etcd_key: Path | None = _file("the key of --etcd-cert")
+    token_file: Path | None = _file("holds the token that callers must show; or set PSERVER_TOKEN")
+    tls_cert: Path | None = _file("serve TLS with this certificate")
+    tls_key: Path | None = _file("the key of --tls-cert")
+    tls_ca: Path | None = _file("the authority that vouches for the other shards")
+    tls_client_ca: Path | None = _file("admit only callers that this authority vouches for")
+    insecure: bool = _switch("listen beyond loopback although anyone may then connect")
+
+    def __post_init__(self) -> None:
+        for setting, needed in _NEEDS:
+            if getattr(self, setting) and not getattr(self, needed):
+                raise InvalidArgumentError(f"{flag_name(setting)} needs {flag_name(needed)}")
+        if problem := self._problem():
+            raise InvalidArgumentError(problem)
+
+    def _problem(self) -> str | None:
+        if self.etcd and self.index is not None:
+            return "--index cannot go with --etcd, which hands out the indices"
+        if (self.index or 0) >= (self.shards or 1):
+            return f"--index {self.index} must be below --shards {self.shards or 1}"
+        if self.advertise and self.advertise.is_wildcard:
+            return f"--advertise needs an address that others can reach, not {self.advertise.host}"
+        if self.is_exposed and not self.insecure:
+            return (
+                f"anyone who reaches {self.listen} could read and change the model: "
+                "set PSERVER_TOKEN or --token-file, or accept that with --insecure"
+            )
+        return None
+
+    @property
+    def is_exposed(self) -> bool:
+        return not (self.credentials.token or self.tls_client_ca or self.listen.is_loopback)
+
+    @property
+    def label(self) -> str:
+        """What all daemons of the job agree on."""
+        return self.cluster or (f"etcd:/{self.etcd.job}" if self.etcd else "")
+
+    @cached_property
+    def credentials(self) -> Credentials:
+        """The token that callers must show, and what this daemon shows when it calls another."""
+        tls = TLS(ca=self.tls_ca or self.tls_client_ca, cert=self.tls_cert, key=self.tls_key)
+        token = read_secret("PSERVER_TOKEN", self.token_file)
+        return Credentials(token, tls if self.tls_cert else None)
+
+    @property
+    def etcd_tls(self) -> TLS | None:
+        tls = TLS(ca=self.etcd_ca, cert=self.etcd_cert, key=self.etcd_key)
+        return tls if self.etcd_ca or self.etcd_cert else None
+
+    @property
+    def etcd_password(self) -> str | None:
+        return read_secret("PSERVER_ETCD_PASSWORD", self.etcd_password_file)
+
+
+_NEEDS = [
+    ("restore", "checkpoint_dir"),
+    ("tls_cert", "tls_key"),
+    ("tls_key", "tls_cert"),
+    ("tls_ca", "tls_cert"),
+    ("tls_client_ca", "tls_cert"),
+    ("etcd_cert", "etcd_key"),
+    ("etcd_key", "etcd_cert"),
+]
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...] | None = None) -> None:
+    for setting in fields(Settings):
+        if names is None or setting.name in names:
+            variable = os.environ.get(f"PSERVER_{setting.name.upper()}", "").strip()
+            parser.add_argument(
+                flag_name(setting.name), default=variable or None, **setting.metadata
+            )
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    values = {setting.name: getattr(arguments, setting.name, None) for setting in fields(Settings)}
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Serving lanes: what each frame means, and the transports that carry frames."""

@@ -1,0 +1,206 @@
+"""The shard's end of direct lanes: TCP, and a Unix socket with a ring in shared memory."""
+
+import contextlib
+import logging
+import os
+import secrets
+import select
+import socket
+import sys
+import threading
+import time
+
+from pserver.lanes.session import Session
+from pserver.monitoring.traffic import Meter, Traffic
+from pserver.shard.shard import Shard
+from pserver_proto.errors import ExhaustedError, PServerError
+from pserver_proto.limits import MAX_LANES
+from pserver_proto.model.tensors import Array
+from pserver_proto.wire import frames
+from pserver_proto.wire.waiting import Waiter, wake_for
+
+log = logging.getLogger(__name__)
+
+_TICKET_SECONDS = 10.0
+_KEEPALIVE_SECONDS = 60
+_PACKET_BYTES = 64 << 10  # at most, as the kernel hands them over
+
+
+class LaneServer:
+    """Each lane has a thread. Only a ticket, which gRPC hands out, opens one."""
+
+    def __init__(self, tcp: socket.socket | None) -> None:
+        self.tcp_port: int = tcp.getsockname()[1] if tcp else 0
+        self.unix_name = ""
+        self._listeners = [tcp] if tcp else []
+        if sys.platform == "linux":
+            self.unix_name = f"pserver-{secrets.token_hex(12)}"
+            unix = socket.socket(socket.AF_UNIX)
+            unix.bind(f"\0{self.unix_name}")
+            unix.listen(socket.SOMAXCONN)
+            self._listeners.append(unix)
+        self._lock = threading.Lock()
+        self._tickets: dict[bytes, float] = {}  # with their deadlines, oldest first
+        self._connections: set[socket.socket] = set()
+        self._closed = False
+
+    def start(self, shard: Shard, traffic: Traffic) -> None:
+        for listener in self._listeners:
+            threading.Thread(
+                target=self._accept, args=(listener, shard, traffic), daemon=True
+            ).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for open_socket in (*self._listeners, *self._connections):
+                with contextlib.suppress(OSError):
+                    open_socket.shutdown(socket.SHUT_RDWR)
+        for listener in self._listeners:
+            listener.close()
+
+    def issue_ticket(self) -> bytes:
+        ticket, now = secrets.token_bytes(frames.TICKET_BYTES), time.monotonic()
+        with self._lock:
+            self._tickets = {old: end for old, end in self._tickets.items() if end > now}
+            if len(self._tickets) + len(self._connections) >= MAX_LANES:
+                raise ExhaustedError(f"this shard has reached the limit of {MAX_LANES} lanes")
+            self._tickets[ticket] = now + _TICKET_SECONDS
+        return ticket
+
+    def _accept(self, listener: socket.socket, shard: Shard, traffic: Traffic) -> None:
+        while not self._closed:
+            try:
+                connection, _ = listener.accept()
+            except OSError as error:
+                if not self._closed:
+                    log.warning("cannot accept a lane: %s", error)
+                    time.sleep(0.1)
+                continue
+            with self._lock:
+                if not self._tickets or len(self._connections) >= MAX_LANES:
+                    connection.close()
+                    continue
+                self._connections.add(connection)
+            threading.Thread(
+                target=self._serve, args=(connection, shard, traffic), daemon=True
+            ).start()
+
+    def _serve(self, connection: socket.socket, shard: Shard, traffic: Traffic) -> None:
+        try:
+            connection.settimeout(_TICKET_SECONDS)
+            ticket = _receive(connection, frames.TICKET_BYTES)
+            with self._lock:
+                if self._tickets.pop(ticket, 0) < time.monotonic():
+                    return
+            connection.settimeout(None)
+            with traffic.meter() as meter:
+                _Lane(connection, meter).serve(Session(shard))
+        except (OSError, EOFError):
+            pass  # the client reconnects, or its membership ends by other means
+        finally:
+            with self._lock:
+                self._connections.discard(connection)
+            connection.close()
+
+
+class _Lane:
+    def __init__(self, connection: socket.socket, meter: Meter) -> None:
+        self._socket, self._meter = connection, meter
+        self._ring: list[Array] = []
+        self._slot: Array | None = None  # of the request at hand
+        self._scratch = frames.Scratch()
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+        if connection.family == socket.AF_UNIX:
+            self._share_ring()
+        else:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+            connection.sendall(b"\1")
+
+    def _share_ring(self) -> None:
+        """A memfd has no name to leak. Sealed, it cannot be shrunk under the shard's feet."""
+        import fcntl
+
+        descriptor = os.memfd_create("pserver-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.posix_fallocate(descriptor, 0, frames.RING_BYTES)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            self._ring = frames.map_ring(descriptor)
+            socket.send_fds(self._socket, [b"\1"], [descriptor])
+        finally:
+            os.close(descriptor)
+
+    def serve(self, session: Session) -> None:
+        answered, meter, waiter = 0, self._meter, Waiter(owns_thread=True)
+        while not session.failed:
+            if self._ring:
+                self._slot = self._ring[answered % frames.RING_SLOTS]
+            try:
+                message, payload = self._receive_frame()
+            except PServerError as error:
+                self._send_frame(session.refuse(error), frames.NO_BYTES)
+                break
+            meter.received(len(payload))
+            reply, data = session.answer(message, payload, self._buffer)
+            meter.answered()
+            self._send_frame(reply, data)
+            meter.sent(len(data), reply)
+            answered += 1
+            waiter.wait(self._poller, None)
+        # Closing with requests unread would reset the connection, and lose the error.
+        while self._socket.recv(1 << 16):
+            pass
+
+    def _buffer(self, size: int) -> Array:
+        if self._slot is not None and size <= frames.SLOT_BYTES:
+            return self._slot[:size]
+        return self._scratch.take(size)
+
+    def _receive_frame(self) -> tuple[bytes, Array]:
+        head = _receive(self._socket, frames.HEAD_BYTES)
+        message, missing, size, in_ring = frames.decode_head(head, self._slot is not None)
+        if missing:
+            message += _receive(self._socket, missing)
+        if not size:
+            return message, frames.NO_BYTES
+        payload = self._buffer(size)  # where a reply of its size belongs, since it may become one
+        if not in_ring:
+            self._meter.begin()
+            self._receive_into(payload.data)
+        return message, payload
+
+    def _receive_into(self, buffer: memoryview) -> None:
+        while buffer:
+            if len(buffer) > _PACKET_BYTES:
+                wake_for(self._socket, len(buffer))
+                self._poller.poll()
+                wake_for(self._socket, 1)
+            count = self._socket.recv_into(buffer)
+            if not count:
+                raise EOFError
+            buffer = buffer[count:]
+
+    def _send_frame(self, message: bytes, payload: Array) -> None:
+        size = len(payload)
+        in_ring = self._slot is not None and 0 < size <= frames.SLOT_BYTES
+        head = frames.encode_head(message, size, in_ring)
+        if in_ring or not size:
+            self._socket.sendall(head)
+            return
+        buffers = [memoryview(head), payload.data]
+        unsent = len(head) + size
+        while unsent := unsent - (count := self._socket.sendmsg(buffers)):
+            frames.skip_bytes(buffers, count)
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    received = connection.recv(size, socket.MSG_WAITALL)
+    while len(received) < size:
+        if not (part := connection.recv(size - len(received), socket.MSG_WAITALL)):
+            raise EOFError
+        received += part
+    return received

@@ -1,0 +1,96 @@
+"""The blocks that a request names, checked against the model."""
+
+from dataclasses import dataclass
+
+from pserver.storage.model import Model
+from pserver.storage.slab import Slab, Span
+from pserver_proto import lane_pb2 as pb
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model.specs import STEP, WEIGHTS
+from pserver_proto.model.tensors import (
+    FLOAT64,
+    FLOATS,
+    Array,
+    DType,
+    all_finite,
+    decode,
+    dtype_from_code,
+    require_finite,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    number: int
+    slab: Slab
+    spans: list[Span]
+    groups: list[int]  # for each span, its number among the push's settings
+    slot: str
+    dtype: DType  # the payload's
+    size: int  # in values
+    is_cast: bool  # whether `dtype` is another float type than the slab's
+    layout: tuple[object, ...]  # equal for selections whose payloads correspond
+
+    def __str__(self) -> str:
+        blocks = self.slab.blocks
+        first, last = blocks[self.spans[0][0]].spec.name, blocks[self.spans[-1][1] - 1].spec.name
+        return f"parameter {first}" if first == last else f"parameters {first} to {last}"
+
+    def gradient(self, payload: Array) -> Array:
+        if self.slot or (self.is_cast and self.dtype == FLOAT64):  # a cast could make an infinity
+            raise InvalidArgumentError(f"{self} cannot take a {self.dtype} gradient there")
+        return self._finite(self._decode(payload, "gradient"), "gradient")
+
+    def new_values(self, payload: Array) -> Array:
+        spec, what = self.slab.spec, self.slot or "value"
+        if self.is_cast:
+            raise InvalidArgumentError(f"the type of {self} is {spec.dtype}, not {self.dtype}")
+        values = self._decode(payload, what)
+        if self.slot == STEP:
+            spec.check_values(values, STEP)
+        return self._finite(values, what) if spec.optimizer else values
+
+    def _decode(self, payload: Array, what: str) -> Array:
+        if len(payload) == self.size * self.dtype.itemsize:
+            return payload.view(self.dtype)
+        return decode(payload, self.dtype, self.size, f"the {what} of {self}")
+
+    def _finite(self, values: Array, what: str) -> Array:
+        if not all_finite(values):
+            singles = [(at, at + 1) for span in self.spans for at in range(*span)]
+            for (at, _), part in zip(singles, self.slab.split(singles, values), strict=True):
+                spec, number, *_ = self.slab.blocks[at]
+                require_finite(part, f"block {number} of the {what} of parameter {spec.name}")
+        return values
+
+
+def select(model: Model, blocks: pb.Blocks) -> Selection:
+    number, slot, dtype = blocks.slab, blocks.slot, dtype_from_code(blocks.dtype)
+    slab, spans = model.slab(number), [(span.first, span.end) for span in blocks.spans]
+    if not spans:
+        raise InvalidArgumentError(f"a request names no block of slab {number}")
+    edges: list[int] = []  # of the spans, with those that touch joined
+    for first, end in spans:
+        if not (edges[-1] if edges else 0) <= first < end <= len(slab.blocks):
+            raise InvalidArgumentError(f"blocks {first}:{end} do not fit slab {number}")
+        if edges and edges[-1] == first:
+            edges[-1] = end
+        else:
+            edges += first, end
+    own = slab.spec.slots.get(slot)
+    selection = Selection(
+        number=number,
+        slab=slab,
+        spans=spans,
+        groups=[span.settings for span in blocks.spans],
+        slot=slot,
+        dtype=dtype,
+        size=sum(slab.size(span, slot) for span in spans),
+        is_cast=dtype != own,
+        layout=(number, slot, dtype, *edges),
+    )
+    if own is None:
+        raise InvalidArgumentError(f"slot {slot!r} of {selection} does not exist")
+    if dtype != own and not (slot == WEIGHTS and {dtype, own} <= FLOATS):
+        raise InvalidArgumentError(f"the type of {selection} is {own}, not {dtype}")
+    return selection

@@ -1,0 +1,140 @@
+"""What a lane's TableCall means. lane.proto is the contract."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pserver.shard.shard import Shard
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.lane_pb2 import TableCall, TableList
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import (
+    BYTE,
+    FLOAT32,
+    HALVES,
+    INT64,
+    Array,
+    dtype_from_code,
+    require_finite,
+)
+from pserver_proto.wire.frames import NO_BYTES, check_frame_size
+
+if TYPE_CHECKING:
+    from pserver.storage.tables.table import Table
+
+ReplyBuffer = Callable[[int], Array]
+
+
+def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
+    """Any action but GRADIENT. Returns the reply's payload."""
+    if call.action in (TableCall.READ, TableCall.USE):
+        return _read(shard, call, payload, reply_buffer)
+    if call.action == TableCall.SCAN:
+        if call.parts.bit_count() != 1 or call.part >= call.parts:
+            raise InvalidArgumentError(f"a table has no part {call.part} of {call.parts}")
+        ids = find_or_create(shard, call).scan(call.part, call.parts)
+        return _reply(ids.view(BYTE), reply_buffer)
+    if call.action not in (TableCall.DECLARE, TableCall.WRITE, TableCall.CLEAR):
+        raise InvalidArgumentError(f"{call.action} is not the code of an action on a table")
+    with shard.staging(call.attempt) if call.attempt else nullcontext():
+        _change(shard, call, payload)
+    return NO_BYTES
+
+
+def _change(shard: Shard, call: TableCall, payload: Array) -> None:
+    tables, name = shard.tables, call.table.name
+    is_new = tables.get(name) is None
+    table = find_or_create(shard, call)
+    if call.action == TableCall.DECLARE:
+        if is_new or not call.attempt:
+            tables.note_declared(name, provisional=bool(call.attempt))
+    elif call.attempt:
+        tables.note_filled_provisionally(name)
+    if call.action == TableCall.WRITE:
+        ids, values = decode_rows(table, call, payload)
+        with _changing(shard):
+            table.write(ids, values)
+    elif call.action == TableCall.CLEAR:
+        with _changing(shard):
+            table.clear()
+
+
+def _read(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
+    table = find_or_create(shard, call)
+    ids = _decode_ids(table, payload, 0)
+    size, create = len(ids) * table.spec.dim * FLOAT32.itemsize, call.action == TableCall.USE
+    check_frame_size(size)
+    data = reply_buffer(size)
+    with _changing(shard) if create else nullcontext():
+        table.read(ids, data.view(FLOAT32).reshape(len(ids), table.spec.dim), create=create)
+    return data
+
+
+def list_tables(shard: Shard, reply_buffer: ReplyBuffer) -> Array:
+    entries = [TableList.Entry(table=t.spec.message, rows=len(t.rows)) for t in shard.tables]
+    return _reply(np.frombuffer(TableList(entries=entries).SerializeToString(), BYTE), reply_buffer)
+
+
+def find_or_create(shard: Shard, call: TableCall) -> "Table":
+    table = shard.tables.get(call.table.name)
+    if table is not None and table.spec.message == call.table:
+        return table
+    spec = TableSpec.from_proto(call.table)
+    if table is None:
+        if shard.has_parameter(spec.name):
+            raise InvalidArgumentError(f"{spec.name} is a parameter, so it cannot be a table")
+        built = shard.tables.build(spec)
+        with _changing(shard):
+            table = shard.tables.add(built)
+    table.spec.require_same(spec)
+    return table
+
+
+def decode_rows(table: "Table", call: TableCall, payload: Array) -> tuple[Array, Array]:
+    """Checked ids, and their gradients or new values as a view of the payload."""
+    is_gradient = call.action == TableCall.GRADIENT
+    what = f"the {'gradient' if is_gradient else 'new values'} of table {table.spec.name}"
+    dtype = dtype_from_code(call.dtype) if is_gradient else FLOAT32
+    if dtype != FLOAT32 and dtype not in HALVES:
+        raise InvalidArgumentError(f"{what} cannot be {dtype}")
+    ids = _decode_ids(table, payload, table.spec.dim * dtype.itemsize)
+    values = payload[ids.nbytes :].view(dtype)
+    require_finite(values, what)
+    return ids, values.reshape(len(ids), table.spec.dim)
+
+
+def _decode_ids(table: "Table", payload: Array, row_bytes: int) -> Array:
+    """Those at the server of a payload that has `row_bytes` more for each."""
+    count, rest = divmod(len(payload), INT64.itemsize + row_bytes)
+    if rest:
+        raise InvalidArgumentError(
+            f"a call on table {table.spec.name} has {len(payload)} bytes, "
+            f"but each id takes {INT64.itemsize + row_bytes}"
+        )
+    # A copy, since the reply may overlay them, and since the kernels trust them not to change.
+    ids = np.frombuffer(payload, INT64, count).copy()
+    table.require_local(ids)
+    return ids
+
+
+def _reply(content: Array, reply_buffer: ReplyBuffer) -> Array:
+    check_frame_size(len(content))
+    data = reply_buffer(len(content))
+    data[:] = content
+    return data
+
+
+def _changing(shard: Shard) -> AbstractContextManager[None]:
+    # SharedJob.changing would settle the election, which is open until the job is permanent.
+    return shard.gate.changing() if shard.gate.job.election.permanent else _counted(shard)
+
+
+@contextmanager
+def _counted(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with shard.gate.locked():
+            shard.gate.changes += 1

@@ -1,0 +1,1 @@
+"""Starting daemons and trainers as child processes on this machine."""

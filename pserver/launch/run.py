@@ -1,0 +1,133 @@
+"""`pserver run`: shards and trainers on this machine, with labelled output."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from pserver.launch.cluster import LocalCluster
+from pserver.launch.processes import ProcessGroup
+from pserver_proto.errors import InvalidArgumentError, PServerError
+from pserver_proto.net.addresses import parse_address
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
+from pserver_proto.status_pb2 import StatusRequest
+
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 10.0  # for trainers to end by themselves after a signal
+_output_lock = threading.Lock()
+
+
+def _say(label: str, line: str | None) -> None:
+    if line is not None:
+        with _output_lock, contextlib.suppress(BrokenPipeError):
+            print(f"[{label}] {line}", flush=True)
+
+
+class _LabelledCluster(LocalCluster):
+    _has_started = False
+
+    def _report(self, index: int, line: str) -> None:
+        _say(f"shard {index}", line)
+
+    def dead_shard(self) -> int | None:
+        dead = (i for i, shard in enumerate(self._shards) if shard.process.poll() is not None)
+        return next(dead, None)
+
+    def waits_beyond(self, trainers: int) -> bool:
+        """Whether that many have joined, and the first round still needs more."""
+        if self._has_started:
+            return False
+        address = parse_address(self._shards[0].address)
+        credentials = Credentials.for_client(None, None)
+        try:
+            with contextlib.closing(Channel(address, credentials)) as channel:
+                status = channel.call("Status", StatusRequest(), 1.0)
+        except PServerError:
+            return False
+        self._has_started = status.version > 0
+        short = any(whom.endswith(" to join") for whom in status.waiting_for)
+        return short and len(status.trainers) == trainers
+
+
+def run(command: Sequence[str], *, shards: int, trainers: int, flags: dict[str, Any]) -> int:
+    """Returns 0, or the status of the first trainer that failed. The others go on without it."""
+    command = _resolve(command)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _LabelledCluster(shards, **flags) as cluster:
+        signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: signals.append(number))
+        group = ProcessGroup()
+        try:
+            running = {
+                rank: group.start(
+                    command,
+                    _environment(cluster.address, rank, trainers),
+                    partial(_say, f"trainer {rank}"),
+                )
+                for rank in range(trainers)
+            }
+            return _supervise(running, cluster, signals)
+        finally:
+            group.kill()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _resolve(command: Sequence[str]) -> list[str]:
+    program = command[0]
+    if not program.endswith(".py") and shutil.which(program):
+        return list(command)
+    if not os.path.exists(program):
+        raise InvalidArgumentError(f"{program} is neither a Python script nor a program")
+    return [sys.executable, *command]
+
+
+def _environment(address: str, rank: int, trainers: int) -> dict[str, str]:
+    # Left alone, each trainer's BLAS would spin on every core.
+    threads = max(1, (os.cpu_count() or 1) // trainers)
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONUNBUFFERED": "1",
+        **os.environ,
+        "PSERVER_ADDRESS": address,
+        "RANK": str(rank),
+        "WORLD_SIZE": str(trainers),
+    }
+
+
+def _supervise(
+    running: dict[int, subprocess.Popen[bytes]], cluster: _LabelledCluster, signals: list[int]
+) -> int:
+    status, started = 0, len(running)
+    while running and not signals:
+        time.sleep(_POLL_SECONDS)
+        for rank, process in list(running.items()):
+            if (code := process.poll()) is not None:
+                del running[rank]
+                if code:
+                    _say("pserver", f"trainer {rank} ended with status {code}")
+                    status = status or (code if code > 0 else 128 - code)
+        if (index := cluster.dead_shard()) is not None:
+            _say("pserver", f"shard {index} has died, so the job ends")
+            return status or 1
+        if 0 < len(running) < started and cluster.waits_beyond(len(running)):
+            _say("pserver", "a trainer ended before it joined, so the first round cannot start")
+            return status or 1
+    if not signals:
+        return status
+    for process in running.values():
+        process.send_signal(signals[0])
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while len(signals) == 1 and time.monotonic() < deadline:
+        if all(process.poll() is not None for process in running.values()):
+            break
+        time.sleep(_POLL_SECONDS)
+    return 128 + signals[0]

@@ -1,0 +1,1 @@
+"""What a daemon reports: status, metrics and logs."""

@@ -1,0 +1,90 @@
+"""--metrics-port. Prometheus shows no token, so it gets counts and times, and never a name."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from http.server import ThreadingHTTPServer
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pserver.checkpoints.coordinator import Checkpointer
+from pserver.monitoring.status import Reporter
+from pserver_proto.net.addresses import Address, listen_tcp
+
+if TYPE_CHECKING:
+    from pserver.discovery.registration import Registration
+
+_IDLE_SECONDS = 10.0
+
+
+class _Handler(MetricsHandler):
+    timeout = _IDLE_SECONDS
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # a scraper or a probe that hangs up is no event
+            super().handle()
+
+
+class Metrics(Collector):
+    """All is read when Prometheus asks, so a step pays nothing. The daemon fills in the fields."""
+
+    def __init__(self, where: Address, denied_calls: Callable[[], int]) -> None:
+        self.registration: Registration | None = None
+        self.shard: tuple[Reporter, Checkpointer] | None = None
+        self._denied_calls = denied_calls
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        handler = _Handler.factory(registry)
+        # Left to bind by itself, the server would look its own name up in DNS.
+        server = ThreadingHTTPServer(where, handler, bind_and_activate=False)
+        server.socket.close()
+        server.socket = listen_tcp(where)
+        self.address = Address(where.host, server.socket.getsockname()[1])
+        threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+
+    def collect(self) -> Iterator[Metric]:
+        yield _gauge("serving", self.shard is not None, "1 on a shard, 0 on a spare")
+        yield _counter("denied_calls", self._denied_calls(), "Calls with a wrong or missing token")
+        if self.registration:
+            yield _gauge("etcd_reachable", self.registration.in_touch, "Whether etcd answers")
+            yield _gauge("spares", len(self.registration.spares), "The job's spares")
+        if self.shard:
+            yield from _of_shard(*self.shard)
+
+
+def _of_shard(reporter: Reporter, checkpointer: Checkpointer) -> Iterator[Metric]:
+    status = reporter.status()
+    staleness = max((trainer.staleness for trainer in status.trainers), default=0)
+    yield _gauge("shard_index", status.index, "Which shard this is")
+    yield _gauge("version", status.version, "The job's count of updates")
+    yield _counter("updates", reporter.updates, "Updates that this daemon has applied")
+    yield _gauge("lost_updates", status.lost, "Updates lost over all of this shard's restores")
+    yield _gauge("trainers", len(status.trainers), "Trainers in the job")
+    yield _gauge("staleness", staleness, "Pushes between the fastest and the slowest trainer")
+    yield _gauge("memory_bytes", status.memory_bytes, "Weights, tables and optimizer state")
+    yield _gauge("memory_limit_bytes", status.memory_limit_bytes, "--max-memory")
+    yield _gauge("table_rows", sum(status.table_rows.values()), "Rows of all embedding tables")
+    yield _counter("received_bytes", status.received_bytes, "Payloads received on lanes")
+    yield _counter("sent_bytes", status.sent_bytes, "Payloads sent on lanes")
+    steps = CounterMetricFamily(
+        "pserver_step_seconds", "Time of pushes and pulls, summed over lanes", labels=["phase"]
+    )
+    for phase in status.step_seconds.DESCRIPTOR.fields:
+        steps.add_metric([phase.name], getattr(status.step_seconds, phase.name))
+    yield steps
+    if status.HasField("checkpoint"):
+        yield _gauge("checkpoint_age_seconds", status.checkpoint.age_seconds, "Of the newest")
+    yield _counter("checkpoints", checkpointer.saves, "Checkpoints that shard 0 has completed")
+    yield _counter("checkpoint_failures", checkpointer.failures, "Checkpoints that have failed")
+
+
+def _gauge(name: str, value: float, meaning: str) -> Metric:
+    return GaugeMetricFamily(f"pserver_{name}", meaning, value)
+
+
+def _counter(name: str, value: float, meaning: str) -> Metric:
+    return CounterMetricFamily(f"pserver_{name}", meaning, value)

@@ -1,0 +1,1 @@
+"""Serving gRPC: who may call, and what each RPC does."""

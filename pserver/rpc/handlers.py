@@ -1,0 +1,74 @@
+"""Plain methods as gRPC handlers: parsing on the way in, status codes on the way out."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
+
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import InvalidArgumentError, PServerError, wire_message
+from pserver_proto.net.channels import SERVICE
+
+log = logging.getLogger(__name__)
+
+Context = grpc.ServicerContext
+
+_STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
+
+
+def handlers_for(servicer: object) -> dict[str, Any]:
+    """By path, for each RPC that `servicer` has a method for."""
+    return {
+        f"/{SERVICE}/{method.name}": _handler(method, getattr(servicer, method.name))
+        for method in pb.DESCRIPTOR.services_by_name["ParameterServer"].methods
+        if hasattr(servicer, method.name)
+    }
+
+
+def refusal(error: Callable[[Context], PServerError]) -> Any:
+    """A handler that fails any kind of call, and reads none of its request."""
+    return grpc.stream_stream_rpc_method_handler(lambda _, context: _abort(context, error(context)))
+
+
+def _handler(method: MethodDescriptor, behaviour: Callable[..., Any]) -> Any:
+    """Adds parsing, and turns errors into status codes. Frames stay bytes for their own codec."""
+    is_raw = method.input_type.name == "Frame"
+    request_type = message_factory.GetMessageClass(method.input_type)
+
+    def parse(data: bytes) -> Any:
+        try:
+            return data if is_raw else request_type.FromString(data)
+        except DecodeError:
+            raise InvalidArgumentError(
+                f"the {len(data)} bytes sent to {method.name} are truncated or malformed"
+            ) from None
+
+    def call(data: bytes, context: Context) -> Any:
+        try:
+            return behaviour(parse(data), context).SerializeToString()
+        except Exception as error:
+            _abort(context, error)
+
+    def stream(requests: Iterator[bytes], context: Context) -> Iterator[bytes]:
+        try:
+            for reply in behaviour(map(parse, requests), context):
+                yield reply if is_raw else reply.SerializeToString()
+        except grpc.RpcError:
+            return  # the caller has gone
+        except Exception as error:
+            _abort(context, error)
+
+    if method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(stream)
+    return grpc.unary_unary_rpc_method_handler(call)
+
+
+def _abort(context: Context, error: Exception) -> NoReturn:
+    if not isinstance(error, PServerError):
+        log.error("a call failed", exc_info=error)
+        error = PServerError(f"the shard failed: {error!r}")
+    context.abort(_STATUS_CODES[error.code], wire_message(error))

@@ -1,0 +1,138 @@
+"""A daemon's gRPC server: who is let in, and what answers before there is a shard."""
+
+import hmac
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from pserver.flags import Settings
+from pserver.rpc.handlers import Context, handlers_for, refusal
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import DeniedError, PServerError, StateError, UnavailableError
+from pserver_proto.limits import MAX_LANES, MAX_TRAINERS
+from pserver_proto.net.addresses import Address, listen_tcp
+from pserver_proto.net.channels import BOOT_KEY, COMMON_OPTIONS, SERVICE, TOKEN_KEY
+from pserver_proto.net.credentials import read_pem
+
+log = logging.getLogger(__name__)
+
+# Waiting calls each keep a thread. A call that found none would queue, and might be the very one
+# that they wait for, so past this number calls are refused. Threads are made on demand.
+_MAX_CALLS = MAX_LANES + 3 * MAX_TRAINERS
+_OPEN_TO_ALL = f"/{health.SERVICE_NAME}/Check"
+_DENIAL_LOG_SECONDS = 10.0
+_HEALTH = health_pb2.HealthCheckResponse
+
+
+class RpcServer(grpc.ServerInterceptor):
+    """Every call passes `intercept_service` before a byte of its request is parsed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.job_ended = threading.Event()
+        self.denied = 0
+        self._settings = settings
+        token = settings.credentials.token
+        self._bearer = token and f"Bearer {token}".encode()
+        self._denial_logged_at = -math.inf
+        # The shard's boot, once there is one, and the handlers. A call must see both or neither.
+        self._serving = "", handlers_for(self)
+        self._started = False
+        self._server = grpc.server(
+            ThreadPoolExecutor(_MAX_CALLS),
+            interceptors=[self],
+            options=_options(settings.lease),
+            maximum_concurrent_rpcs=_MAX_CALLS,
+        )
+        self.address = self._bind(settings.listen)
+        self._health = health.HealthServicer()
+        self._health.set(SERVICE, _HEALTH.NOT_SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+    def _bind(self, listen: Address) -> Address:
+        listen_tcp(listen).close()  # gRPC would not say why it cannot
+        settings, target = self._settings, str(listen)
+        try:
+            if not settings.tls_cert:
+                return Address(listen.host, self._server.add_insecure_port(target))
+            pair: Any = read_pem(settings.tls_key), read_pem(settings.tls_cert)
+            authority = read_pem(settings.tls_client_ca)
+            secrets = grpc.ssl_server_credentials([pair], authority, bool(authority))
+            return Address(listen.host, self._server.add_secure_port(target, secrets))
+        except RuntimeError:
+            hint = f": is {settings.tls_key} the key of {settings.tls_cert}?"
+            raise PServerError(
+                f"cannot listen on {listen}{hint * bool(settings.tls_cert)}"
+            ) from None
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._server.start()
+
+    def open(self, service: object, boot: str) -> None:
+        """Let calls through to a shard's service."""
+        self._serving = boot, handlers_for(self) | handlers_for(service)
+        self._health.set(SERVICE, _HEALTH.SERVING)
+        self.start()
+
+    def stop(self) -> None:
+        self._server.stop(grace=0.1).wait()
+
+    def End(self, request: pb.EndRequest, _: Context) -> pb.EndResponse:
+        if request.cluster != self._settings.label:
+            raise StateError("this daemon belongs to another job")
+        self.job_ended.set()
+        return pb.EndResponse()
+
+    def intercept_service(
+        self, continuation: Callable[[Any], Any], handler_call_details: Any
+    ) -> Any:
+        method, metadata = (
+            handler_call_details.method,
+            dict(handler_call_details.invocation_metadata),
+        )
+        if self._bearer and method != _OPEN_TO_ALL:
+            shown = str(metadata.get(TOKEN_KEY, "")).encode(errors="replace")
+            if not hmac.compare_digest(shown, self._bearer):
+                return refusal(partial(self._denial, "a wrong token" if shown else "no token"))
+        if not method.startswith(f"/{SERVICE}/"):
+            return continuation(handler_call_details)
+        boot, handlers = self._serving
+        # The address of a claim may have passed to another daemon since the caller read it.
+        if boot and metadata.get(BOOT_KEY, boot) != boot:
+            return refusal(lambda _: UnavailableError("another daemon has this address now"))
+        if not boot and method not in handlers:
+            return refusal(lambda _: UnavailableError("it is a spare, or is still starting"))
+        return handlers.get(method)
+
+    def _denial(self, what: str, context: Context) -> PServerError:
+        self.denied += 1
+        if time.monotonic() - self._denial_logged_at > _DENIAL_LOG_SECONDS:
+            self._denial_logged_at = time.monotonic()
+            log.warning("refused %s, which had %s (%d so far)", context.peer(), what, self.denied)
+        return DeniedError(f"the call had {what}; pass the job's token, or set PSERVER_TOKEN")
+
+
+def _options(lease: float) -> list[tuple[str, int]]:
+    ping_timeout = int(min(max(20, 2 * lease), 1e6) * 1000)  # never cut a lease short
+    options = dict(COMMON_OPTIONS) | {
+        "grpc.so_reuseport": 0,
+        "grpc.http2.min_ping_interval_without_data_ms": 500,
+        "grpc.http2.max_ping_strikes": 0,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.keepalive_timeout_ms": ping_timeout,
+        "grpc.http2.ping_timeout_ms": ping_timeout,
+    }
+    return list(options.items())

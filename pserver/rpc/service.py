@@ -1,0 +1,149 @@
+"""The gRPC service: each RPC of service.proto, as a call on the shard."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from pserver.checkpoints.coordinator import Checkpointer
+from pserver.lanes.direct import LaneServer
+from pserver.lanes.session import Session
+from pserver.monitoring.status import Reporter
+from pserver.rpc import unary
+from pserver.rpc.handlers import Context
+from pserver.shard.membership import Membership
+from pserver.shard.shard import Shard
+from pserver.storage.memory import Sweeper
+from pserver_proto import service_pb2 as pb
+from pserver_proto import status_pb2
+from pserver_proto.errors import DeadlineError
+from pserver_proto.model.specs import check_name
+from pserver_proto.wire import frames
+
+_POLL_SECONDS = 1.0  # how soon a waiting call notices that its caller has gone
+_LONGEST_POLL_SECONDS = 30.0
+_DEFAULT_DEADLINE_SECONDS = 300.0
+
+_sweeper = Sweeper()
+
+
+class Service:
+    def __init__(
+        self,
+        shard: Shard,
+        membership: Membership,
+        lanes: LaneServer,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+    ) -> None:
+        self._shard, self._membership, self._lanes = shard, membership, lanes
+        self._checkpointer, self._reporter = checkpointer, reporter
+
+    def InitParam(self, request: pb.InitParamRequest, _: Context) -> pb.InitParamResponse:
+        unary.init_param(self._shard, request)
+        return pb.InitParamResponse()
+
+    def FinishInitParams(
+        self, request: pb.FinishInitParamsRequest, _: Context
+    ) -> pb.FinishInitParamsResponse:
+        if request.job:
+            check_name(request.job)
+        self._shard.finish_init(request)
+        self._checkpointer.save_first()
+        return pb.FinishInitParamsResponse()
+
+    def SendGrad(self, request: pb.SendGradRequest, _: Context) -> pb.SendGradResponse:
+        return pb.SendGradResponse(version=unary.send_grad(self._shard, request))
+
+    def GetParam(self, request: pb.GetParamRequest, context: Context) -> pb.GetParamResponse:
+        self._wait_for_model(context)
+        return unary.get_param(self._shard, request)
+
+    def Save(self, request: pb.SaveRequest, context: Context) -> pb.SaveResponse:
+        self._shard.peers.learn(request.addresses)
+        self._checkpointer.check_request(request.name)
+        self._wait_for_model(context)
+        name = self._checkpointer.save(
+            request.name, final=request.final, if_changed=request.if_changed
+        )
+        return pb.SaveResponse(name=name)
+
+    def _wait_for_model(self, context: Context) -> None:
+        # Give up just before the caller does, so that it learns what was missing.
+        remaining = context.time_remaining() or 0
+        limit = _DEFAULT_DEADLINE_SECONDS if remaining > 1e9 else remaining * 0.95
+        polls = max(1, math.ceil(limit / _POLL_SECONDS))
+        for _ in range(polls):
+            if self._shard.wait_for_model(limit / polls):
+                return
+            if not context.is_active():
+                break
+        missing = ", ".join(self._reporter.status().waiting_for)
+        raise DeadlineError(f"pserver not fully initialized: waiting for {missing}")
+
+    def Describe(self, request: pb.DescribeRequest, _: Context) -> pb.ShardInfo:
+        newer_than = request.newer_than if request.HasField("newer_than") else -1
+        self._shard.wait_for_model(_poll_seconds(request.wait_seconds), newer_than)
+        return self._shard.describe(list_parameters=request.list_parameters)
+
+    def Attend(self, requests: Iterator[pb.Heartbeat], context: Context) -> Iterator[pb.Attendance]:
+        hello = next(requests, None)
+        if hello is None:
+            return
+        stream = self._membership.admit(hello)
+        if not context.add_callback(stream.end):
+            stream.end()
+            return
+        yield stream.heartbeat()
+        for _ in requests:
+            yield stream.heartbeat()
+
+    def Elect(self, request: pb.ElectRequest, _: Context) -> pb.ElectResponse:
+        return self._shard.elect(request.trainer, _poll_seconds(request.wait_seconds))
+
+    def Seat(self, request: pb.SeatRequest, _: Context) -> pb.SeatResponse:
+        self._membership.seat(request)
+        return pb.SeatResponse()
+
+    def Leave(self, request: pb.LeaveRequest, _: Context) -> pb.LeaveResponse:
+        self._membership.leave(request)
+        return pb.LeaveResponse()
+
+    def Exchange(self, requests: Iterator[bytes], _: Context) -> Iterator[bytes]:
+        session, scratch = Session(self._shard), frames.Scratch()
+        with self._reporter.traffic.meter() as meter, ExitStack() as at_end:
+            at_end.callback(_sweeper.sweep)
+            for frame in requests:
+                if session.failed:
+                    continue
+                message, received = frames.decode_from_grpc(frame)
+                payload = scratch.take(len(received))
+                payload[:] = received
+                meter.received(len(payload))
+                reply, data = session.answer(message, payload, scratch.take)
+                meter.answered()
+                yield frames.encode_for_grpc(reply, [data.data])
+                meter.sent(len(data), reply)
+
+    def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
+        shard, lanes = self._shard, self._lanes
+        shard.peers.learn(request.addresses)
+        return pb.LaneOffer(
+            ticket=lanes.issue_ticket() if request.direct else b"",
+            tcp_port=lanes.tcp_port,
+            unix_name=lanes.unix_name,
+            shard=shard.describe(list_parameters=False),
+        )
+
+    def Status(self, request: status_pb2.StatusRequest, _: Context) -> status_pb2.ShardStatus:
+        return self._reporter.status()
+
+    def Hold(self, request: pb.HoldRequest, _: Context) -> pb.HoldResponse:
+        check_name(request.hold)
+        return self._checkpointer.participant.hold(request)
+
+    def Snapshot(self, request: pb.SnapshotRequest, _: Context) -> pb.SnapshotResponse:
+        return self._checkpointer.participant.snapshot(request)
+
+
+def _poll_seconds(asked: float) -> float:
+    return min(asked, _LONGEST_POLL_SECONDS) if asked > 0 else 0.0

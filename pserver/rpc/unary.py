@@ -1,0 +1,140 @@
+"""InitParam, SendGrad and GetParam: whole tensors in protobuf messages, for clients of stubs."""
+
+import math
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from pserver.shard.shard import Shard
+from pserver.storage.model import local_blocks
+from pserver.storage.slab import Gradient
+from pserver_optimizers.weights import working_dtype
+from pserver_proto import model_pb2
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import ExhaustedError, InvalidArgumentError, StateError
+from pserver_proto.limits import MAX_MESSAGE_BYTES
+from pserver_proto.model.placement import Block, block_count
+from pserver_proto.model.specs import ParameterSpec, optimizer_for_push
+from pserver_proto.model.tensors import (
+    FLOATS,
+    Array,
+    decode,
+    dtype_code,
+    dtype_from_code,
+    require_finite,
+)
+
+
+def init_param(shard: Shard, request: pb.InitParamRequest) -> None:
+    tensor = request.value
+    with shard.staging(request.attempt) as staging:
+        spec = ParameterSpec.from_proto(
+            model_pb2.Parameter(
+                name=tensor.name,
+                dtype=tensor.dtype,
+                shape=tensor.shape,
+                optimizer=request.optimizer if request.HasField("optimizer") else None,
+                position=staging.position_of(tensor.name),
+            )
+        )
+        blocks = _blocks_of(shard, spec, tensor, "value")
+        for _, values in blocks:
+            spec.check_values(values)
+        for block, values in blocks:
+            staging.fill(block, values)
+
+
+def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:
+    """Returns the version."""
+    gate, model = shard.gate, shard.model
+    if gate.job.policy.mode != "async":
+        raise StateError(f"SendGrad has no identity, so needs an async job, not {gate.job.policy}")
+    slabs = _gradients_by_slab(shard, request)
+    with gate.locked() as job:
+        guest = job.host(secrets.token_hex(8), "SendGrad", math.inf)
+    try:
+        push = gate.begin_push(guest.id, guest.round, 1.0, slabs)
+        for number, gradient in slabs.items():
+            gate.contribute(push, number, gradient, model.slabs[number].apply)
+    finally:
+        gate.drop(guest, "it ended")
+    return gate.job.version
+
+
+def _gradients_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, Gradient]:
+    model = shard.model
+    for name in request.settings:
+        model.spec(name)
+    lr = request.lr if request.HasField("lr") else None
+    slabs: dict[int, Gradient] = {}
+    taken: set[tuple[int, int]] = set()
+    for tensor in request.gradients:
+        spec = model.spec(tensor.name)
+        settings = request.settings[spec.name].values.items()
+        optimizer = optimizer_for_push(spec.name, spec.optimizer, lr, tuple(settings))
+        for block, values in _blocks_of(shard, spec, tensor, "gradient"):
+            with np.errstate(over="ignore"):  # an infinity that the cast makes is refused too
+                values = values.astype(working_dtype(spec.dtype, optimizer))
+            require_finite(values, f"block {block.number} of the gradient of parameter {spec.name}")
+            number, position = home = model.home(block)
+            if home in taken:
+                raise InvalidArgumentError(f"parameter {spec.name} has two gradients in one push")
+            taken.add(home)
+            gradient = slabs.setdefault(number, Gradient([], [], []))
+            gradient.add((position, position + 1), optimizer, values)
+    return slabs
+
+
+def _blocks_of(
+    shard: Shard, spec: ParameterSpec, tensor: model_pb2.Tensor, what: str
+) -> list[tuple[Block, Array]]:
+    spec.check_shape(tuple(tensor.shape), what)
+    dtype = dtype_from_code(tensor.dtype)
+    if dtype != spec.dtype and not {dtype, spec.dtype} <= FLOATS:
+        raise InvalidArgumentError(
+            f"parameter {spec.name} has type {spec.dtype}, but its {what} has type {dtype}"
+        )
+    label = f"the {what} of parameter {spec.name}"
+    if tensor.HasField("block"):
+        (block,) = local_blocks(spec, tensor.block, shard.place)
+        return [(block, decode(tensor.content, dtype, block.size, label))]
+    flat = decode(tensor.content, dtype, spec.size, label)
+    return [(b, flat[b.start : b.stop]) for b in local_blocks(spec, None, shard.place)]
+
+
+def get_param(shard: Shard, request: pb.GetParamRequest) -> pb.GetParamResponse:
+    model, place = shard.model, shard.place
+    response = pb.GetParamResponse(version=shard.gate.job.version)
+    tensors: list[tuple[Sequence[Block], int | None]] = []
+    for spec in map(model.spec, request.names or model.specs):
+        here = place.blocks(spec)
+        if request.HasField("block"):
+            tensors.append((local_blocks(spec, request.block, place), request.block))
+        elif len(here) == block_count(spec) or (request.names and not here):
+            tensors.append((local_blocks(spec, None, place), None))
+        else:
+            tensors += [([block], block.number) for block in here]
+    size = sum(b.size * b.spec.dtype.itemsize for blocks, _ in tensors for b in blocks)
+    if size > MAX_MESSAGE_BYTES:
+        raise ExhaustedError(
+            f"the reply would have {size} bytes, past the limit of {MAX_MESSAGE_BYTES}; "
+            "ask for fewer parameters, or block by block"
+        )
+    for blocks, number in tensors:
+        spec = blocks[0].spec
+        response.values.add(
+            name=spec.name,
+            dtype=dtype_code(spec.dtype),
+            shape=spec.shape,
+            content=b"".join(_read(shard, block) for block in blocks),
+            block=number,
+        )
+    return response
+
+
+def _read(shard: Shard, block: Block) -> bytes:
+    number, position = shard.model.home(block)
+    values = np.empty(block.size, block.spec.dtype)
+    shard.model.slabs[number].read([(position, position + 1)], values)
+    return values.tobytes()

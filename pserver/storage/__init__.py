@@ -1,0 +1,1 @@
+"""A shard's values in memory: slabs of parameters, tables, and the memory budget."""

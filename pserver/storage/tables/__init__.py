@@ -1,0 +1,1 @@
+"""Embedding tables in memory. Numba is loaded only when the first is created."""

@@ -1,0 +1,65 @@
+"""A store's rows as they were at one instant, handed out while training goes on."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pserver_proto.model.tensors import FLOAT32, INT64, Array
+
+_CHUNK_BYTES = 2 << 20
+_BACKLOG_BYTES = 32 << 20
+
+
+class Chunk(NamedTuple):
+    """Copies of some rows. `used` is when each was last used, in a store that evicts."""
+
+    ids: Array
+    values: Array
+    used: Array | None
+
+
+def rows_in_a_chunk(shape: tuple[int, int]) -> int:
+    return max(1, _CHUNK_BYTES // (FLOAT32.itemsize * math.prod(shape) + 2 * INT64.itemsize))
+
+
+class Snapshot:
+    """Gives out each row once, in no fixed order. The store's lock must be held.
+
+    A sweep copies the rows a chunk at a time. A row that is about to change jumps the queue: it is
+    copied first, and waits in a backlog. So the cost in memory is the backlog and a byte a row.
+    """
+
+    def __init__(self, rows: int, shape: tuple[int, int], copy: Callable[[Array], Chunk]) -> None:
+        self.rows = rows
+        self._copy = copy
+        self._copied = np.zeros(rows, bool)
+        self._swept = 0
+        self._chunk_rows = rows_in_a_chunk(shape)
+        self._backlog: list[Chunk] = []
+        self._backlog_bytes = 0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether changes should wait for the next `take`."""
+        return self._backlog_bytes > _BACKLOG_BYTES
+
+    def preserve(self, slots: Array) -> None:
+        """Call it before the rows change. Slots may repeat, be negative or be new."""
+        slots = slots[(slots >= self._swept) & (slots < self.rows)]
+        slots = np.unique(slots[~self._copied[slots]])
+        if len(slots):
+            self._copied[slots] = True
+            chunk = self._copy(slots)
+            self._backlog.append(chunk)
+            self._backlog_bytes += chunk.ids.nbytes + chunk.values.nbytes
+
+    def take(self) -> list[Chunk]:
+        """The next rows. The list is empty once all have been given out."""
+        chunks, self._backlog, self._backlog_bytes = self._backlog, [], 0
+        if self._swept < self.rows:
+            start, stop = self._swept, min(self._swept + self._chunk_rows, self.rows)
+            chunks.append(self._copy(start + np.flatnonzero(~self._copied[start:stop])))
+            self._swept = stop
+        return chunks

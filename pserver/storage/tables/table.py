@@ -1,0 +1,208 @@
+"""One shard's part of an embedding table."""
+
+import functools
+import statistics
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from pserver.logic.round import Update
+from pserver.storage.memory import Budget
+from pserver.storage.tables import kernels
+from pserver.storage.tables.snapshot import Chunk, Snapshot
+from pserver.storage.tables.store import RowStore, distinct, first_positions
+from pserver_optimizers import Optimizer
+from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model.placement import Place
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import FLOAT32, INT64, Array
+
+_NO_IDS = np.empty(0, INT64)
+# Each step puts the clock this far forward, so that times of use compare across shards.
+_TICKS_IN_A_STEP = 1 << 20
+# The least numbers of unadmitted ids whose pushes a shard counts, without and with max_rows.
+_CANDIDATES, _CAPPED_CANDIDATES = 1 << 20, 1 << 16
+
+
+class RowGradient(NamedTuple):
+    """One push's rows, and the optimizer as that push has set it."""
+
+    ids: Array
+    values: Array
+    optimizer: Optimizer
+
+
+@functools.cache
+def _normal_quantiles() -> Array:
+    knots, normal = (1 << kernels.QUANTILE_BITS) + 1, statistics.NormalDist()
+    return np.array([normal.inv_cdf((knot + 0.5) / knots) for knot in range(knots)], FLOAT32)
+
+
+def _start_at_zero(ids: Array, slots: Array, records: Array) -> None:
+    records[slots] = 0
+
+
+class Table:
+    """Thread-safe. Ids are flat, writable int64, and callers check the values that they pass."""
+
+    def __init__(self, spec: TableSpec, place: Place, budget: Budget) -> None:
+        self.spec = spec
+        self.steps = 0
+        self._place = place
+        self._lock = threading.Condition()
+        self._quantiles = _normal_quantiles() * np.float32(spec.init_std) + np.float32(0)  # no -0.0
+        self._state = np.array(initial_state(spec.optimizer) if spec.optimizer else (), FLOAT32)
+        shape, limit = spec.stores["rows"].record, spec.row_limit(place)
+        self.rows = RowStore(f"table {spec.name}", shape, self._draw, limit, budget)
+        self.stores = {"rows": self.rows}
+        if counts := spec.stores.get("counts"):
+            candidates = _CANDIDATES if limit is None else max(_CAPPED_CANDIDATES, 2 * limit)
+            what = f"the admission counts of table {spec.name}"
+            self.stores["counts"] = RowStore(
+                what, counts.record, _start_at_zero, candidates, budget
+            )
+        if spec.optimizer:
+            prepare_rows(spec.optimizer)
+
+    def _draw(self, ids: Array, slots: Array, records: Array) -> None:
+        kernels.draw(ids, slots, records, self.spec.seed, self._quantiles, self._state)
+
+    def gradient(self, ids: Array, values: Array, optimizer: Optimizer) -> RowGradient:
+        """What `apply` takes from one push. `values` may be of a half type."""
+        return RowGradient(ids, values.astype(FLOAT32, copy=False), optimizer)
+
+    def require_local(self, ids: Array) -> None:
+        if self._place.shards > 1 and (stray := kernels.first_stray(ids, *self._place)) >= 0:
+            raise InvalidArgumentError(
+                f"id {ids[stray]} of table {self.spec.name} does not live on {self._place}"
+            )
+
+    def read(self, ids: Array, out: Array, *, create: bool) -> None:
+        with self._lock:
+            if create:
+                self._await_snapshots()
+                slots, absent = self.rows.use(ids, _NO_IDS if "counts" in self.stores else None)
+            else:
+                slots, absent = self.rows.find(ids)
+            kernels.gather(self.rows.records, slots, out)
+        if absent:
+            positions = np.flatnonzero(slots < 0)
+            self._draw(ids[positions], positions, out.reshape(len(ids), 1, -1))
+
+    def write(self, ids: Array, values: Array) -> None:
+        with self._lock:
+            self._await_snapshots()
+            slots, _ = self.rows.use(ids)
+            kernels.scatter(self.rows.records, slots, values)
+
+    def apply(self, update: Update) -> None:
+        """Each gradient in `update` is a RowGradient, whose values are used up."""
+        assert self.spec.optimizer
+        shares = update.shares(mean=self.spec.optimizer.averages)
+        if not shares:
+            return
+        scale, (ids, values, optimizer) = shares[0] if len(shares) == 1 else (1.0, _join(shares))
+        firsts = first_positions(ids)
+        with self._lock:
+            self._await_snapshots()
+            count = self.steps
+            self.steps += 1  # also if this shard is full, since the other shards count it
+            for store in self.stores.values():
+                store.clock = max(store.clock, self.steps * _TICKS_IN_A_STEP)
+            admitted = self._admit([gradient.ids for _, gradient in shares])
+            slots, _ = self.rows.use(ids, admitted)
+            if admitted is not None:
+                self._reset_counts(admitted)
+            kernels.fold(firsts, slots, values)
+            update_rows(optimizer, count, self.rows.records, slots, values, scale)
+
+    def _admit(self, pushes: Sequence[Array]) -> Array | None:
+        """Count the pushes of ids that have no row, and return those that now get one.
+
+        Counts are exact, but the longest unused are forgotten. So admission is never early.
+        """
+        counts = self.stores.get("counts")
+        if counts is None:
+            return None
+        self._fit_counts()
+        admitted = _NO_IDS
+        for ids in pushes:
+            waiting = distinct(ids[self.rows.find(ids)[0] < 0])
+            slots, _ = counts.use(waiting)
+            waiting, slots = waiting[slots >= 0], slots[slots >= 0]
+            counts.records[slots, 0, 0] += 1
+            ready = counts.records[slots, 0, 0] >= self.spec.min_count
+            admitted = np.concatenate([admitted, waiting[ready]])
+        return admitted
+
+    def _reset_counts(self, admitted: Array) -> None:
+        """Once evicted, an id starts anew. `_admit` has used them, so snapshots have copies."""
+        counts = self.stores["counts"]
+        slots, _ = counts.find(admitted)
+        counts.records[slots[slots >= 0]] = 0
+
+    def _fit_counts(self) -> None:
+        """A larger table has more ids waiting to enter it."""
+        if (counts := self.stores.get("counts")) is not None:
+            counts.limit = max(counts.limit or 0, len(self.rows))
+
+    def load(self, store: str, chunks: Iterable[Chunk], last_uses: Array | None) -> None:
+        """Fill one of a new table's stores. They must come in their order."""
+        with self._lock:
+            self.stores[store].load(chunks, last_uses)
+            self._fit_counts()
+
+    def scan(self, part: int, parts: int) -> Array:
+        with self._lock:
+            return self.rows.scan(part, parts)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: not self.rows.snapshots)
+            for store in self.stores.values():
+                store.clear()
+
+    @contextmanager
+    def snapshots(self) -> Iterator[dict[str, Snapshot]]:
+        """Of all stores, as they are now. Keep calling `take`, or changes will come to wait."""
+        with self._lock:
+            opened = {}
+            for key, store in self.stores.items():
+                opened[key] = Snapshot(len(store), store.shape, store.copy)
+            for key, snapshot in opened.items():
+                self.stores[key].snapshots.append(snapshot)
+        try:
+            yield opened
+        finally:
+            with self._lock:
+                for key, snapshot in opened.items():
+                    self.stores[key].snapshots.remove(snapshot)
+                self._lock.notify_all()
+
+    def take(self, snapshot: Snapshot) -> list[Chunk]:
+        with self._lock:
+            self._lock.notify_all()
+            return snapshot.take()
+
+    def _await_snapshots(self) -> None:
+        """Keeps their backlog bounded when the disk is slower than training."""
+        while self.rows.snapshots and any(
+            snapshot.is_behind for store in self.stores.values() for snapshot in store.snapshots
+        ):
+            self._lock.wait()
+
+
+def _join(shares: list[tuple[float, RowGradient]]) -> RowGradient:
+    """One gradient from many, with the optimizer of the first."""
+    ids = np.concatenate([gradient.ids for _, gradient in shares])
+    leading = shares[0][1]
+    values, start = np.empty((len(ids), leading.values.shape[1]), FLOAT32), 0
+    for share, gradient in shares:
+        stop = start + len(gradient.ids)
+        np.multiply(gradient.values, np.float32(share), out=values[start:stop])
+        start = stop
+    return RowGradient(ids, values, leading.optimizer)

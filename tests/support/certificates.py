@@ -1,0 +1,34 @@
+"""Throwaway certificates, made by the openssl program."""
+
+import shutil
+import subprocess
+
+from tests.support.etcd_server import missing
+from trainer_client import TLS
+
+
+class Authority:
+    def __init__(self, folder, name):
+        self._folder, self._name = folder, name
+        self.cert, self._key = self._make(name, f"/CN={name}")
+
+    def _make(self, name, subject, *options):
+        if not shutil.which("openssl"):
+            missing("the openssl program is not installed")
+        cert, key = self._folder / f"{name}.crt", self._folder / f"{name}.key"
+        command = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        files = ["-out", cert, "-keyout", key]
+        subprocess.run(
+            [*command.split(), "-subj", subject, *files, *options], check=True, capture_output=True
+        )
+        return cert, key
+
+    def issue(self, name, host="IP:127.0.0.1"):
+        """With no common name, which etcd's gateway would refuse."""
+        cert, key = self._make(
+            f"{self._name}-{name}",
+            f"/O={name}",
+            *("-CA", self.cert, "-CAkey", self._key),
+            *("-addext", f"subjectAltName={host}", "-addext", "basicConstraints=CA:FALSE"),
+        )
+        return TLS(ca=self.cert, cert=cert, key=key)

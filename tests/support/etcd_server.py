@@ -1,0 +1,127 @@
+"""A real etcd for tests, fetched into .tools/ if the machine has none."""
+
+import base64
+import fcntl
+import functools
+import http.client
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import warnings
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.harness import ROOT, reserve_port, wait_for
+
+TOOLS = ROOT / ".tools"
+
+
+def missing(what):
+    """Fail in CI. Elsewhere, skip loudly."""
+    if os.environ.get("CI"):
+        pytest.fail(what)
+    warnings.warn(f"TESTS WERE SKIPPED: {what}", stacklevel=2)
+    pytest.skip(what)
+
+
+def _from_debian(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["apt-get", "download", "etcd-server"], cwd=scratch, check=True, timeout=120)
+        subprocess.run(["dpkg", "-x", *Path(scratch).glob("*.deb"), folder], check=True)
+
+
+def _from_conda_forge(folder):
+    conda = next(filter(shutil.which, ["micromamba", "mamba"]), "conda")
+    command = [conda, "create", "-qy", "-p", folder, "--override-channels", "-c", "conda-forge"]
+    subprocess.run([*command, "etcd"], check=True, timeout=150)
+
+
+def fetch(folder, sources=(_from_debian, _from_conda_forge)):
+    """The program within `folder`, or None if it cannot be had."""
+    find = functools.partial(shutil.which, "etcd", path=f"{folder}/usr/bin:{folder}/bin")
+    folder.parent.mkdir(exist_ok=True)
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
+        for source in sources:
+            if not find():
+                with suppress(OSError, subprocess.SubprocessError):
+                    source(folder)
+    return find()
+
+
+@functools.cache
+def _program():
+    return shutil.which("etcd") or fetch(TOOLS / "etcd")
+
+
+def program():
+    return _program() or missing("etcd is not installed, and neither apt nor conda could fetch it")
+
+
+class EtcdServer:
+    """One member. `tls` is a client's SSLContext, if `flags` turn TLS on."""
+
+    def __init__(self, group, folder, *, host="127.0.0.1", flags=(), tls=None):
+        self.host, self.port = host, reserve_port()
+        self.address = f"{host}:{self.port}"
+        self.peer = f"http://127.0.0.1:{reserve_port()}"
+        self.folder, self.output = folder, []
+        self._group, self._tls = group, tls
+        url = f"{'https' if tls else 'http'}://{self.address}"
+        self.command = [
+            program(),
+            f"--name=m{self.port}",
+            f"--data-dir={folder}",
+            f"--listen-client-urls={url}",
+            f"--advertise-client-urls={url}",
+            f"--listen-peer-urls={self.peer}",
+            f"--initial-advertise-peer-urls={self.peer}",
+            "--heartbeat-interval=50",
+            "--election-timeout=500",
+            *flags,
+        ]
+
+    def start(self, members=None):
+        cluster = ",".join(f"m{member.port}={member.peer}" for member in members or [self])
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("ETCD_")}
+        command = [*self.command, f"--initial-cluster={cluster}"]
+        self.process = self._group.start(command, environment, self.output.append)
+        return self
+
+    def wait_until_ready(self):
+        def answers():
+            assert self.process.poll() is None, self.output
+            with suppress(OSError, ValueError, http.client.HTTPException):
+                reply = self.call("kv/range", key="/")
+                return "header" in reply or reply.get("code") in (3, 7)  # or it wants a login
+            return False
+
+        wait_for(answers)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def call(self, path, **fields):
+        """Apart from the product's own client, so that tests see what etcd really holds."""
+        for name in {"key", "value", "range_end"} & fields.keys():
+            fields[name] = base64.b64encode(fields[name].encode()).decode()
+        if self._tls:
+            connection = http.client.HTTPSConnection(self.address, timeout=10, context=self._tls)
+        else:
+            connection = http.client.HTTPConnection(self.address, timeout=10)
+        with closing(connection):
+            connection.request("POST", f"/v3/{path}", json.dumps(fields))
+            return json.load(connection.getresponse())
+
+    def entry(self, key):
+        return next(iter(self.call("kv/range", key=key).get("kvs", [])), None)
+
+    def get(self, key):
+        entry = self.entry(key)
+        return entry and base64.b64decode(entry["value"]).decode()

@@ -1,0 +1,1 @@
+"""Checking users' arguments and arrays, and converting them to NumPy."""

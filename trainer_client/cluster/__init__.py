@@ -1,0 +1,1 @@
+"""Finding a job's shards, and checking that they belong together."""

@@ -1,0 +1,62 @@
+"""Finding a job's shards in etcd, and following them when spares take over."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.etcd.client import Access
+from pserver_proto.etcd.directory import Claim, Directory, View
+from pserver_proto.etcd.revisions import revision_of
+from pserver_proto.net.addresses import EtcdUrl
+from pserver_proto.net.deadline import Deadline
+from trainer_client.transport.link import Link, persist
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.2
+_WATCH_SECONDS = 2.0  # a watch cannot tell a quiet etcd from a frozen one, so it is renewed
+
+
+class Discovery:
+    def __init__(self, url: EtcdUrl) -> None:
+        self.url = url
+        self.view = View()  # the latest
+        self._directory = Directory(url, Access.from_variables())
+
+    def refresh(self) -> View:
+        self.view = self._directory.read()
+        return self.view
+
+    def wait_for_claims(self, deadline: Deadline) -> list[Claim]:
+        """One for each shard, by index."""
+        return persist(lambda: self._claims(self.refresh()), deadline, _RETRY_SECONDS)
+
+    def _claims(self, view: View) -> list[Claim]:
+        if view.shards is None:
+            raise UnavailableError(f"{self.url} has no ps_desired: no daemon has started that job")
+        if missing := [str(index) for index in range(view.shards) if index not in view.claims]:
+            raise UnavailableError(
+                f"no daemon has claimed shard {', '.join(missing)} of {self.url}"
+            )
+        return [view.claims[index] for index in range(view.shards)]
+
+    def follow(self, links: Sequence[Link], closed: threading.Event) -> None:
+        """Keep the links, which are in order, on the latest claims. They never go back."""
+        threading.Thread(
+            target=self._follow, args=(list(links), closed), name="pserver-etcd", daemon=True
+        ).start()
+
+    def _follow(self, links: list[Link], closed: threading.Event) -> None:
+        while not closed.is_set():
+            try:
+                claims = self.refresh().claims
+                for index, link in enumerate(links):
+                    claim = claims.get(index)
+                    if claim and claim.revision > revision_of(link.channel.boot):
+                        log.info("shard %d has moved to %s", index, claim.address)
+                        link.move(*claim)
+                self._directory.wait_for_change(self.view, _WATCH_SECONDS)
+            except PServerError as error:  # the shards are where they were, so training goes on
+                log.debug("%s", error)
+                closed.wait(_RETRY_SECONDS)

@@ -1,0 +1,142 @@
+"""The shards of one job, found and checked against each other."""
+
+import secrets
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.net.addresses import is_etcd_url, parse_addresses, parse_etcd_url
+from pserver_proto.net.credentials import Credentials
+from pserver_proto.net.deadline import Deadline
+from trainer_client.plans import Catalog
+from trainer_client.transport.exchange import ShardExchange, exchange
+from trainer_client.transport.link import POLL_SECONDS, Link
+from trainer_client.transport.payload import Call
+
+if TYPE_CHECKING:
+    from trainer_client.cluster.discovery import Discovery
+
+
+class Shards:
+    """`links` is in the order of the shards' own indices, whatever the order of the addresses."""
+
+    def __init__(
+        self, address: str | Iterable[str], credentials: Credentials, transport: str, timeout: float
+    ) -> None:
+        self.client_id = secrets.token_hex(8)  # however often it joins, a client counts once
+        self.closed = threading.Event()
+        self._timeout = timeout
+        self._catalog: Catalog | None = None
+        self.credentials, self._transport = credentials, transport
+        self.links: list[Link] = []
+        self.discovery: Discovery | None = None
+        if is_etcd_url(address):
+            from trainer_client.cluster import discovery  # HTTP and TLS modules are slow to import
+
+            self.discovery = discovery.Discovery(parse_etcd_url(str(address)))
+        else:
+            self.links = [Link(each, credentials, transport) for each in parse_addresses(address)]
+
+    def deadline(self) -> Deadline:
+        return Deadline(self._timeout, self.closed)
+
+    @property
+    def addresses(self) -> list[str]:
+        return [str(link.address) for link in self.links]
+
+    def connect(self) -> None:
+        deadline = self.deadline()
+        if self.discovery:
+            for address, boot in self.discovery.wait_for_claims(deadline):
+                self.links.append(Link(address, self.credentials, self._transport, boot))
+            self.discovery.follow(self.links, self.closed)
+        infos = {link: link.call("Describe", pb.DescribeRequest(), deadline) for link in self.links}
+        _require_one_cluster(infos)
+        for link, info in infos.items():
+            link.index = info.index
+        self.links.sort(key=lambda link: link.index)
+        self.describe(deadline)
+        for link in self.links:
+            link.all_addresses = self.addresses
+
+    def describe(self, deadline: Deadline, *, list_parameters: bool = False) -> list[pb.ShardInfo]:
+        """Ask every shard, and check that they hold one job."""
+        # Shard 0 is asked first and finishes last, so if it is initialised, the others must be.
+        request = pb.DescribeRequest(list_parameters=list_parameters)
+        infos = [link.call("Describe", request, deadline) for link in self.links]
+        first = infos[0]
+        for link, info in zip(self.links, infos, strict=True):
+            if first.initialized and first.job and link.job is None:
+                link.job = first.job
+            link.require_same_job(info)
+            if info.initialized and info.job not in (first.job, "") and not first.initialized:
+                raise StateError(
+                    f"{link} holds a model, but {self.links[0]} holds none: it has restarted "
+                    "with no checkpoint to restore, or belongs to another job"
+                )
+        return infos
+
+    def catalog(self, *, wait: bool) -> Catalog:
+        """What the job holds. Before initialisation ends, either wait or fail."""
+        if self._catalog is None:
+            if wait:
+                self.wait_for_version(None)
+            infos = self.describe(self.deadline(), list_parameters=True)
+            if not all(info.initialized for info in infos):
+                raise StateError("pserver not fully initialized")
+            for link, info in zip(self.links, infos, strict=True):
+                link.job = infos[0].job
+                link.require_same_job(info)
+            self._catalog = Catalog(infos, self.addresses)
+        return self._catalog
+
+    def wait_for_version(self, newer_than: int | None) -> None:
+        """Wait until every shard is initialised and, if given, past that version."""
+        deadline = self.deadline()
+        for link in self.links:
+            while True:
+                wait = deadline.remaining(POLL_SECONDS)
+                request = pb.DescribeRequest(wait_seconds=wait, newer_than=newer_than)
+                info = link.call("Describe", request, deadline)
+                if info.initialized and (newer_than is None or info.version > newer_than):
+                    break
+                self.describe(deadline)
+                if not deadline.remaining():
+                    raise link.timed_out(deadline, f"an update after version {info.version}")
+
+    def run_as_reader(self, calls: Sequence[list[Call]]) -> int:
+        """Run one list of calls on each shard, waiting for no round. Returns the version."""
+        pairs = zip(self.links, calls, strict=True)
+        parts = [ShardExchange(link, own) for link, own in pairs if own]
+        return exchange(parts or [ShardExchange(self.links[0], [])], self.deadline())
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+
+
+def _require_one_cluster(infos: dict[Link, pb.ShardInfo]) -> None:
+    first_link, first = next(iter(infos.items()))
+    by_index: dict[int, Link] = {}
+    for link, info in infos.items():
+        pair = f"{first_link.address} and {link.address}"
+        if info.shards != first.shards:
+            raise InvalidArgumentError(
+                f"{pair} belong to different jobs, of {first.shards} and {info.shards} shards"
+            )
+        if info.cluster != first.cluster:
+            raise InvalidArgumentError(f"{pair} belong to different jobs")
+        if other := by_index.get(info.index):
+            same = infos[other].boot == info.boot
+            raise InvalidArgumentError(
+                f"{other.address} and {link.address} are both shard {info.index}: "
+                + ("one daemon is listed twice" if same else "they belong to different jobs")
+            )
+        by_index[info.index] = link
+    if missing := [str(index) for index in range(first.shards) if index not in by_index]:
+        raise InvalidArgumentError(
+            f"the job at {first_link.address} has {first.shards} shards, "
+            f"but the address list lacks shard {', '.join(missing)}"
+        )

@@ -1,0 +1,105 @@
+"""The state of a job, as plain data. A shard that does not answer is reported, not waited for."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from typing import Any
+
+from pserver_proto.errors import PServerError, StateError
+from pserver_proto.model.specs import Policy
+from pserver_proto.net.addresses import Address, is_etcd_url, parse_addresses, parse_etcd_url
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
+from pserver_proto.status_pb2 import ShardStatus, StatusRequest
+from trainer_client.cluster.shards import Shards
+
+_CALL_SECONDS = 3.0
+_MAX_THREADS = 64
+_PLAIN_FIELDS = (
+    "device",
+    "version",
+    "lost",
+    "updates_per_second",
+    "parameter_bytes",
+    "memory_bytes",
+    "memory_limit_bytes",
+    "received_bytes",
+    "sent_bytes",
+)
+
+# A shard's index, if that is known without asking, and the way to it, if there is one.
+_Target = tuple[int | None, Channel | None]
+
+
+def read_status(shards: Shards) -> dict[str, Any]:
+    spares = shards.discovery.view.spares if shards.discovery else []
+    return _gather([(link.index, link.channel) for link in shards.links], spares)
+
+
+def survey(address: str, credentials: Credentials) -> dict[str, Any]:
+    """The same with no Client, which would need every shard in order to connect."""
+    with ExitStack() as stack:
+
+        def channel(address: Address, boot: str = "") -> Channel:
+            return stack.enter_context(closing(Channel(address, credentials, boot)))
+
+        if not is_etcd_url(address):
+            return _gather([(None, channel(each)) for each in parse_addresses(address)], [])
+        from trainer_client.cluster.discovery import Discovery
+
+        view = Discovery(parse_etcd_url(address)).refresh()
+        if view.shards is None:
+            raise StateError(f"{address} has no ps_desired: no daemon has started that job")
+        claims = view.claims
+        targets = [(i, channel(*claims[i]) if i in claims else None) for i in range(view.shards)]
+        return _gather(targets, view.spares)
+
+
+def _gather(targets: Sequence[_Target], spares: Sequence[Address]) -> dict[str, Any]:
+    with ThreadPoolExecutor(min(len(targets), _MAX_THREADS)) as pool:
+        answers = list(pool.map(_ask, [channel for _, channel in targets]))
+    rows = [_row(*target, answer) for target, answer in zip(targets, answers, strict=True)]
+    reports = sorted((a for a in answers if isinstance(a, ShardStatus)), key=lambda a: a.index)
+    running = [report for report in reports if report.initialized]
+    policy = Policy.from_proto(running[0].policy) if running else None
+    # Until the model is there, only shard 0 knows who was elected to bring it.
+    waiting = running if len(running) == len(reports) else reports[:1]
+    return {
+        "mode": policy and policy.mode,
+        "staleness": policy and policy.staleness,
+        "version": min((report.version for report in running), default=None),
+        "waiting_for": list(dict.fromkeys(who for each in waiting for who in each.waiting_for)),
+        "shards": sorted(rows, key=lambda row: (row["index"] is None, row["index"])),
+        "spares": sorted(map(str, spares)),
+        "trainers": [_as_dict(trainer) for trainer in reports[0].trainers] if reports else [],
+    }
+
+
+def _ask(channel: Channel | None) -> ShardStatus | str:
+    """A shard's report, or why there is none."""
+    if channel is None:
+        return "no daemon has claimed it"
+    try:
+        report: ShardStatus = channel.call("Status", StatusRequest(), _CALL_SECONDS)
+    except PServerError as error:
+        return str(error)
+    return report
+
+
+def _row(index: int | None, channel: Channel | None, answer: ShardStatus | str) -> dict[str, Any]:
+    address = channel and str(channel.address)
+    if isinstance(answer, str):
+        return {"index": index, "address": address, "error": answer}
+    return {
+        "index": answer.index,
+        "address": address,
+        "error": None,
+        **{name: getattr(answer, name) for name in _PLAIN_FIELDS},
+        "table_rows": dict(sorted(answer.table_rows.items())),
+        "checkpoint": _as_dict(answer.checkpoint) if answer.HasField("checkpoint") else None,
+        "step_seconds": _as_dict(answer.step_seconds),
+    }
+
+
+def _as_dict(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

@@ -1,0 +1,1 @@
+"""Being a trainer: joining, heartbeats, rounds, and news of lost updates."""

@@ -1,0 +1,106 @@
+"""A trainer's membership of one shard, kept alive beside the training loop."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.lane_pb2 import Header, Request
+from pserver_proto.net.deadline import Deadline
+from trainer_client.transport.link import RETRY_SECONDS, Link
+
+_BEATS_PER_LEASE = 10
+_LEAVE_SECONDS = 1.0  # a closed stream says as much
+_FINISH_SECONDS = 5.0  # but only Leave ends a job under --exit-when-done
+
+
+class Heartbeater:
+    """A thread holds the Attend stream, and opens another when it breaks. That also takes the
+    trainer back to a restarted shard, even in the middle of a slow step."""
+
+    def __init__(self, link: Link, hello: pb.Heartbeat) -> None:
+        self.link = link
+        self.boot = ""  # that last accepted this identity
+        self.header = b""  # a serialised Request that names both
+        self.failure: PServerError | None = None  # final
+        self.seat: pb.SeatRequest | None = None
+        self.round = 0  # the next to be pushed to this shard
+        self.progress: tuple[int, int] | None = None  # the latest version, and count of trainers
+        self._hello = hello
+        self._first: pb.Attendance | None = None
+        self._answered = threading.Event()
+        self._leaving = threading.Event()  # no stream is opened any more
+        self._has_left = False
+        self._interval = 0.05
+        self._stream: Any = None
+        threading.Thread(target=self._run, name=f"pserver-{link.index}", daemon=True).start()
+
+    def wait_until_joined(self, deadline: Deadline) -> pb.Attendance:
+        while not self._answered.wait(deadline.remaining(RETRY_SECONDS)):
+            if not deadline.remaining():
+                raise self.link.timed_out(deadline, "nobody, yet it did not let this trainer join")
+        self.require_alive()
+        assert self._first
+        return self._first
+
+    def require_alive(self) -> None:
+        if self.failure:
+            raise type(self.failure)(f"{self.link}: {self.failure}")
+
+    def note_progress(self, version: int, trainers: int) -> None:
+        self.progress = max(version, self.progress[0] if self.progress else 0), trainers
+
+    def leave(self, *, finished: bool) -> None:
+        self._leaving.set()
+        with suppress(PServerError):
+            request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
+            self.link.channel.call(
+                "Leave", request, _FINISH_SECONDS if finished else _LEAVE_SECONDS
+            )
+        self._has_left = True
+        if self._stream:
+            self._stream.cancel()
+
+    def _run(self) -> None:
+        while not self._leaving.is_set():
+            try:
+                self._attend()
+            except UnavailableError:
+                pass
+            except PServerError as error:
+                self.failure = error
+                break
+            self._leaving.wait(RETRY_SECONDS)
+        self._answered.set()
+
+    def _attend(self) -> None:
+        channel, ended = self.link.channel, threading.Event()
+        try:
+            self._stream = channel.attend(self._heartbeats(ended))
+            for reply in self._stream:
+                header = Header(trainer=self._hello.trainer, boot=reply.boot)
+                self.header = Request(header=header).SerializeToString()
+                self.boot, self._interval = reply.boot, reply.lease_seconds / _BEATS_PER_LEASE
+                if reply.HasField("progress"):
+                    self.note_progress(reply.progress.version, reply.progress.trainers)
+                self._first = self._first or reply
+                self._answered.set()
+        except grpc.RpcError as error:
+            raise channel.translate(error) from None
+        finally:
+            ended.set()
+
+    def _heartbeats(self, ended: threading.Event) -> Iterator[pb.Heartbeat]:
+        hello = pb.Heartbeat(boot=self.boot, seat=self.seat)
+        hello.MergeFrom(self._hello)
+        if self.seat:
+            hello.seat.round = self.round
+            if self.progress:
+                hello.seat.progress.version, hello.seat.progress.trainers = self.progress
+        yield hello
+        while not ended.wait(self._interval) and not self._has_left:
+            yield pb.Heartbeat()

@@ -1,0 +1,223 @@
+"""A client's life as a trainer: joining, the election, rounds, and joining again."""
+
+import secrets
+from collections.abc import Sequence
+from functools import partial
+
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import EvictedError, InvalidArgumentError, PServerError
+from pserver_proto.model.specs import Policy
+from pserver_proto.net.deadline import Deadline
+from pserver_proto.wire.messages import Outcome, round_piece
+from trainer_client.cluster.shards import Shards
+from trainer_client.membership.heartbeater import Heartbeater
+from trainer_client.membership.rollbacks import Rollbacks, warn
+from trainer_client.transport.exchange import ShardExchange, exchange
+from trainer_client.transport.link import POLL_SECONDS
+from trainer_client.transport.payload import Call
+
+_PARTLY_APPLIED = "each block has all of this push's gradient or none"
+
+
+class Trainer:
+    """Not thread-safe. After an eviction or a failed push it joins again under a new identity."""
+
+    def __init__(self, shards: Shards, name: str, policy: Policy, trainers: int) -> None:
+        self.policy = policy
+        self.stale = False  # it was evicted, and has pulled no weights since
+        self._shards, self._name, self._trainers = shards, name, trainers
+        self._identity = ""
+        self._heartbeaters: list[Heartbeater] = []
+        self._first_seat = pb.SeatRequest()
+        self._seated = False
+        self._round = 0
+        self._rollbacks = Rollbacks()
+        self._remembered: dict[
+            int, tuple[int, int]
+        ] = {}  # earlier identities' Heartbeater.progress
+
+    def begin(self) -> int:
+        """Join. Returns the attempt under which to initialise, or 0 once another has."""
+        deadline = self._shards.deadline()
+        try:
+            while True:
+                try:
+                    self._shards.describe(deadline)
+                    self._join(deadline)
+                    if attempt := self._stand_for_election(deadline):
+                        return attempt
+                    self._take_seat()
+                    return 0
+                except EvictedError:
+                    self.leave()
+                    if not deadline.remaining():
+                        raise
+        except BaseException:
+            self.leave()
+            raise
+
+    def _join(self, deadline: Deadline) -> None:
+        if self._heartbeaters:
+            return
+        self._identity = secrets.token_hex(8)
+        hello = pb.Heartbeat(
+            trainer=self._identity,
+            client=self._shards.client_id,
+            name=self._name,
+            policy=self.policy.to_proto(),
+            trainers=self._trainers,
+            addresses=self._shards.addresses,
+        )
+        first, *others = self._shards.links
+        self._heartbeaters = [Heartbeater(link, hello) for link in others]
+        replies = [heartbeater.wait_until_joined(deadline) for heartbeater in self._heartbeaters]
+        # Shard 0 comes last, so whoever counts towards its quorum counts everywhere.
+        self._heartbeaters.insert(0, Heartbeater(first, hello))
+        replies.insert(0, self._heartbeaters[0].wait_until_joined(deadline))
+        running = [reply.progress for reply in replies if reply.HasField("progress")]
+        rounds = [reply.round for reply in replies]
+        counts = [progress.trainers for progress in running]
+        if self._remembered and not running:  # all have restarted, and only trainers know the rest
+            rounds.append(self._round)
+            counts = [trainers for _, trainers in self._remembered.values()]
+        self._first_seat = pb.SeatRequest(
+            trainer=self._identity,
+            round=max(rounds),
+            seniority=replies[0].seniority,
+            progress=pb.Progress(trainers=max(counts)) if counts else None,
+        )
+
+    def _stand_for_election(self, deadline: Deadline) -> int:
+        link = self._shards.links[0]
+        while True:
+            wait = deadline.remaining(POLL_SECONDS)
+            reply = link.call(
+                "Elect", pb.ElectRequest(trainer=self._identity, wait_seconds=wait), deadline
+            )
+            if reply.attempt or reply.initialized:
+                return int(reply.attempt)
+            if not deadline.remaining():
+                raise link.timed_out(deadline, "the initialiser")
+
+    def _take_seat(self) -> None:
+        """Join if need be, and agree with all shards on the first round."""
+        if self._seated:
+            return
+        policy, deadline = self._shards.catalog(wait=True).policy, self._shards.deadline()
+        try:
+            if policy != self.policy:
+                raise InvalidArgumentError(
+                    f"this job's mode is {policy}, but the trainer asked for {self.policy}"
+                )
+            self._join(deadline)
+            seat = self._first_seat
+            seat.job, self._round = self._shards.links[0].job or "", seat.round
+            for heartbeater in self._heartbeaters:
+                if remembered := self._remembered.get(heartbeater.link.index):
+                    heartbeater.note_progress(*remembered)
+                if seat.HasField("progress"):
+                    seat.progress.version = remembered[0] if remembered else 0
+                heartbeater.link.call("Seat", seat, deadline)
+                heartbeater.round, heartbeater.seat = seat.round, seat
+                self._rollbacks.meet(heartbeater.link, heartbeater.boot)
+        except BaseException:
+            self.leave()
+            raise
+        self._seated = True
+
+    def ensure_seated(self) -> None:
+        deadline = self._shards.deadline()
+        while not self._seated:
+            try:
+                self._take_seat()
+            except EvictedError:
+                if not deadline.remaining():
+                    raise
+
+    def leave(self, *, finished: bool = False) -> None:
+        heartbeaters, self._heartbeaters, self._seated = self._heartbeaters, [], False
+        for heartbeater in heartbeaters:
+            heartbeater.leave(finished=finished)
+            if heartbeater.progress:
+                self._remembered[heartbeater.link.index] = heartbeater.progress
+        for heartbeater in heartbeaters if finished else ():
+            self._rollbacks.check_boot(heartbeater.link, heartbeater.boot)
+
+    def push(self, calls: Sequence[list[Call]], pushes: Sequence[bytes]) -> int | None:
+        """One call list and one announcement for each shard. Returns the version, or None if the
+        trainer had been evicted: its gradient is then stale, and goes into no later round."""
+        if not self._seated:
+            self.ensure_seated()
+        if self.stale:
+            self.stale = False
+            warn("a push was dropped, since it rests on weights from before the eviction")
+            return None
+        try:
+            for heartbeater in self._heartbeaters:
+                heartbeater.require_alive()
+            parts = [
+                ShardExchange(
+                    heartbeater.link,
+                    shard_calls,
+                    partial(self._header, heartbeater, push),
+                    partial(self._acknowledged, heartbeater),
+                )
+                for heartbeater, shard_calls, push in zip(
+                    self._heartbeaters, calls, pushes, strict=True
+                )
+            ]
+            version = exchange(parts, self._shards.deadline())
+            self._round += 1
+        except EvictedError as error:
+            self._rejoin(
+                f"{error}. Its push of round {self._round} was dropped ({_PARTLY_APPLIED})"
+            )
+            return None
+        except BaseException as error:
+            self.leave()  # or the others would wait for the rest of the push
+            if isinstance(error, PServerError):
+                error.args = (f"{error}; {_PARTLY_APPLIED}",)
+            else:
+                error.add_note(f"pserver: {_PARTLY_APPLIED}")
+            raise
+        self._report_losses(parts)
+        return version
+
+    def pull(self, calls: Sequence[list[Call]]) -> int:
+        """In a sync job, this reads exactly the trainer's last round."""
+        while True:
+            if not self._seated:
+                self.ensure_seated()
+            parts = [
+                ShardExchange(
+                    heartbeater.link, shard_calls, partial(self._header, heartbeater, b"")
+                )
+                for heartbeater, shard_calls in zip(self._heartbeaters, calls, strict=True)
+                if shard_calls or (heartbeater.link.index == 0 and not any(calls))
+            ]
+            try:
+                version = exchange(parts, self._shards.deadline())
+            except EvictedError as error:
+                self.stale = True
+                self._rejoin(str(error))
+            else:
+                self._report_losses(parts)
+                return version
+
+    def _rejoin(self, news: str) -> None:
+        self.leave()
+        warn(f"{news}; joining again")
+        self.ensure_seated()
+
+    def _header(self, heartbeater: Heartbeater, announcement: bytes) -> bytes:
+        heartbeater.require_alive()
+        return round_piece(self._round) + heartbeater.header + announcement
+
+    def _acknowledged(self, heartbeater: Heartbeater, reply: Outcome) -> None:
+        heartbeater.round = self._round + 1
+        heartbeater.note_progress(reply.version, reply.trainers)
+
+    def _report_losses(self, parts: Sequence[ShardExchange]) -> None:
+        for part in parts:
+            assert part.reply is not None
+            self._rollbacks.check_reply(part.link, part.reply)

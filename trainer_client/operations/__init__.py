@@ -1,0 +1,1 @@
+"""The client's calls as requests: initialisation, pushes, state, tables and files."""

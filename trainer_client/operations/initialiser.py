@@ -1,0 +1,83 @@
+"""Giving a job its first values."""
+
+from contextlib import suppress
+from typing import Any
+
+from pserver_optimizers import Optimizer
+from pserver_proto import lane_pb2
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import ExhaustedError, PServerError
+from pserver_proto.model.placement import Place
+from pserver_proto.model.specs import ParameterSpec, Policy, check_name
+from trainer_client.arrays.conversion import as_array
+from trainer_client.cluster.shards import Shards
+from trainer_client.plans import Fetch, slices_of
+from trainer_client.transport.payload import Call, payload_of
+
+_BATCH_BLOCKS = 32  # for each shard; bounds the memory of values that come from a file
+
+
+class Initialiser:
+    """`attempt` comes from the election, and is 0 without one."""
+
+    def __init__(self, shards: Shards, attempt: int = 0) -> None:
+        self._shards, self.attempt = shards, attempt
+        self.specs: dict[str, ParameterSpec] = {}
+        self._positions: dict[str, int] = {}
+
+    def add(self, name: str, value: Any, optimizer: Optimizer | None) -> None:
+        array = as_array(value, f"the value of parameter {check_name(name)}")
+        position = self._positions.setdefault(name, len(self._positions))
+        spec = ParameterSpec(name, array.dtype, array.shape, optimizer, position)
+        flat = array.ravel()
+        spec.check_values(flat)
+        try:
+            self.upload(spec, slices_of({name: flat}))
+        except ExhaustedError:
+            self.specs.pop(name, None)
+            with suppress(PServerError):  # other shards may have taken their part
+                self._shards.run_as_reader(
+                    [[self._call(spec, discard=True)]] * len(self._shards.links)
+                )
+            raise
+        self.specs[name] = spec
+
+    def upload(self, spec: ParameterSpec, fetch: Fetch) -> None:
+        count = len(self._shards.links)
+        blocks = [Place(shard, count).blocks(spec) for shard in range(count)]
+        # Every shard hears of it, since one that gets no block may hold an earlier value.
+        opening = [self._call(spec)]
+        for first in range(0, max(map(len, blocks)), _BATCH_BLOCKS):
+            self._shards.run_as_reader(
+                [
+                    opening
+                    + [
+                        self._call(spec, block=number)._replace(
+                            sent=payload_of(fetch(spec.name, start, stop))
+                        )
+                        for _, number, start, stop in own[first : first + _BATCH_BLOCKS]
+                    ]
+                    for own in blocks
+                ]
+            )
+            opening = []
+
+    def _call(
+        self, spec: ParameterSpec, *, block: int | None = None, discard: bool = False
+    ) -> Call:
+        init = lane_pb2.Init(
+            attempt=self.attempt, parameter=spec.to_proto(), block=block, discard=discard
+        )
+        return Call(lane_pb2.Request(init=init).SerializeToString())
+
+    def finish(self, policy: Policy) -> None:
+        shards, deadline = self._shards, self._shards.deadline()
+        request = pb.FinishInitParamsRequest(
+            attempt=self.attempt,
+            policy=policy.to_proto(),
+            job=shards.describe(deadline)[0].job,
+            addresses=shards.addresses,
+            parameters=len(self.specs) if self.attempt else None,
+        )
+        for link in reversed(shards.links):  # shard 0's finish is the commit
+            link.call("FinishInitParams", request, deadline, slow=True)

@@ -1,0 +1,1 @@
+"""Several replicas of a model within one trainer."""

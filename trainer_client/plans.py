@@ -1,0 +1,205 @@
+"""What a job holds, and the frames that reach a given set of its parameters."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from pserver_proto import lane_pb2 as pb
+from pserver_proto.errors import StateError, unknown_parameter
+from pserver_proto.model.placement import Block, Place
+from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
+from pserver_proto.model.tensors import (
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    SCAN_VALUES,
+    Array,
+    DType,
+    dtype_code,
+)
+from pserver_proto.service_pb2 import ShardInfo
+from pserver_proto.wire.messages import announcement
+from trainer_client.arrays.conversion import Form
+from trainer_client.transport.payload import NOTHING, Call, Payload
+
+# (name, start, stop) -> those values of the flattened array
+Fetch = Callable[[str, int, int], Array]
+
+
+class PayloadLayout(NamedTuple):
+    """A payload, before there are arrays for it."""
+
+    pieces: list[tuple[str, int, int]]
+    dtype: DType
+    size: int
+
+    def load(self, fetch: Fetch) -> Payload:
+        return Payload(list(itertools.starmap(fetch, self.pieces)), self.dtype, self.size)
+
+
+class SlabRequest(NamedTuple):
+    """One request, to one slab."""
+
+    slab: int
+    message: bytes
+    sent: PayloadLayout | None
+    received: PayloadLayout | None
+
+    def call(self, source: Fetch, destination: Fetch) -> Call:
+        return Call(
+            self.message,
+            self.sent.load(source) if self.sent else NOTHING,
+            self.received.load(destination) if self.received else NOTHING,
+        )
+
+
+class PlanKey(NamedTuple):
+    """Which parameters an exchange touches, and how. It is the key under which a plan is kept."""
+
+    sent: tuple[str, ...] = ()
+    received: tuple[str, ...] = ()
+    slot: str = WEIGHTS
+    gradients: bool = False  # whether `sent` are gradients, or new values
+    groups: tuple[int, ...] = ()  # for each of `sent`, its number among the push's settings
+    compression: DType | None = None
+    widened: bool = False  # whether some gradient of a half type is float32
+
+
+class Group(NamedTuple):
+    """What a push needs to know of a list of parameters."""
+
+    specs: list[ParameterSpec]
+    kinds: list[ParameterSpec]  # one for each optimizer among them
+    forms: list[Form] | None  # None if `plain_gradients` cannot serve them
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Plan:
+    """The requests that serve a PlanKey, for each shard."""
+
+    requests: list[list[SlabRequest]]
+    announcements: list[bytes]  # of the slabs that a push sends to
+
+
+class Catalog:
+    def __init__(self, infos: Sequence[ShardInfo], addresses: Sequence[str]) -> None:
+        self.policy = Policy.from_proto(infos[0].policy)
+        listed = [in_order(map(ParameterSpec.from_proto, info.parameters)) for info in infos]
+        self.specs = in_order({n: s for specs in listed[::-1] for n, s in specs.items()}.values())
+        self._slabs: list[list[list[Block]]] = []
+        self._homes: dict[str, list[tuple[int, int, int]]] = {name: [] for name in self.specs}
+        for shard, specs in enumerate(listed):
+            place = Place(shard, len(infos))
+            self._require_blocks(specs, place, addresses[shard])
+            self._slabs.append(place.slabs(self.specs.values()))
+            for slab, blocks in enumerate(self._slabs[-1]):
+                for position, block in enumerate(blocks):
+                    self._homes[block.spec.name].append((shard, slab, position))
+        self.group = functools.lru_cache(maxsize=32)(self._group)
+        self.plan = functools.lru_cache(maxsize=32)(self._plan)
+
+    def _require_blocks(self, held: dict[str, ParameterSpec], place: Place, address: str) -> None:
+        for name, spec in self.specs.items():
+            if place.block_numbers(spec) and (
+                name not in held or dataclasses.replace(held[name], position=spec.position) != spec
+            ):
+                raise StateError(
+                    f"{place} at {address} was not given parameter {name} as the other shards were"
+                )
+
+    def lookup(self, names: Iterable[str]) -> list[ParameterSpec]:
+        try:
+            return [self.specs[name] for name in names]
+        except KeyError as error:
+            raise unknown_parameter(error.args[0]) from None
+
+    def _group(self, names: tuple[str, ...]) -> Group:
+        specs = self.lookup(names)
+        kinds = {id(spec.optimizer): spec for spec in reversed(specs)}
+        plain = all(spec.dtype in FLOATS - HALVES and spec.size <= SCAN_VALUES for spec in specs)
+        forms = [(spec.dtype, spec.shape) for spec in specs]
+        return Group(specs, list(kinds.values()), forms if plain else None)
+
+    def _plan(self, key: PlanKey) -> Plan:
+        sent = self._select(key.sent, key.groups)
+        received = self._select(key.received, ())
+        requests: list[list[SlabRequest]] = [[] for _ in self._slabs]
+        for home in sorted(sent.keys() | received.keys()):
+            shard, slab = home
+            blocks = self._slabs[shard][slab]
+            request, layout_out, layout_in = pb.Request(), None, None
+            dtype_out, dtype_in = _wire_types(blocks[0].spec, key)
+            if home in sent:
+                field = request.gradient if key.gradients else request.write
+                layout_out = _describe(field, slab, blocks, sent[home], dtype_out, key.slot)
+            if home in received:
+                layout_in = _describe(
+                    request.read, slab, blocks, received[home], dtype_in, key.slot
+                )
+            requests[shard].append(
+                SlabRequest(slab, request.SerializeToString(), layout_out, layout_in)
+            )
+        slabs = [[request.slab for request in own if request.sent] for own in requests]
+        return Plan(requests, [announcement(slabs=own) for own in slabs])
+
+    def _select(
+        self, names: tuple[str, ...], groups: tuple[int, ...]
+    ) -> dict[tuple[int, int], dict[int, int]]:
+        """(shard, slab) -> position -> group."""
+        selected: dict[tuple[int, int], dict[int, int]] = {}
+        for name, group in itertools.zip_longest(names, groups, fillvalue=0):
+            for shard, slab, position in self._homes[str(name)]:
+                selected.setdefault((shard, slab), {})[position] = group
+        return selected
+
+
+def _wire_types(spec: ParameterSpec, key: PlanKey) -> tuple[DType, DType]:
+    """For what is sent, and for what is received."""
+    dtype = spec.slots[key.slot]
+    if not key.gradients or spec.optimizer is None or dtype not in FLOATS:
+        return dtype, dtype
+    if dtype in HALVES and not key.widened:
+        return dtype, dtype
+    full = FLOAT32 if dtype in HALVES else dtype
+    gradient = full if key.compression is None else key.compression
+    return gradient, dtype if dtype in HALVES else gradient
+
+
+def _describe(
+    field: pb.Blocks,
+    slab: int,
+    blocks: list[Block],
+    groups: dict[int, int],
+    dtype: DType,
+    slot: str,
+) -> PayloadLayout:
+    """Fill in a request's Blocks, and return the payload that goes with it."""
+    field.slab, field.dtype, field.slot = slab, dtype_code(dtype), slot
+    pieces: list[tuple[str, int, int]] = []
+    for position, group in sorted(groups.items()):
+        if field.spans and (field.spans[-1].end, field.spans[-1].settings) == (position, group):
+            field.spans[-1].end += 1
+        else:
+            field.spans.add(first=position, end=position + 1, settings=group)
+        spec, number, start, stop = blocks[position]
+        if slot == STEP:
+            start, stop = number, number + 1
+        if pieces and (pieces[-1][0], pieces[-1][2]) == (spec.name, start):
+            start = pieces.pop()[1]
+        pieces.append((spec.name, start, stop))
+    return PayloadLayout(
+        pieces, dtype, sum(stop - start for _, start, stop in pieces) * dtype.itemsize
+    )
+
+
+def slices_of(flats: dict[str, Array]) -> Fetch:
+    return lambda name, start, stop: flats[name][start:stop]
+
+
+def calls_for(
+    plan: Plan, sources: dict[str, Array], destinations: dict[str, Array]
+) -> list[list[Call]]:
+    source, destination = slices_of(sources), slices_of(destinations)
+    return [[request.call(source, destination) for request in own] for own in plan.requests]

@@ -1,0 +1,1 @@
+"""Moving frames to and from shards, through broken connections."""

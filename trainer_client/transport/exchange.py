@@ -1,0 +1,133 @@
+"""Runs a list of calls on every shard at once, from one thread, through any broken lanes."""
+
+import select
+import time
+from collections.abc import Callable, Sequence
+
+from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.net.deadline import Deadline
+from pserver_proto.wire.messages import LAST, Outcome, decode_reply
+from trainer_client.transport.lanes import Lane
+from trainer_client.transport.link import RETRY_SECONDS, Link
+from trainer_client.transport.payload import Call
+
+_NO_CALLS = [Call(b"")]
+_IDLE_SECONDS = 0.1
+
+
+class ShardExchange:
+    """One shard's part of an exchange. It advances on its own, whatever the others do.
+
+    `header` gives the bytes that open it on each new lane, and may raise. `on_done` gets the last
+    reply as soon as it is there.
+    """
+
+    reply: Outcome | None = None
+    descriptor = -1  # of its lane
+    _lane: Lane | None = None
+    _sent = _answered = 0
+    _opening = b""
+    _retry_at = 0.0
+
+    def __init__(
+        self,
+        link: Link,
+        calls: Sequence[Call],
+        header: Callable[[], bytes] = bytes,
+        on_done: Callable[[Outcome], None] | None = None,
+    ) -> None:
+        self.link, self._boot = link, link.lane_boot
+        self._calls = calls or _NO_CALLS
+        self._last = len(self._calls) - 1
+        self._header, self._on_done = header, on_done
+
+    def advance(self, deadline: Deadline, events: int) -> int:
+        """Do what its lane's `events` allow. Returns those to wait for, or 0 if it is done or has
+        no lane."""
+        try:
+            lane = self._lane or self._attach(deadline)
+            if lane is None:
+                return 0
+            if events & ~select.POLLOUT:
+                message = lane.receive(self._calls[self._answered].received)
+                if message is not None:
+                    deadline.restart()  # a large transfer may take longer than any one wait
+                    if self._take(message):
+                        return 0
+            if lane.unsent:
+                lane.flush()
+            while self._sent <= self._last and lane.has_room():
+                message, payload, _ = self._calls[self._sent]
+                ending = LAST if self._sent == self._last else b""
+                lane.send(self._opening + message + ending, payload)
+                self._sent, self._opening = self._sent + 1, b""
+        except (OSError, UnavailableError) as error:
+            if isinstance(error, TimeoutError) and error.errno is None:
+                raise  # not the socket's: a signal handler has raised it
+            self.abandon()
+            return 0
+        return select.POLLIN | select.POLLOUT if lane.unsent else select.POLLIN
+
+    def abandon(self) -> None:
+        self.link.close_lane()
+        self._lane, self._retry_at = None, time.monotonic() + RETRY_SECONDS
+
+    def _attach(self, deadline: Deadline) -> Lane | None:
+        if self._retry_at and time.monotonic() < self._retry_at:
+            return None
+        self._opening = self._header()
+        lane = self._lane = self.link.lane or self.link.open_lane(deadline)
+        if self._boot != self.link.lane_boot:  # a restarted shard has none of what it had taken
+            self._boot, self._answered = self.link.lane_boot, 0
+        self._sent, self.descriptor = self._answered, lane.socket.fileno()
+        return lane
+
+    def _take(self, message: bytes) -> bool:
+        """Returns whether this reply was the last."""
+        is_last = self._answered == self._last
+        if message or is_last:
+            try:
+                reply = decode_reply(message)
+            except PServerError as error:
+                error.add_note(f"from {self.link}")
+                raise
+            if is_last:
+                self.reply = reply
+                if self._on_done:
+                    self._on_done(reply)
+        self._answered += 1
+        return is_last
+
+
+def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
+    """Returns the lowest version that the shards report."""
+    poller, waiter, versions = select.poll(), parts[0].link.waiter, []
+    watched: dict[int, ShardExchange] = {}  # by descriptor
+    due = dict.fromkeys(parts, 0)  # with their events
+    try:
+        while True:
+            laneless = {}
+            for part, events in due.items():
+                if awaited := part.advance(deadline, events):
+                    watched[part.descriptor] = part
+                    poller.register(part.descriptor, awaited)
+                elif part.reply is None:
+                    laneless[part] = 0
+                else:
+                    versions.append(part.reply.version)
+            if not watched and not laneless:
+                return min(versions)
+            timeout = deadline.remaining(RETRY_SECONDS if laneless else _IDLE_SECONDS)
+            ready = waiter.wait(poller, timeout)
+            if not timeout and not ready:
+                stuck = next(iter(laneless or watched.values()))
+                raise stuck.link.timed_out(deadline, "nobody, yet its lane has stalled")
+            due = laneless
+            for descriptor, events in ready:
+                poller.unregister(descriptor)
+                due[watched.pop(descriptor)] = events
+    except BaseException:
+        for part in parts:
+            if part.reply is None:
+                part.abandon()
+        raise

@@ -1,0 +1,192 @@
+"""The client's way to one shard: calls that retry, and a lane."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import DeadlineError, PServerError, StateError, UnavailableError
+from pserver_proto.net.addresses import Address
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
+from pserver_proto.net.deadline import Deadline
+from pserver_proto.status_pb2 import StatusRequest
+from pserver_proto.wire.waiting import Waiter
+from trainer_client.transport.lanes import GrpcLane, Lane, SocketLane
+
+log = logging.getLogger(__name__)
+
+TRANSPORTS = ("auto", "shm", "tcp", "grpc")
+RETRY_SECONDS = 0.05
+POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for something
+_ATTEMPT_SECONDS = 5.0
+_SLACK_SECONDS = 1.0  # a poll that ends with the deadline must still get its answer
+_QUESTION_SECONDS = 2.0
+_NOTICE_SECONDS = 5.0
+
+T = TypeVar("T")
+
+
+def persist(attempt: Callable[[], T], deadline: Deadline, pause: float) -> T:
+    """Try until something other than UnavailableError comes of it. A long wait is logged once."""
+    noticed = False
+    while True:
+        try:
+            return attempt()
+        except UnavailableError as error:
+            deadline.sleep(pause)
+            if not deadline.remaining():
+                raise DeadlineError(f"gave up after {deadline.seconds:g} s: {error}") from None
+            if not noticed and deadline.elapsed() > _NOTICE_SECONDS:
+                noticed = True
+                log.warning("waiting up to %g s, because %s", deadline.seconds, error)
+
+
+class Link:
+    """`boot` is that of the shard's claim in etcd, if there is one."""
+
+    def __init__(
+        self, address: Address, credentials: Credentials, transport: str, boot: str = ""
+    ) -> None:
+        self.channel = Channel(address, credentials, boot)
+        self.index = -1  # known once the shard has described itself
+        self.job: str | None = None  # known once the job is initialised
+        self.all_addresses: list[str] = []  # shards learn of each other from clients
+        self.lane: Lane | None = None
+        self.lane_boot = ""
+        self.waiter = Waiter()
+        self.transport_in_use = ""
+        self._transport = transport
+        self._credentials = credentials
+        self._encrypted = credentials.tls is not None
+        self._lock = threading.Lock()  # for changing the channel or the lane
+        self._closed = False
+
+    def __str__(self) -> str:
+        return f"shard {self.index} at {self.address}"
+
+    @property
+    def address(self) -> Address:
+        return self.channel.address
+
+    def move(self, address: Address, boot: str) -> None:
+        """Turn to the shard's successor, from any thread.
+
+        Every call, stream and lane to the old daemon breaks at once, also if it is frozen or cut
+        off, and whoever used one tries again.
+        """
+        with self._lock:
+            if self._closed:
+                return
+            old, self.channel = self.channel, Channel(address, self._credentials, boot)
+            if isinstance(self.lane, SocketLane):
+                with suppress(OSError):
+                    self.lane.socket.shutdown(socket.SHUT_RDWR)
+        old.close()
+
+    def call(self, method: str, request: Message, deadline: Deadline, *, slow: bool = False) -> Any:
+        """Retry until the shard answers. One attempt at a `slow` call may take all of the time."""
+
+        def attempt() -> Any:
+            timeout = deadline.remaining() if slow else deadline.remaining(_ATTEMPT_SECONDS)
+            try:
+                return self.channel.call(method, request, timeout + _SLACK_SECONDS)
+            except PServerError as error:
+                if str(self.address) not in str(error):
+                    error.add_note(f"from the shard at {self.address}")
+                raise
+
+        return persist(attempt, deadline, RETRY_SECONDS)
+
+    def timed_out(self, deadline: Deadline, otherwise: str) -> DeadlineError:
+        """An error that says whom this shard waits for."""
+        try:
+            missing = self.channel.call("Status", StatusRequest(), _QUESTION_SECONDS).waiting_for
+            cause = f"{self} waits for {', '.join(missing) or otherwise}"
+        except PServerError as error:
+            cause = str(error)
+        return DeadlineError(f"gave up after {deadline.seconds:g} s: {cause}")
+
+    def require_same_job(self, info: pb.ShardInfo) -> None:
+        if info.index != self.index:
+            raise StateError(
+                f"{self.address} was shard {self.index}, but is now shard {info.index}"
+            )
+        if self.job is not None and not info.initialized:
+            raise StateError(
+                f"{self} holds no model: it has restarted with no checkpoint to restore, "
+                "or belongs to another job"
+            )
+        if self.job is not None and info.job != self.job:
+            raise StateError(f"{self} holds another job's model than the other shards did")
+
+    def open_lane(self, deadline: Deadline) -> Lane:
+        """One attempt. UnavailableError means that another may succeed."""
+        timeout = max(deadline.remaining(_ATTEMPT_SECONDS), 0.25)
+        failures: list[str] = []
+        channel = self.channel
+        for transport in self._candidates():
+            offer = self._offer(timeout, direct=transport != "grpc")
+            try:
+                lane = self._connect(transport, offer, timeout)
+            except OSError as error:
+                # Only a shard that is still there shows that the transport cannot be had.
+                if self._offer(timeout, direct=False).shard.boot != offer.shard.boot or (
+                    transport == self.transport_in_use and offer.shard.boot == self.lane_boot
+                ):
+                    raise UnavailableError(f"the lane to {self} broke ({error})") from None
+                failures.append(f"{transport}: {error}")
+                continue
+            if failures and transport == "grpc" != self.transport_in_use:
+                log.warning("no direct lane to %s (%s), so gRPC is used", self, "; ".join(failures))
+            with self._lock:
+                if channel is not self.channel:
+                    lane.close()
+                    raise UnavailableError(f"{self} was replaced while its lane was opened")
+                self.lane, self.lane_boot, self.transport_in_use = lane, offer.shard.boot, transport
+            return lane
+        raise StateError(f"{self} cannot be reached by transport {failures[0]}")
+
+    def _candidates(self) -> list[str]:
+        if self._transport != "auto":
+            return [self._transport]
+        return ["shm", "grpc"] if self._encrypted else ["shm", "tcp", "grpc"]
+
+    def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
+        offer: pb.LaneOffer = self.channel.call(
+            "OpenLane",
+            pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses),
+            min(timeout, _QUESTION_SECONDS),
+        )
+        self.require_same_job(offer.shard)
+        return offer
+
+    def _connect(self, transport: str, offer: pb.LaneOffer, timeout: float) -> Lane:
+        if transport == "grpc":
+            return GrpcLane(self.channel)
+        if transport == "shm":
+            if not offer.unix_name:
+                raise OSError("the shard offers no shared memory")
+            return SocketLane.over_shared_memory(offer.unix_name, offer.ticket, timeout)
+        if self._encrypted or not offer.tcp_port:
+            raise OSError("with TLS, all that crosses a network takes gRPC")
+        return SocketLane.over_tcp(
+            Address(self.address.host, offer.tcp_port), offer.ticket, timeout
+        )
+
+    def close_lane(self) -> None:
+        with self._lock:
+            lane, self.lane = self.lane, None
+        if lane:
+            lane.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self.close_lane()
+        self.channel.close()

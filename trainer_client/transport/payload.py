@@ -1,0 +1,82 @@
+"""A frame's payload, as pieces of the trainer's own arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pserver_proto.errors import PServerError
+from pserver_proto.model.tensors import BYTE, Array, DType
+
+# For many smaller pieces than this, one copy is cheaper than handing each to a socket.
+_DIRECT_PART_BYTES = 16 << 10
+
+
+class Payload:
+    """`parts` are flat and contiguous. They lie end to end on the wire, cast to `dtype`.
+
+    Lanes use only `size` and the methods, so a subclass may lay its bytes out in any way.
+    """
+
+    __slots__ = ("dtype", "parts", "size")
+
+    def __init__(self, parts: list[Array], dtype: DType, size: int) -> None:
+        self.parts, self.dtype = parts, dtype
+        self.size = size  # in bytes, on the wire
+
+    def direct_buffers(self) -> list[memoryview] | None:
+        """The parts' own memory, if a socket can use it as it is."""
+        if len(self.parts) > 2 + self.size // _DIRECT_PART_BYTES or any(
+            p.dtype != self.dtype for p in self.parts
+        ):
+            return None
+        return [part.view(BYTE).data for part in self.parts]
+
+    def gather(self, data: Array) -> Array:
+        if len(self.parts) == 1:
+            data.view(self.dtype)[:] = self.parts[0]
+        elif self.parts:
+            np.concatenate(self.parts, out=data.view(self.dtype), casting="unsafe")
+        return data
+
+    def expect(self, size: int) -> None:
+        if size != self.size:
+            raise PServerError(f"a shard sent {size} bytes where {self.size} were due")
+
+    def scatter(self, data: Array) -> None:
+        values, start = data.view(self.dtype), 0
+        for part in self.parts:
+            stop = start + len(part)
+            part[:] = values[start:stop]
+            start = stop
+
+
+NOTHING = Payload([], BYTE, 0)
+
+
+class Inbox(Payload):
+    """Takes a reply of any size, as the bytes `data`."""
+
+    def __init__(self) -> None:
+        super().__init__([], BYTE, 0)
+        self.data: Array = np.empty(0, BYTE)
+
+    def direct_buffers(self) -> None:
+        return None
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def scatter(self, data: Array) -> None:
+        self.data = data.copy()
+
+
+def payload_of(array: Array) -> Payload:
+    return Payload([array], array.dtype, array.nbytes)
+
+
+class Call(NamedTuple):
+    """One request, and where its reply's payload goes."""
+
+    message: bytes
+    sent: Payload = NOTHING
+    received: Payload = NOTHING
