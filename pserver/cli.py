@@ -17,6 +17,7 @@ from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
+from pserver_proto.release import VERSION
 
 _RUN_FLAGS = (
     "device",
@@ -51,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pserver", description="A sharded parameter server.")
+    parser.add_argument("--version", action="version", version=f"pserver {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     # Abbreviated flags would stop working whenever a flag is added.

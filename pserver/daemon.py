@@ -17,10 +17,10 @@ from pserver.checkpoints.restore import restore
 from pserver.exit_when_done import ExitWhenDone, tell_of_the_end
 from pserver.flags import Settings
 from pserver.lanes.direct import LaneServer
+from pserver.lanes.session import Sessions
 from pserver.monitoring.status import Reporter
 from pserver.rpc.server import RpcServer
 from pserver.rpc.service import Service
-from pserver.shard.membership import Membership
 from pserver.shard.shard import Shard
 from pserver.storage.memory import Budget, default_limit
 from pserver_optimizers.devices import open_device
@@ -127,16 +127,15 @@ class _Daemon:
         while not self._reason_to_stop() and not condition():
             time.sleep(_TICK_SECONDS)
 
-    def _serve(self, place: Place, boot: str) -> int:
+    def _serve(self, place: Place, boot_id: str) -> int:
         settings, directory = self._settings, self._directory
-        shard = self._open_shard(place, boot)
-        membership = Membership(shard)
+        shard = self._open_shard(place, boot_id)
         checkpointer = Checkpointer(
             shard, directory, settings.credentials, lambda: self._peers(shard), keep=settings.keep
         )
         reporter = Reporter(shard, directory)
         stopping, stopped = threading.Event(), threading.Event()
-        self._cleanup.callback(shard.gate.close)
+        self._cleanup.callback(shard.job.close)
         self._cleanup.callback(stopped.set)
         _in_background(_tick, shard, reporter, stopped)
         if settings.checkpoint_every:
@@ -144,12 +143,13 @@ class _Daemon:
         if settings.restore:
             _in_background(checkpointer.save_once_trained, stopping)
         if settings.exit_when_done:
-            ending = ExitWhenDone(shard, membership, checkpointer)
+            ending = ExitWhenDone(shard, checkpointer)
             _in_background(self._end_when_done, ending, shard, stopping)
         if self._metrics:
             self._metrics.shard = reporter, checkpointer
-        self._lanes.start(shard, reporter.traffic)
-        self._server.open(Service(shard, membership, self._lanes, checkpointer, reporter), boot)
+        sessions = Sessions(shard, reporter.traffic)
+        self._lanes.start(sessions)
+        self._server.open(Service(shard, sessions, self._lanes, checkpointer, reporter), boot_id)
         self._announce(place)
 
         self._wait(lambda: self._is_replaced(checkpointer))
@@ -164,11 +164,16 @@ class _Daemon:
     def _is_replaced(self, checkpointer: Checkpointer) -> bool:
         return checkpointer.fenced or bool(self._registration and self._registration.successor)
 
-    def _open_shard(self, place: Place, boot: str) -> Shard:
+    def _open_shard(self, place: Place, boot_id: str) -> Shard:
         settings, directory = self._settings, self._directory
         budget = Budget(settings.max_memory or default_limit(snapshots=directory is not None))
         shard = Shard(
-            place, self._device, budget, boot=boot, lease=settings.lease, cluster=settings.label
+            place,
+            self._device,
+            budget,
+            boot_id=boot_id,
+            lease=settings.lease,
+            cluster=settings.label,
         )
         if directory:
             name = settings.restore
@@ -176,7 +181,7 @@ class _Daemon:
                 log.warning("a spare goes on from the newest checkpoint, and not from %r", name)
                 name = None
             with disk_errors(f"cannot use {directory.root} for checkpoints"):
-                directory.take_over(place.shard, boot)
+                directory.take_over(place.shard, boot_id)
                 if checkpoint := directory.choose(name):
                     restore(shard, checkpoint)
         return shard
@@ -184,20 +189,19 @@ class _Daemon:
     def _peers(self, shard: Shard) -> list[Peer]:
         """All shards by index."""
         if not self._registration:
-            addresses = shard.peers.best(shard.job_id, self._settings.credentials)
+            addresses = shard.peers.best(shard.job.report().job_id, self._settings.credentials)
             if not addresses:
                 raise StateError("no client has told this shard the other shards' addresses yet")
             return [(address, "") for address in addresses]
-        claims, indices = self._registration.claims, range(shard.place.shards)
-        if missing := [index for index in indices if index not in claims]:
-            raise StateError(f"no daemon has claimed shard {missing[0]} yet")
-        return [claims[index] for index in indices]
+        return list(self._registration.all_claims())
 
     def _end_when_done(self, ending: ExitWhenDone, shard: Shard, stopping: threading.Event) -> None:
         while not ending.is_due():
             if stopping.wait(_TICK_SECONDS):
                 return
-        others = dict(enumerate(shard.peers.best(shard.job_id, self._settings.credentials)))
+        others = dict(
+            enumerate(shard.peers.best(shard.job.report().job_id, self._settings.credentials))
+        )
         if self._registration:
             claims = self._registration.claims.items()
             others = {i: claim.address for i, claim in claims if i < shard.place.shards}
@@ -213,5 +217,5 @@ def _in_background(function: Callable[..., None], *arguments: object) -> None:
 
 def _tick(shard: Shard, reporter: Reporter, stopped: threading.Event) -> None:
     while not stopped.wait(_TICK_SECONDS):
-        shard.gate.tick()
+        shard.job.tick()
         reporter.sample()

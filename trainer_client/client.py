@@ -11,7 +11,7 @@ from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.placement import fnv1a
-from pserver_proto.model.specs import WEIGHTS, Policy, check_name
+from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import BFLOAT16, FLOAT16, Array
 from pserver_proto.net.credentials import TLS, Credentials
@@ -132,7 +132,7 @@ class Client:
             self._initialiser.finish(self._trainer.policy if self._trainer else Policy())
             self._initialiser = Initialiser(self._shards)
             if self._trainer:
-                self._trainer.ensure_seated()
+                self._trainer.ensure_joined()
 
     def send_grads(
         self,
@@ -266,8 +266,7 @@ class Client:
         seed = fnv1a(check_name(name)) if seed is None else seed
         spec = TableSpec(name, dim, optimizer, init_std, seed, max_rows, min_count)
         with self._turn():
-            if name in self._initialiser.specs:
-                raise InvalidArgumentError(f"{name} is a parameter, so it cannot be a table")
+            require_one_kind(name, spec.kind, self._initialiser.specs)
             self._tables.declare(spec)
 
     def get_rows(self, name: str, ids: Any, *, create: bool = True) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import StateError, unknown_parameter
-from pserver_proto.model.placement import Block, Place
+from pserver_proto.model.placement import Block, Place, homes_of
 from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
 from pserver_proto.model.tensors import (
     FLOAT32,
@@ -94,9 +94,8 @@ class Catalog:
             place = Place(shard, len(infos))
             self._require_blocks(specs, place, addresses[shard])
             self._slabs.append(place.slabs(self.specs.values()))
-            for slab, blocks in enumerate(self._slabs[-1]):
-                for position, block in enumerate(blocks):
-                    self._homes[block.spec.name].append((shard, slab, position))
+            for name, homes in homes_of(self._slabs[-1]).items():
+                self._homes[name] += [(shard, *home) for home in homes]
         self.group = functools.lru_cache(maxsize=32)(self._group)
         self.plan = functools.lru_cache(maxsize=32)(self._plan)
 

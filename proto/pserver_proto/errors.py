@@ -1,5 +1,6 @@
 """The errors that cross the wire, each with its gRPC status code."""
 
+import logging
 from typing import ClassVar
 
 # Error text travels in gRPC metadata, percent-encoded, and that is limited to 8 KB.
@@ -62,6 +63,14 @@ _BY_CODE = {kind.code: kind for kind in PServerError.__subclasses__()}
 
 def unknown_parameter(name: object) -> UnknownNameError:
     return UnknownNameError(f"parameter: {name} does not exist")
+
+
+def for_caller(error: Exception) -> PServerError:
+    """What a daemon tells its caller. An unexpected error is logged with its traceback."""
+    if isinstance(error, PServerError):
+        return error
+    logging.getLogger("pserver").error("a request failed", exc_info=error)
+    return PServerError(f"the shard failed with {error!r}; its log has the traceback")
 
 
 def from_wire(code: int, message: str) -> PServerError:

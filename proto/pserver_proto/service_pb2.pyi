@@ -109,7 +109,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., newer_than: _Optional[int] = ..., list_parameters: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters")
+    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,7 @@ class ShardInfo(_message.Message):
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     cluster: str
@@ -128,7 +129,8 @@ class ShardInfo(_message.Message):
     policy: _model_pb2.Policy
     version: int
     parameters: _containers.RepeatedCompositeFieldContainer[_model_pb2.Parameter]
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ...) -> None: ...
+    release: _status_pb2.Release
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat")

@@ -11,7 +11,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows")
+    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows", "release")
     class TableRowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class ShardStatus(_message.Message):
     RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     TABLE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     index: int
     device: str
     initialized: bool
@@ -53,7 +54,18 @@ class ShardStatus(_message.Message):
     received_bytes: int
     sent_bytes: int
     table_rows: _containers.ScalarMap[str, int]
-    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    release: Release
+    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("version", "capabilities", "lane_version")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    LANE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    capabilities: _containers.RepeatedScalarFieldContainer[str]
+    lane_version: int
+    def __init__(self, version: _Optional[str] = ..., capabilities: _Optional[_Iterable[str]] = ..., lane_version: _Optional[int] = ...) -> None: ...
 
 class CheckpointStatus(_message.Message):
     __slots__ = ("name", "age_seconds")

@@ -36,7 +36,7 @@ Peer = tuple[Address, str]  # with the boot that etcd has for it, if any
 
 
 class Checkpointer:
-    """`peers` lists all shards by index, or raises StateError."""
+    """`peers` lists all shards by index, or raises PServerError."""
 
     def __init__(
         self,
@@ -86,28 +86,28 @@ class Checkpointer:
 
     def save_regularly(self, seconds: float, stopped: threading.Event) -> None:
         while self._leads and not stopped.wait(seconds):
-            if self._shard.initialized and self._knows_peers():
+            if self._shard.job.initialized and self._knows_peers():
                 self._save_or_log(if_changed=True)
 
     def save_once_trained(self, stopped: threading.Event) -> None:
-        """After --restore. Or a shard that restarts would take the abandoned run's newest."""
+        """After --restore, save early, or a restart would load the abandoned run's checkpoint."""
         while self._leads and not stopped.wait(_TRAINED_POLL_SECONDS):
-            if self._shard.gate.changes:
+            if self._shard.journal.count:
                 self.save_first()
                 return
 
     def _knows_peers(self) -> bool:
-        with suppress(StateError):
+        with suppress(PServerError):
             return self._shard.place.shards == 1 or bool(self._peers())
         return False
 
     def save_changes(self) -> None:
-        if self._enabled and self._shard.initialized:
+        if self._enabled and self._shard.job.initialized:
             self.save(if_changed=True)
 
     def is_saved(self) -> bool:
         """Whether a checkpoint holds all that this shard acknowledged, if it is meant to."""
-        return not self._enabled or not self._shard.initialized or self.participant.is_saved()
+        return not self._enabled or not self._shard.job.initialized or self.participant.is_saved()
 
     def _save_or_log(self, *, if_changed: bool) -> None:
         try:
@@ -119,11 +119,11 @@ class Checkpointer:
         """Before shutting down. Whether a checkpoint holds all that this shard acknowledged."""
         if not self._enabled:
             return True
-        if not self._shard.initialized:
+        if not self._shard.job.initialized:
             if holds_rows := any(self._shard.tables.row_counts().values()):
                 log.error("this shard's rows are lost: checkpoints need finish_init_params first")
             return not holds_rows
-        self.participant.stop()
+        self._shard.job.stop()
         try:
             self.save(final=True)
         except PServerError as error:
@@ -134,8 +134,8 @@ class Checkpointer:
         return True
 
     def _channel(self, peer: Peer) -> closing[Channel]:
-        address, boot = peer
-        return closing(Channel(address, self._credentials, boot))
+        address, boot_id = peer
+        return closing(Channel(address, self._credentials, boot_id))
 
     def _lead(self, name: str, *, final: bool, if_changed: bool) -> str:
         skippable = if_changed and self._last_succeeded
@@ -152,7 +152,7 @@ class Checkpointer:
     def _write(self, name: str, *, final: bool, skippable: bool) -> str:
         directory, started = self.participant.directory, time.monotonic()
         with disk_errors(f"cannot write a checkpoint in {directory.root}"):
-            partial_folder = directory.begin(self._shard.boot)
+            partial_folder = directory.begin(self._shard.boot_id)
             try:
                 manifest = self._collect(partial_folder.name, final=final, skippable=skippable)
                 folder = directory.commit(partial_folder, manifest, name).name if manifest else ""
@@ -167,7 +167,7 @@ class Checkpointer:
 
     def _collect(self, folder: str, *, final: bool, skippable: bool) -> Manifest | None:
         """Have every shard write its file, from the same round."""
-        hold, job = secrets.token_hex(8), self._shard.job_id
+        hold, job = secrets.token_hex(8), self._shard.job.report().job_id
         with self._callers() as callers, ThreadPoolExecutor(len(callers)) as pool:
 
             def ask_all(
@@ -198,18 +198,13 @@ class Checkpointer:
                     ask_all("Leave", lambda _: pb.LeaveRequest(trainer=hold), _HOLD_SECONDS)
         return _merge([Manifest.from_json(json.loads(reply.manifest)) for reply in replies])
 
-    def _release(self, request: pb.LeaveRequest) -> None:
-        with self._shard.gate.locked() as job:
-            if guest := job.members.get(request.trainer):
-                job.drop(guest, "it left")
-
     @contextmanager
     def _callers(self) -> Iterator[list[Caller]]:
         """One for each shard. This one needs no network, nor to know its own address."""
         own: dict[str, Callable[[Any], Any]] = {
             "Hold": self.participant.hold,
             "Snapshot": self.participant.snapshot,
-            "Leave": self._release,
+            "Leave": lambda request: self._shard.job.leave(request.trainer),
         }
         callers: list[Caller] = [lambda method, request, _: own[method](request)]
         with ExitStack() as stack:

@@ -110,24 +110,24 @@ class CheckpointDir:
     def latest_revision(self, index: int) -> int:
         return max(self._records(index), default=0)
 
-    def take_over(self, index: int, boot: str) -> None:
+    def take_over(self, index: int, boot_id: str) -> None:
         """Shut earlier daemons of this index out of all later checkpoints."""
-        if revision := revision_of(boot):
+        if revision := revision_of(boot_id):
             (self.root / _CLAIMS).mkdir(exist_ok=True)
             (self.root / _CLAIMS / f"{index}-{revision}").touch()
             for earlier, path in self._records(index).items():
                 if earlier < revision:
                     path.unlink(missing_ok=True)
-            self._sweep(index, boot)
+            self._sweep(index, boot_id)
 
-    def _require_current(self, index: int, boot: str) -> None:
-        if 0 < revision_of(boot) < self.latest_revision(index):
+    def _require_current(self, index: int, boot_id: str) -> None:
+        if 0 < revision_of(boot_id) < self.latest_revision(index):
             raise FencedError(index)
 
-    def _sweep(self, index: int, boot: str) -> None:
+    def _sweep(self, index: int, boot_id: str) -> None:
         # Listed before the check, so none can be a successor's.
         unfinished = [path for path in self.root.iterdir() if _PARTIAL.fullmatch(path.name)]
-        self._require_current(index, boot)
+        self._require_current(index, boot_id)
         for path in unfinished:
             self._remove(path)
 
@@ -136,9 +136,9 @@ class CheckpointDir:
         with suppress(FileNotFoundError):
             shutil.rmtree(folder.rename(self._partial_path()), ignore_errors=True)
 
-    def begin(self, boot: str = "") -> Path:
+    def begin(self, boot_id: str = "") -> Path:
         """A new partial folder for shard 0. What earlier saves left unfinished is removed."""
-        self._sweep(0, boot)
+        self._sweep(0, boot_id)
         folder = self._partial_path()
         folder.mkdir()
         return folder

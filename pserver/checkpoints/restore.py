@@ -31,7 +31,7 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
         for spec in specs:
             prepare(shard.device, spec.dtype, spec.optimizer)
         try:
-            shard.adopt(Model(specs, place, shard.device, reader.fill), manifest.job)
+            shard.adopt(Model(specs, place, shard.device, reader.fill))
         except MemoryError:
             raise ExhaustedError(f"the checkpoint does not fit {shard.device.name}") from None
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None
@@ -41,13 +41,13 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
             _restore_table(shard, table, count, rows)
     version = own.version if own else manifest.version
     lost = own.lost if own else max(entry.lost for entry in manifest.shards)
-    with shard.gate.locked() as job:
-        job.restore(manifest.policy, version, own.cursors if own else {}, lost)
+    shard.job.restore(manifest.job, manifest.policy, version, own.cursors if own else {}, lost)
     log.info("restored %s, at version %d", checkpoint.folder.name, version)
 
 
 def _restore_table(shard: Shard, spec: TableSpec, steps: int, reader: TablesReader) -> None:
-    table = shard.tables.add(shard.tables.build(spec))
+    table = shard.tables.build(spec)
+    shard.tables.add(table)
     table.steps = steps
     for store, layout in spec.stores.items():
         last_uses = reader.last_uses(spec, store, shard.place) if layout.evicts else None

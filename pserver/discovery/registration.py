@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pserver.flags import Settings
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnavailableError
 from pserver_proto.etcd.client import Access
-from pserver_proto.etcd.directory import Claim, Directory, View
-from pserver_proto.etcd.revisions import claimed_boot
+from pserver_proto.etcd.directory import Claim, Directory, View, all_claims
+from pserver_proto.etcd.revisions import claimed_boot_id
 from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address
 
@@ -24,7 +24,7 @@ _RENEWALS_PER_LEASE = 4
 
 class Won(NamedTuple):
     place: Place
-    boot: str
+    boot_id: str
 
 
 class Registration:
@@ -62,6 +62,10 @@ class Registration:
     @property
     def in_touch(self) -> bool:
         return bool(self._lease) and self._trouble is None
+
+    def all_claims(self) -> list[Claim]:
+        assert self._shards
+        return all_claims(self.claims, self._shards)
 
     def release(self) -> None:
         """Free the index now, and not when the lease ends."""
@@ -107,7 +111,7 @@ class Registration:
         self._note(view)
         if self._agree_on_count(view):
             if self.won:
-                self._keep(view, self.won.place.shard, Claim(self._address, self.won.boot))
+                self._keep(view, self.won.place.shard, Claim(self._address, self.won.boot_id))
             else:
                 self._seek(view, self._address)
         return view
@@ -149,10 +153,10 @@ class Registration:
     def _seek(self, view: View, address: Address) -> None:
         assert self._shards
         for index, claim in view.claims.items():
-            if claim.boot.endswith(self._daemon):
+            if claim.boot_id.endswith(self._daemon):
                 log.info("claimed shard %d as %s, at revision %d", index, address, claim.revision)
                 self._free_since.clear()
-                self.won = Won(Place(index, self._shards), claim.boot)
+                self.won = Won(Place(index, self._shards), claim.boot_id)
                 self._directory.withdraw_spare(view, self._daemon)
                 return
         now = time.monotonic()
@@ -168,7 +172,7 @@ class Registration:
             own = (i for i in due if i in self.claims and self.claims[i].address == address)
             index = next(own, due[0])
             revision = max(view.revision, self._last_revision(index)) + 1
-            claim = Claim(address, claimed_boot(revision, self._daemon))
+            claim = Claim(address, claimed_boot_id(revision, self._daemon))
             self._directory.claim(view, index, claim, self._lease)
 
     def _last_revision(self, index: int) -> int:

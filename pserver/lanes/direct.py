@@ -1,6 +1,7 @@
 """The shard's end of direct lanes: TCP, and a Unix socket with a ring in shared memory."""
 
 import contextlib
+import itertools
 import logging
 import os
 import secrets
@@ -9,10 +10,9 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
-from pserver.lanes.session import Session
-from pserver.monitoring.traffic import Meter, Traffic
-from pserver.shard.shard import Shard
+from pserver.lanes.session import Session, Sessions
 from pserver_proto.errors import ExhaustedError, PServerError
 from pserver_proto.limits import MAX_LANES
 from pserver_proto.model.tensors import Array
@@ -44,11 +44,9 @@ class LaneServer:
         self._connections: set[socket.socket] = set()
         self._closed = False
 
-    def start(self, shard: Shard, traffic: Traffic) -> None:
+    def start(self, sessions: Sessions) -> None:
         for listener in self._listeners:
-            threading.Thread(
-                target=self._accept, args=(listener, shard, traffic), daemon=True
-            ).start()
+            threading.Thread(target=self._accept, args=(listener, sessions), daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
@@ -68,7 +66,7 @@ class LaneServer:
             self._tickets[ticket] = now + _TICKET_SECONDS
         return ticket
 
-    def _accept(self, listener: socket.socket, shard: Shard, traffic: Traffic) -> None:
+    def _accept(self, listener: socket.socket, sessions: Sessions) -> None:
         while not self._closed:
             try:
                 connection, _ = listener.accept()
@@ -82,11 +80,9 @@ class LaneServer:
                     connection.close()
                     continue
                 self._connections.add(connection)
-            threading.Thread(
-                target=self._serve, args=(connection, shard, traffic), daemon=True
-            ).start()
+            threading.Thread(target=self._serve, args=(connection, sessions), daemon=True).start()
 
-    def _serve(self, connection: socket.socket, shard: Shard, traffic: Traffic) -> None:
+    def _serve(self, connection: socket.socket, sessions: Sessions) -> None:
         try:
             connection.settimeout(_TICKET_SECONDS)
             ticket = _receive(connection, frames.TICKET_BYTES)
@@ -94,8 +90,7 @@ class LaneServer:
                 if self._tickets.pop(ticket, 0) < time.monotonic():
                     return
             connection.settimeout(None)
-            with traffic.meter() as meter:
-                _Lane(connection, meter).serve(Session(shard))
+            _Lane(connection, sessions.open()).serve()
         except (OSError, EOFError):
             pass  # the client reconnects, or its membership ends by other means
         finally:
@@ -105,8 +100,8 @@ class LaneServer:
 
 
 class _Lane:
-    def __init__(self, connection: socket.socket, meter: Meter) -> None:
-        self._socket, self._meter = connection, meter
+    def __init__(self, connection: socket.socket, session: Session) -> None:
+        self._socket, self._session = connection, session
         self._ring: list[Array] = []
         self._slot: Array | None = None  # of the request at hand
         self._scratch = frames.Scratch()
@@ -134,26 +129,22 @@ class _Lane:
         finally:
             os.close(descriptor)
 
-    def serve(self, session: Session) -> None:
-        answered, meter, waiter = 0, self._meter, Waiter(owns_thread=True)
-        while not session.failed:
-            if self._ring:
-                self._slot = self._ring[answered % frames.RING_SLOTS]
-            try:
-                message, payload = self._receive_frame()
-            except PServerError as error:
-                self._send_frame(session.refuse(error), frames.NO_BYTES)
-                break
-            meter.received(len(payload))
-            reply, data = session.answer(message, payload, self._buffer)
-            meter.answered()
-            self._send_frame(reply, data)
-            meter.sent(len(data), reply)
-            answered += 1
-            waiter.wait(self._poller, None)
+    def serve(self) -> None:
+        try:
+            for reply, data in self._session.serve(self._frames(), self._buffer):
+                self._send_frame(reply, data)
+        except PServerError as error:  # a malformed head
+            self._send_frame(self._session.refuse(error), frames.NO_BYTES)
         # Closing with requests unread would reset the connection, and lose the error.
         while self._socket.recv(1 << 16):
             pass
+
+    def _frames(self) -> Iterator[tuple[bytes, Array]]:
+        waiter = Waiter(owns_thread=True)
+        for slot in itertools.cycle(self._ring or [None]):
+            self._slot = slot
+            yield self._receive_frame()
+            waiter.wait(self._poller, None)
 
     def _buffer(self, size: int) -> Array:
         if self._slot is not None and size <= frames.SLOT_BYTES:
@@ -169,7 +160,7 @@ class _Lane:
             return message, frames.NO_BYTES
         payload = self._buffer(size)  # where a reply of its size belongs, since it may become one
         if not in_ring:
-            self._meter.begin()
+            self._session.meter.begin()
             self._receive_into(payload.data)
         return message, payload
 

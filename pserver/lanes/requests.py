@@ -1,34 +1,26 @@
 """A lane's requests, parsed. Trainers repeat theirs step after step, so they are kept."""
 
-import math
 from functools import cached_property
-from typing import Protocol
 
 from pserver.lanes.selection import Selection, select
 from pserver.logic.round import Unit
-from pserver.storage.model import Model
+from pserver.shard.shard import Shard
 from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.model.specs import ParameterSpec, optimizer_for_push
+from pserver_proto.model.specs import ParameterSpec, check_weight, optimizer_for_push
 from pserver_proto.model.table_specs import TableSpec
 
 
-class HasModel(Protocol):
-    @property
-    def model(self) -> Model: ...
-
-
 class PushHeader:
-    """What a push announces, checked."""
+    """What a push announces, checked. `turns` is the order in which its gradients must come."""
 
-    def __init__(self, push: pb.Push, shard: HasModel) -> None:
-        self.weight, self.slabs, self.tables = push.weight, set(push.slabs), set(push.tables)
-        if not 0 <= self.weight < math.inf:
-            raise InvalidArgumentError(f"weight must be finite and at least 0, not {self.weight}")
-        if self.slabs:
-            shard.model.slab(max(self.slabs))
-        self.units: list[Unit] = [*push.slabs, *push.tables]
+    def __init__(self, push: pb.Push, shard: Shard) -> None:
+        self.weight = check_weight(push.weight)
+        if push.slabs:
+            shard.model.slab(max(push.slabs))
+        units = [*sorted(set(push.slabs)), *sorted(set(push.tables))]
+        self.turns: dict[Unit, int] = {unit: turn for turn, unit in enumerate(units)}
         self._push = push
         self._optimizers: dict[tuple[int, int], Optimizer] = {}
         self._latest: dict[int, tuple[Selection, list[Optimizer]]] = {}  # by slab
@@ -62,28 +54,31 @@ class PushHeader:
 class ParsedRequest:
     """A Request. Each part is checked when it is first used, so that errors come in turn."""
 
-    def __init__(self, message: bytes, shard: HasModel) -> None:
-        request = self.request = pb.Request.FromString(message)
+    def __init__(self, message: bytes, shard: Shard) -> None:
+        request = self.message = pb.Request.FromString(message)
         self.has_header, self.last = request.HasField("header"), request.last
-        self.trainer, self.boot = request.header.trainer, request.header.boot
+        self.trainer, self.boot_id = request.header.trainer, request.header.boot
         self.round, self.kind = request.round, request.WhichOneof("input")
         self._shard = shard
 
     @cached_property
-    def terms(self) -> PushHeader | None:
-        header = self.request.header
+    def push(self) -> PushHeader | None:
+        header = self.message.header
         return PushHeader(header.push, self._shard) if header.HasField("push") else None
 
     @cached_property
     def given(self) -> Selection:
         """The blocks of a gradient or a write."""
-        blocks = self.request.gradient if self.kind == "gradient" else self.request.write
-        return select(self._shard.model, blocks)
+        if self.kind == "gradient":
+            return select(self._shard.model, self.message.gradient, "gradient")
+        return select(self._shard.model, self.message.write, "new value", casts=False)
 
     @cached_property
     def wanted(self) -> Selection | None:
-        request = self.request
-        return select(self._shard.model, request.read) if request.HasField("read") else None
+        request = self.message
+        return (
+            select(self._shard.model, request.read, "reply") if request.HasField("read") else None
+        )
 
 
 class RequestCache(dict[bytes, ParsedRequest]):
@@ -92,13 +87,13 @@ class RequestCache(dict[bytes, ParsedRequest]):
     Use it only once the model can no longer be replaced.
     """
 
-    def __init__(self, shard: HasModel, *, count: int, size: int) -> None:
+    def __init__(self, shard: Shard, *, count: int, size: int) -> None:
         self._shard, self._count, self._size = shard, count, size
 
     def __missing__(self, message: bytes) -> ParsedRequest:
-        order = ParsedRequest(message, self._shard)
+        request = ParsedRequest(message, self._shard)
         if len(message) <= self._size:
             if len(self) >= self._count:
                 self.clear()
-            self[message] = order
-        return order
+            self[message] = request
+        return request

@@ -1,15 +1,15 @@
 """The blocks that a request names, checked against the model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pserver.storage.model import Model
 from pserver.storage.slab import Slab, Span
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.model.specs import STEP, WEIGHTS
+from pserver_proto.model.placement import Block
 from pserver_proto.model.tensors import (
     FLOAT64,
-    FLOATS,
     Array,
     DType,
     all_finite,
@@ -39,32 +39,34 @@ class Selection:
     def gradient(self, payload: Array) -> Array:
         if self.slot or (self.is_cast and self.dtype == FLOAT64):  # a cast could make an infinity
             raise InvalidArgumentError(f"{self} cannot take a {self.dtype} gradient there")
-        return self._finite(self._decode(payload, "gradient"), "gradient")
+        values = self._decode(payload, "gradient")
+        if not all_finite(values):
+            for (spec, number, *_), part in self._by_block(values):
+                require_finite(part, f"block {number} of the gradient of parameter {spec.name}")
+        return values
 
     def new_values(self, payload: Array) -> Array:
-        spec, what = self.slab.spec, self.slot or "value"
-        if self.is_cast:
-            raise InvalidArgumentError(f"the type of {self} is {spec.dtype}, not {self.dtype}")
-        values = self._decode(payload, what)
-        if self.slot == STEP:
-            spec.check_values(values, STEP)
-        return self._finite(values, what) if spec.optimizer else values
+        values = self._decode(payload, self.slot or "value")
+        try:
+            self.slab.spec.check_values(values, self.slot)
+        except InvalidArgumentError:  # search again by block, to name the right parameter
+            for (spec, number, *_), part in self._by_block(values):
+                spec.check_values(part, self.slot, f"block {number} of ")
+            raise
+        return values
 
     def _decode(self, payload: Array, what: str) -> Array:
         if len(payload) == self.size * self.dtype.itemsize:
             return payload.view(self.dtype)
         return decode(payload, self.dtype, self.size, f"the {what} of {self}")
 
-    def _finite(self, values: Array, what: str) -> Array:
-        if not all_finite(values):
-            singles = [(at, at + 1) for span in self.spans for at in range(*span)]
-            for (at, _), part in zip(singles, self.slab.split(singles, values), strict=True):
-                spec, number, *_ = self.slab.blocks[at]
-                require_finite(part, f"block {number} of the {what} of parameter {spec.name}")
-        return values
+    def _by_block(self, values: Array) -> Iterator[tuple[Block, Array]]:
+        singles = [(at, at + 1) for span in self.spans for at in range(*span)]
+        parts = self.slab.split(singles, values, self.slot)
+        return zip([self.slab.blocks[at] for at, _ in singles], parts, strict=True)
 
 
-def select(model: Model, blocks: pb.Blocks) -> Selection:
+def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) -> Selection:
     number, slot, dtype = blocks.slab, blocks.slot, dtype_from_code(blocks.dtype)
     slab, spans = model.slab(number), [(span.first, span.end) for span in blocks.spans]
     if not spans:
@@ -77,8 +79,11 @@ def select(model: Model, blocks: pb.Blocks) -> Selection:
             edges[-1] = end
         else:
             edges += first, end
-    own = slab.spec.slots.get(slot)
-    selection = Selection(
+    spec = slab.blocks[edges[0]].spec
+    if slot not in spec.slots:
+        raise InvalidArgumentError(f"slot {slot!r} of parameter {spec.name} does not exist")
+    spec.check_type(dtype, what, slot, casts=casts)
+    return Selection(
         number=number,
         slab=slab,
         spans=spans,
@@ -86,11 +91,6 @@ def select(model: Model, blocks: pb.Blocks) -> Selection:
         slot=slot,
         dtype=dtype,
         size=sum(slab.size(span, slot) for span in spans),
-        is_cast=dtype != own,
+        is_cast=dtype != spec.slots[slot],
         layout=(number, slot, dtype, *edges),
     )
-    if own is None:
-        raise InvalidArgumentError(f"slot {slot!r} of {selection} does not exist")
-    if dtype != own and not (slot == WEIGHTS and {dtype, own} <= FLOATS):
-        raise InvalidArgumentError(f"the type of {selection} is {own}, not {dtype}")
-    return selection

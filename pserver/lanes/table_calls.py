@@ -1,7 +1,7 @@
 """What a lane's TableCall means. lane.proto is the contract."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from pserver.shard.shard import Shard
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import TableCall, TableList
-from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import (
     BYTE,
     FLOAT32,
@@ -34,7 +33,7 @@ def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuf
     if call.action == TableCall.SCAN:
         if call.parts.bit_count() != 1 or call.part >= call.parts:
             raise InvalidArgumentError(f"a table has no part {call.part} of {call.parts}")
-        ids = find_or_create(shard, call).scan(call.part, call.parts)
+        ids = shard.table(call.table).scan(call.part, call.parts)
         return _reply(ids.view(BYTE), reply_buffer)
     if call.action not in (TableCall.DECLARE, TableCall.WRITE, TableCall.CLEAR):
         raise InvalidArgumentError(f"{call.action} is not the code of an action on a table")
@@ -44,52 +43,39 @@ def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuf
 
 
 def _change(shard: Shard, call: TableCall, payload: Array) -> None:
-    tables, name = shard.tables, call.table.name
-    is_new = tables.get(name) is None
-    table = find_or_create(shard, call)
+    name = call.table.name
+    is_new, table = name not in shard.tables, shard.table(call.table)
     if call.action == TableCall.DECLARE:
-        if is_new or not call.attempt:
-            tables.note_declared(name, provisional=bool(call.attempt))
-    elif call.attempt:
-        tables.note_filled_provisionally(name)
+        if not call.attempt:  # another client wants it too, so it outlasts the initialiser
+            shard.staged_tables.discard(name)
+        elif is_new:
+            shard.staged_tables.add(name)
+        return
+    if call.attempt:
+        shard.staged_rows.add(name)
     if call.action == TableCall.WRITE:
-        ids, values = decode_rows(table, call, payload)
-        with _changing(shard):
-            table.write(ids, values)
-    elif call.action == TableCall.CLEAR:
-        with _changing(shard):
-            table.clear()
+        shard.job.change(table.write, *decode_rows(table, call, payload))
+    else:
+        shard.job.change(table.clear)
 
 
 def _read(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
-    table = find_or_create(shard, call)
+    table = shard.table(call.table)
     ids = _decode_ids(table, payload, 0)
-    size, create = len(ids) * table.spec.dim * FLOAT32.itemsize, call.action == TableCall.USE
+    size = len(ids) * table.spec.dim * FLOAT32.itemsize
     check_frame_size(size)
     data = reply_buffer(size)
-    with _changing(shard) if create else nullcontext():
-        table.read(ids, data.view(FLOAT32).reshape(len(ids), table.spec.dim), create=create)
+    out = data.view(FLOAT32).reshape(len(ids), table.spec.dim)
+    if call.action == TableCall.USE:
+        shard.job.change(table.use, ids, out)
+    else:
+        table.read(ids, out)
     return data
 
 
 def list_tables(shard: Shard, reply_buffer: ReplyBuffer) -> Array:
     entries = [TableList.Entry(table=t.spec.message, rows=len(t.rows)) for t in shard.tables]
     return _reply(np.frombuffer(TableList(entries=entries).SerializeToString(), BYTE), reply_buffer)
-
-
-def find_or_create(shard: Shard, call: TableCall) -> "Table":
-    table = shard.tables.get(call.table.name)
-    if table is not None and table.spec.message == call.table:
-        return table
-    spec = TableSpec.from_proto(call.table)
-    if table is None:
-        if shard.has_parameter(spec.name):
-            raise InvalidArgumentError(f"{spec.name} is a parameter, so it cannot be a table")
-        built = shard.tables.build(spec)
-        with _changing(shard):
-            table = shard.tables.add(built)
-    table.spec.require_same(spec)
-    return table
 
 
 def decode_rows(table: "Table", call: TableCall, payload: Array) -> tuple[Array, Array]:
@@ -106,7 +92,7 @@ def decode_rows(table: "Table", call: TableCall, payload: Array) -> tuple[Array,
 
 
 def _decode_ids(table: "Table", payload: Array, row_bytes: int) -> Array:
-    """Those at the server of a payload that has `row_bytes` more for each."""
+    """Those at the start of a payload that has `row_bytes` more for each."""
     count, rest = divmod(len(payload), INT64.itemsize + row_bytes)
     if rest:
         raise InvalidArgumentError(
@@ -124,17 +110,3 @@ def _reply(content: Array, reply_buffer: ReplyBuffer) -> Array:
     data = reply_buffer(len(content))
     data[:] = content
     return data
-
-
-def _changing(shard: Shard) -> AbstractContextManager[None]:
-    # SharedJob.changing would settle the election, which is open until the job is permanent.
-    return shard.gate.changing() if shard.gate.job.election.permanent else _counted(shard)
-
-
-@contextmanager
-def _counted(shard: Shard) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        with shard.gate.locked():
-            shard.gate.changes += 1

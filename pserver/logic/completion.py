@@ -12,7 +12,7 @@ class Completion:
     def __init__(self) -> None:
         self._expected = 0
         self._clients: set[str] = set()
-        self._reconvened_at: float | None = None
+        self._restarted_at: float | None = None
         self._last_finished = False
 
     def arrive(self, client: str, trainers: int) -> None:
@@ -21,17 +21,17 @@ class Completion:
             self._clients.add(client)
         self._last_finished = False
 
-    def reconvene(self, now: float) -> None:
-        """The job ran before this boot. Who came and went then is unknown, so they count as all."""
-        if self._reconvened_at is None:
-            self._reconvened_at = now
+    def note_restart(self, now: float) -> None:
+        """After a restart, assume that all expected trainers have joined."""
+        if self._restarted_at is None:
+            self._restarted_at = now
 
     def leave(self, *, finished: bool, remaining: int) -> None:
         """Those that vanish need not be reported: they were among the `remaining`."""
         self._last_finished = finished and not remaining
 
     def is_done(self, now: float) -> bool:
-        since = -math.inf if self._reconvened_at is None else now - self._reconvened_at
+        since = -math.inf if self._restarted_at is None else now - self._restarted_at
         if 0 <= since < RETURN_SECONDS:  # more may be on their way back
             return False
         return self._last_finished and (since >= 0 or len(self._clients) >= self._expected)

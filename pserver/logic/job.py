@@ -1,30 +1,48 @@
 """A job as one shard sees it: members, leases, rounds, and the way back from a rollback."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
+from pserver.logic.completion import Completion
 from pserver.logic.election import Election
-from pserver.logic.members import Applicant, Cursor, Member, Progress
+from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
 from pserver.logic.pacing import Bounded, Lockstep, Pacing
 from pserver.logic.quorum import Quorum
 from pserver.logic.round import Round, Unit
 from pserver_proto.errors import EvictedError, ExhaustedError, InvalidArgumentError, StateError
 from pserver_proto.limits import MAX_TRAINERS
-from pserver_proto.model.specs import Policy
+from pserver_proto.model.placement import Place
+from pserver_proto.model.specs import Policy, require_same_job
 
 _STALL_SECONDS = 0.25  # a longer gap between ticks means that the shard itself stood still
+
+
+class Report(NamedTuple):
+    """A copy of a Job's state at one instant."""
+
+    job_id: str
+    initialized: bool
+    policy: Policy
+    version: int
+    lost: int
+    was_restored: bool
+    trainers: tuple[Member, ...]
+    cursors: dict[str, Cursor]
+    waiting_for: list[str]
 
 
 class Job:
     """Shards agree on rounds without talking to each other.
 
     A newcomer is expected at the next round that has not started, which keeps that round from
-    starting. Once it has heard from every shard, it takes its seat at the highest of those rounds.
-    A checkpoint does the same as a guest.
+    starting. Once it has heard from every shard, it confirms the highest of those rounds.
+    A checkpoint does the same, as a temporary member.
     """
 
-    def __init__(self, *, arbiter: bool, lease: float) -> None:
-        self.lease = lease
-        self.election = Election(arbiter=arbiter)
+    def __init__(self, place: Place, job_id: str, lease: float) -> None:
+        self.id, self.lease, self._place = job_id, lease, place
+        self.election, self.completion = Election(arbiter=place.shard == 0), Completion()
         self.policy = Policy()
         self.members: dict[str, Member] = {}
         self.trainer_count = 0
@@ -38,14 +56,15 @@ class Job:
 
     # Initialisation
 
-    def finish_init(self, attempt: int, policy: Policy) -> None:
+    def finish_init(self, attempt: int, job_id: str, policy: Policy) -> None:
         self.election.finish(attempt)
+        self.id = job_id
         self._begin(policy, 0)
 
     def restore(
-        self, policy: Policy, version: int, cursors: Mapping[str, Cursor], lost: int = 0
+        self, job_id: str, policy: Policy, version: int, cursors: Mapping[str, Cursor], lost: int
     ) -> None:
-        self._lost_before = lost
+        self.id, self._lost_before = job_id, lost
         self.election.restore()
         self._restored_version, self._restored_cursors = version, dict(cursors)
         self._begin(policy, version)
@@ -64,19 +83,21 @@ class Job:
         if not self.election.finished:
             raise StateError("pserver not fully initialized")
 
+    def require_id(self, job_id: str) -> None:
+        require_same_job(self._place, self.id if self.election.finished else None, job_id)
+
     # Membership
 
     def join(self, applicant: Applicant, now: float) -> Member:
-        """Accept a new identity. It is expected at `member.round` until it takes its seat."""
+        """Accept a new identity. It is expected at `member.round` until it confirms its round."""
         if applicant.trainer in self.members:
             return self.reconnect(applicant.trainer, now)
-        if self.election.permanent and applicant.policy != self.policy:
-            raise InvalidArgumentError(
-                f"this job's mode is {self.policy}, but the trainer asked for {applicant.policy}"
-            )
+        if self.election.permanent:
+            self.policy.require_same(applicant.policy)
         if self.trainer_count >= MAX_TRAINERS:
             raise ExhaustedError(f"the job has reached the limit of {MAX_TRAINERS} trainers")
         self._quorum.arrive(applicant.client, applicant.policy, applicant.trainers)
+        self.completion.arrive(applicant.client, applicant.trainers)
         member = Member(applicant.trainer, applicant.name, self._pacing.first_round(), True)
         member.renew(now, self.lease)
         self.trainer_count += 1
@@ -88,43 +109,42 @@ class Job:
         member.renew(now, self.lease)
         return member
 
-    def resume(
-        self, applicant: Applicant, round: int, seniority: int, seen: Progress | None, now: float
-    ) -> Member:
-        """Take back a trainer that an earlier boot had seated, and catch up with what it saw."""
+    def resume(self, applicant: Applicant, last: Confirmation, now: float) -> Member:
+        """Take back a trainer that an earlier boot had confirmed, and catch up with what it saw."""
+        self.require_id(last.job_id)
         if applicant.trainer in self.members:
             return self.reconnect(applicant.trainer, now)
         sync = self.policy.mode == "sync"
         if sync and not self._quorum.started:
-            self._begin(self.policy, max(self.version, round))
-        elif sync and round < self._pacing.first_round():
+            self._begin(self.policy, max(self.version, last.round))
+        elif sync and last.round < self._pacing.first_round():
             raise EvictedError(f"{applicant.name} came back after its round had gone by")
         member = self.join(applicant, now)
         if not sync:
             # The checkpoint may hold a push whose acknowledgement died with the shard.
-            member.round, member.rest = self._restored_cursors.pop(member.id, Cursor(round))
-        self.seat(member, round, seniority, seen, now)
+            member.round, member.rest = self._restored_cursors.pop(member.id, Cursor(last.round))
+        self.confirm_round(member, last, now)
+        self.completion.note_restart(now)
         return member
 
-    def seat(
-        self, member: Member, round: int, seniority: int, running: Progress | None, now: float
-    ) -> None:
-        self.require_initialized()
-        self.election.permanent = True
-        member.seniority = seniority
+    def confirm_round(self, member: Member, confirmation: Confirmation, now: float) -> None:
+        job_id, round, seniority, running = confirmation
+        self.require_id(job_id)
+        self.election.permanent, member.seniority = True, seniority
         if running:
-            self._quorum.reconvene(running.trainers, now)
-            if self.was_restored and not self._quorum.started and self.policy.mode != "sync":
-                self._begin(self.policy, max(self.version, running.version))
+            self._quorum.expect_back(running.trainers, now)
+            if self.was_restored and not self._quorum.started:
+                self.completion.note_restart(now)
+                if self.policy.mode != "sync":
+                    self._begin(self.policy, max(self.version, running.version))
         self.advance(member, round)
         self._pacing.changed(member)
 
-    def host(self, guest: str, name: str, expires: float) -> Member:
-        """Accept a guest. Like a newcomer, it keeps a sync job's next round from starting."""
+    def add_temporary(self, member_id: str, name: str, expires: float) -> Member:
+        """Like a newcomer, a temporary member keeps a sync job's next round from starting."""
         self.require_initialized()
-        if guest in self.members:
-            return self.members[guest]
-        return self._add(Member(guest, name, self._pacing.first_round(), False, expires=expires))
+        member = Member(member_id, name, self._pacing.first_round(), False, expires=expires)
+        return self.members.get(member_id) or self._add(member)
 
     def _add(self, member: Member) -> Member:
         self.members[member.id] = member
@@ -146,6 +166,14 @@ class Job:
         if member.open:
             member.open.withdraw(member.id)
         self._pacing.changed(member)
+
+    def leave(self, member_id: str, *, finished: bool) -> Member | None:
+        """Drop a member at its own request, and return it. None if it is gone already."""
+        if member := self.members.get(member_id):
+            self.drop(member, "it finished" if finished else "it left")
+            if member.is_trainer:
+                self.completion.leave(finished=finished, remaining=self.trainer_count)
+        return member
 
     def tick(self, now: float) -> list[Member]:
         """Drop and return those whose time is up. Call it several times a second."""
@@ -235,6 +263,19 @@ class Job:
             return {}
         present = {m.id: m.cursor() for m in self.members.values() if m.is_trainer}
         return present if self._quorum.started else self._restored_cursors | present
+
+    def report(self) -> Report:
+        return Report(
+            self.id,
+            self.election.finished,
+            self.policy,
+            self.version,
+            self.lost,
+            self.was_restored,
+            tuple(replace(member) for member in self.members.values() if member.is_trainer),
+            self.cursors(),
+            self.waiting_for(),
+        )
 
     def waiting_for(self) -> list[str]:
         if not self.election.finished:

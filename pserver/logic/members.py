@@ -23,6 +23,15 @@ class Progress(NamedTuple):
     trainers: int
 
 
+class Confirmation(NamedTuple):
+    """The round that a trainer pushes next, on all shards. It travels as a SeatRequest."""
+
+    job_id: str
+    round: int
+    seniority: int
+    progress: Progress | None  # None if nothing shows that the job has started
+
+
 class Cursor(NamedTuple):
     """What a shard has taken from a trainer: all before `round`, and of that all but `rest`."""
 
@@ -32,7 +41,7 @@ class Cursor(NamedTuple):
 
 @dataclass(eq=False)
 class Member:
-    """A trainer, or a guest: a checkpoint that holds a round, or a push with no identity."""
+    """A trainer, or a temporary member: a checkpoint, or a push that has no identity."""
 
     id: str
     name: str

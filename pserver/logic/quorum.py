@@ -23,7 +23,7 @@ class Quorum:
         if not self.started:
             self._arrivals[client] = policy, trainers
 
-    def reconvene(self, trainers: int, now: float) -> None:
+    def expect_back(self, trainers: int, now: float) -> None:
         if self._returning is None:
             self._returning, self._deadline = trainers, now + RETURN_SECONDS
         elif now < self._deadline:

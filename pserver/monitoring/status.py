@@ -7,7 +7,8 @@ from contextlib import suppress
 from pserver.checkpoints.directory import CheckpointDir
 from pserver.monitoring.traffic import Traffic
 from pserver.shard.shard import Shard
-from pserver_proto.status_pb2 import ShardStatus, StepSeconds, TrainerStatus
+from pserver_proto.release import THIS_RELEASE
+from pserver_proto.status_pb2 import CheckpointStatus, ShardStatus, StepSeconds, TrainerStatus
 
 _RATE_SECONDS = 5.0
 
@@ -18,13 +19,16 @@ class Reporter:
         self._shard, self._directory = shard, directory
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._rate = 0.0
-        self._updates_before = shard.gate.job.version - shard.gate.job.lost
+        self._updates_before = self._applied()
+
+    def _applied(self) -> int:
+        job = self._shard.job.report()
+        return job.version - job.lost
 
     @property
     def updates(self) -> int:
-        """Of this boot. A restored shard's version also counts what it lost."""
-        with self._shard.gate.locked() as job:
-            return job.version - job.lost - self._updates_before
+        """How many this boot has applied."""
+        return self._applied() - self._updates_before
 
     def sample(self) -> None:
         """Call it several times a second, from one thread."""
@@ -36,40 +40,32 @@ class Reporter:
         samples.append((now, updates))
 
     def status(self) -> ShardStatus:
-        status, gate, totals = _job_status(self._shard), self._shard.gate, self.traffic.totals()
-        status.updates_per_second = self._rate
-        status.received_bytes, status.sent_bytes = totals.received_bytes, totals.sent_bytes
-        status.step_seconds.CopyFrom(
-            StepSeconds(
-                receiving=totals.receiving_seconds,
-                waiting=gate.waiting_seconds,
-                updating=gate.updating_seconds,
-                sending=totals.sending_seconds,
-            )
-        )
-        with suppress(OSError):
-            if newest := self._directory and self._directory.newest():
-                status.checkpoint.name = newest[0]
-                status.checkpoint.age_seconds = max(0, time.time() - newest[1])
-        return status
-
-
-def _job_status(shard: Shard) -> ShardStatus:
-    now = time.monotonic()
-    with shard.gate.locked() as job:
-        trainers = [member for member in job.members.values() if member.is_trainer]
-        slowest = min((member.round for member in trainers), default=0)
-        specs = shard.model.specs.values() if shard.initialized else ()
-        status = ShardStatus(
+        shard, job, totals = self._shard, self._shard.job.report(), self.traffic.totals()
+        specs = shard.model.specs.values() if job.initialized else ()
+        slowest, now = min((member.round for member in job.trainers), default=0), time.monotonic()
+        return ShardStatus(
             index=shard.place.shard,
+            release=THIS_RELEASE,
             device=shard.device.name,
-            initialized=shard.initialized,
+            initialized=job.initialized,
             policy=job.policy.to_proto(),
             version=job.version,
             lost=job.lost,
+            updates_per_second=self._rate,
+            parameter_bytes=sum(shard.place.size(spec) * spec.dtype.itemsize for spec in specs),
             memory_bytes=shard.budget.used,
             memory_limit_bytes=shard.budget.limit,
-            waiting_for=job.waiting_for(),
+            table_rows=shard.tables.row_counts(),
+            received_bytes=totals.received_bytes,
+            sent_bytes=totals.sent_bytes,
+            checkpoint=self._newest_checkpoint(),
+            waiting_for=job.waiting_for,
+            step_seconds=StepSeconds(
+                receiving=totals.receiving_seconds,
+                waiting=shard.job.waiting_seconds,
+                updating=shard.job.updating_seconds,
+                sending=totals.sending_seconds,
+            ),
             trainers=[
                 TrainerStatus(
                     name=member.name,
@@ -77,9 +73,12 @@ def _job_status(shard: Shard) -> ShardStatus:
                     staleness=member.round - slowest,
                     seconds_since_seen=now - member.last_seen,
                 )
-                for member in trainers
+                for member in job.trainers
             ],
         )
-    status.table_rows.update(shard.tables.row_counts())
-    status.parameter_bytes = sum(shard.place.size(spec) * spec.dtype.itemsize for spec in specs)
-    return status
+
+    def _newest_checkpoint(self) -> CheckpointStatus | None:
+        with suppress(OSError):
+            if newest := self._directory and self._directory.newest():
+                return CheckpointStatus(name=newest[0], age_seconds=max(0, time.time() - newest[1]))
+        return None

@@ -62,12 +62,11 @@ class Traffic:
         self._closed = Totals()
 
     @contextmanager
-    def meter(self) -> Iterator[Meter]:
-        meter = Meter()
+    def counting(self, meter: Meter) -> Iterator[None]:
         with self._lock:
             self._open.add(meter)
         try:
-            yield meter
+            yield
         finally:
             with self._lock:
                 self._open.remove(meter)

@@ -1,6 +1,5 @@
 """Plain methods as gRPC handlers: parsing on the way in, status codes on the way out."""
 
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -10,10 +9,8 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import InvalidArgumentError, PServerError, wire_message
+from pserver_proto.errors import InvalidArgumentError, PServerError, for_caller, wire_message
 from pserver_proto.net.channels import SERVICE
-
-log = logging.getLogger(__name__)
 
 Context = grpc.ServicerContext
 
@@ -68,7 +65,5 @@ def _handler(method: MethodDescriptor, behaviour: Callable[..., Any]) -> Any:
 
 
 def _abort(context: Context, error: Exception) -> NoReturn:
-    if not isinstance(error, PServerError):
-        log.error("a call failed", exc_info=error)
-        error = PServerError(f"the shard failed: {error!r}")
+    error = for_caller(error)
     context.abort(_STATUS_CODES[error.code], wire_message(error))

@@ -81,9 +81,9 @@ class RpcServer(grpc.ServerInterceptor):
             self._started = True
             self._server.start()
 
-    def open(self, service: object, boot: str) -> None:
+    def open(self, service: object, boot_id: str) -> None:
         """Let calls through to a shard's service."""
-        self._serving = boot, handlers_for(self) | handlers_for(service)
+        self._serving = boot_id, handlers_for(self) | handlers_for(service)
         self._health.set(SERVICE, _HEALTH.SERVING)
         self.start()
 
@@ -109,11 +109,11 @@ class RpcServer(grpc.ServerInterceptor):
                 return refusal(partial(self._denial, "a wrong token" if shown else "no token"))
         if not method.startswith(f"/{SERVICE}/"):
             return continuation(handler_call_details)
-        boot, handlers = self._serving
+        boot_id, handlers = self._serving
         # The address of a claim may have passed to another daemon since the caller read it.
-        if boot and metadata.get(BOOT_KEY, boot) != boot:
+        if boot_id and metadata.get(BOOT_KEY, boot_id) != boot_id:
             return refusal(lambda _: UnavailableError("another daemon has this address now"))
-        if not boot and method not in handlers:
+        if not boot_id and method not in handlers:
             return refusal(lambda _: UnavailableError("it is a spare, or is still starting"))
         return handlers.get(method)
 

@@ -2,40 +2,36 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from pserver.checkpoints.coordinator import Checkpointer
 from pserver.lanes.direct import LaneServer
-from pserver.lanes.session import Session
+from pserver.lanes.over_grpc import serve_stream
+from pserver.lanes.session import Sessions
 from pserver.monitoring.status import Reporter
 from pserver.rpc import unary
 from pserver.rpc.handlers import Context
-from pserver.shard.membership import Membership
+from pserver.shard.membership import MemberStream, read_confirmation
 from pserver.shard.shard import Shard
-from pserver.storage.memory import Sweeper
 from pserver_proto import service_pb2 as pb
 from pserver_proto import status_pb2
 from pserver_proto.errors import DeadlineError
 from pserver_proto.model.specs import check_name
-from pserver_proto.wire import frames
 
 _POLL_SECONDS = 1.0  # how soon a waiting call notices that its caller has gone
 _LONGEST_POLL_SECONDS = 30.0
 _DEFAULT_DEADLINE_SECONDS = 300.0
-
-_sweeper = Sweeper()
 
 
 class Service:
     def __init__(
         self,
         shard: Shard,
-        membership: Membership,
+        sessions: Sessions,
         lanes: LaneServer,
         checkpointer: Checkpointer,
         reporter: Reporter,
     ) -> None:
-        self._shard, self._membership, self._lanes = shard, membership, lanes
+        self._shard, self._sessions, self._lanes = shard, sessions, lanes
         self._checkpointer, self._reporter = checkpointer, reporter
 
     def InitParam(self, request: pb.InitParamRequest, _: Context) -> pb.InitParamResponse:
@@ -73,23 +69,23 @@ class Service:
         limit = _DEFAULT_DEADLINE_SECONDS if remaining > 1e9 else remaining * 0.95
         polls = max(1, math.ceil(limit / _POLL_SECONDS))
         for _ in range(polls):
-            if self._shard.wait_for_model(limit / polls):
+            if self._shard.job.wait_for_model(limit / polls):
                 return
             if not context.is_active():
                 break
-        missing = ", ".join(self._reporter.status().waiting_for)
+        missing = ", ".join(self._shard.job.report().waiting_for)
         raise DeadlineError(f"pserver not fully initialized: waiting for {missing}")
 
     def Describe(self, request: pb.DescribeRequest, _: Context) -> pb.ShardInfo:
         newer_than = request.newer_than if request.HasField("newer_than") else -1
-        self._shard.wait_for_model(_poll_seconds(request.wait_seconds), newer_than)
+        self._shard.job.wait_for_model(_poll_seconds(request.wait_seconds), newer_than)
         return self._shard.describe(list_parameters=request.list_parameters)
 
     def Attend(self, requests: Iterator[pb.Heartbeat], context: Context) -> Iterator[pb.Attendance]:
         hello = next(requests, None)
         if hello is None:
             return
-        stream = self._membership.admit(hello)
+        stream = MemberStream(self._shard, hello)
         if not context.add_callback(stream.end):
             stream.end()
             return
@@ -98,31 +94,19 @@ class Service:
             yield stream.heartbeat()
 
     def Elect(self, request: pb.ElectRequest, _: Context) -> pb.ElectResponse:
-        return self._shard.elect(request.trainer, _poll_seconds(request.wait_seconds))
+        attempt, done = self._shard.job.elect(request.trainer, _poll_seconds(request.wait_seconds))
+        return pb.ElectResponse(attempt=attempt, initialized=done)
 
     def Seat(self, request: pb.SeatRequest, _: Context) -> pb.SeatResponse:
-        self._membership.seat(request)
+        self._shard.job.confirm_round(request.trainer, read_confirmation(request))
         return pb.SeatResponse()
 
     def Leave(self, request: pb.LeaveRequest, _: Context) -> pb.LeaveResponse:
-        self._membership.leave(request)
+        self._shard.job.leave(request.trainer, finished=request.finished)
         return pb.LeaveResponse()
 
     def Exchange(self, requests: Iterator[bytes], _: Context) -> Iterator[bytes]:
-        session, scratch = Session(self._shard), frames.Scratch()
-        with self._reporter.traffic.meter() as meter, ExitStack() as at_end:
-            at_end.callback(_sweeper.sweep)
-            for frame in requests:
-                if session.failed:
-                    continue
-                message, received = frames.decode_from_grpc(frame)
-                payload = scratch.take(len(received))
-                payload[:] = received
-                meter.received(len(payload))
-                reply, data = session.answer(message, payload, scratch.take)
-                meter.answered()
-                yield frames.encode_for_grpc(reply, [data.data])
-                meter.sent(len(data), reply)
+        return serve_stream(self._sessions.open(), requests)
 
     def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
         shard, lanes = self._shard, self._lanes

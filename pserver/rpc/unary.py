@@ -1,13 +1,12 @@
 """InitParam, SendGrad and GetParam: whole tensors in protobuf messages, for clients of stubs."""
 
-import math
 import secrets
 from collections.abc import Sequence
 
 import numpy as np
 
 from pserver.shard.shard import Shard
-from pserver.storage.model import local_blocks
+from pserver.storage.model import decode_blocks, local_blocks
 from pserver.storage.slab import Gradient
 from pserver_optimizers.weights import working_dtype
 from pserver_proto import model_pb2
@@ -17,9 +16,6 @@ from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.model.placement import Block, block_count
 from pserver_proto.model.specs import ParameterSpec, optimizer_for_push
 from pserver_proto.model.tensors import (
-    FLOATS,
-    Array,
-    decode,
     dtype_code,
     dtype_from_code,
     require_finite,
@@ -38,28 +34,23 @@ def init_param(shard: Shard, request: pb.InitParamRequest) -> None:
                 position=staging.position_of(tensor.name),
             )
         )
-        blocks = _blocks_of(shard, spec, tensor, "value")
-        for _, values in blocks:
-            spec.check_values(values)
-        for block, values in blocks:
-            staging.fill(block, values)
+        staging.fill(spec, _block_number(tensor), tensor.content)
 
 
 def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:
     """Returns the version."""
-    gate, model = shard.gate, shard.model
-    if gate.job.policy.mode != "async":
-        raise StateError(f"SendGrad has no identity, so needs an async job, not {gate.job.policy}")
+    job, model = shard.job, shard.model
+    if (policy := job.report().policy).mode != "async":
+        raise StateError(f"SendGrad has no identity, so needs an async job, not {policy}")
     slabs = _gradients_by_slab(shard, request)
-    with gate.locked() as job:
-        guest = job.host(secrets.token_hex(8), "SendGrad", math.inf)
+    member = job.add_temporary(secrets.token_hex(8), "SendGrad")
     try:
-        push = gate.begin_push(guest.id, guest.round, 1.0, slabs)
+        push = job.begin_push(member.id, member.round, 1.0, slabs)
         for number, gradient in slabs.items():
-            gate.contribute(push, number, gradient, model.slabs[number].apply)
+            job.contribute(push, number, gradient, model.slabs[number].apply)
     finally:
-        gate.drop(guest, "it ended")
-    return gate.job.version
+        job.leave(member.id)
+    return job.report().version
 
 
 def _gradients_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, Gradient]:
@@ -73,7 +64,10 @@ def _gradients_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, G
         spec = model.spec(tensor.name)
         settings = request.settings[spec.name].values.items()
         optimizer = optimizer_for_push(spec.name, spec.optimizer, lr, tuple(settings))
-        for block, values in _blocks_of(shard, spec, tensor, "gradient"):
+        spec.check_shape(tuple(tensor.shape), "gradient")
+        spec.check_type(dtype := dtype_from_code(tensor.dtype), "gradient", casts=True)
+        blocks = decode_blocks(spec, _block_number(tensor), tensor.content, dtype, shard.place)
+        for block, values in blocks:
             with np.errstate(over="ignore"):  # an infinity that the cast makes is refused too
                 values = values.astype(working_dtype(spec.dtype, optimizer))
             require_finite(values, f"block {block.number} of the gradient of parameter {spec.name}")
@@ -86,26 +80,13 @@ def _gradients_by_slab(shard: Shard, request: pb.SendGradRequest) -> dict[int, G
     return slabs
 
 
-def _blocks_of(
-    shard: Shard, spec: ParameterSpec, tensor: model_pb2.Tensor, what: str
-) -> list[tuple[Block, Array]]:
-    spec.check_shape(tuple(tensor.shape), what)
-    dtype = dtype_from_code(tensor.dtype)
-    if dtype != spec.dtype and not {dtype, spec.dtype} <= FLOATS:
-        raise InvalidArgumentError(
-            f"parameter {spec.name} has type {spec.dtype}, but its {what} has type {dtype}"
-        )
-    label = f"the {what} of parameter {spec.name}"
-    if tensor.HasField("block"):
-        (block,) = local_blocks(spec, tensor.block, shard.place)
-        return [(block, decode(tensor.content, dtype, block.size, label))]
-    flat = decode(tensor.content, dtype, spec.size, label)
-    return [(b, flat[b.start : b.stop]) for b in local_blocks(spec, None, shard.place)]
+def _block_number(tensor: model_pb2.Tensor) -> int | None:
+    return tensor.block if tensor.HasField("block") else None
 
 
 def get_param(shard: Shard, request: pb.GetParamRequest) -> pb.GetParamResponse:
     model, place = shard.model, shard.place
-    response = pb.GetParamResponse(version=shard.gate.job.version)
+    response = pb.GetParamResponse(version=shard.job.report().version)
     tensors: list[tuple[Sequence[Block], int | None]] = []
     for spec in map(model.spec, request.names or model.specs):
         here = place.blocks(spec)

@@ -1,10 +1,7 @@
-"""The account of what a shard stores, and the return of what it no longer needs."""
+"""How much memory a shard may use for its values, and how much it does use."""
 
-import ctypes
-import gc
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -49,19 +46,3 @@ def cgroup_limits(root: Path) -> Iterator[int]:
         for folder in (group, *group.parents):
             with suppress(OSError, ValueError):  # no such group in this mount, or "max"
                 yield int((root / "sys/fs/cgroup" / mount / folder / name).read_text())
-
-
-class Sweeper:
-    """An ended gRPC stream leaves frames in reference cycles, and glibc keeps what threads free."""
-
-    def __init__(self) -> None:
-        self._not_before = 0.0
-
-    def sweep(self) -> None:
-        """Give that memory back. It stops all threads, so it keeps to a twentieth of the time."""
-        if (started := time.monotonic()) < self._not_before:
-            return
-        gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(ctypes.c_size_t(0))
-        self._not_before = started + 20 * (time.monotonic() - started)

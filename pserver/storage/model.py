@@ -11,9 +11,9 @@ from pserver_optimizers.devices import Device
 from pserver_optimizers.weights import bytes_per_value, prepare
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError, StateError, unknown_parameter
 from pserver_proto.limits import MAX_PARAMETERS
-from pserver_proto.model.placement import Block, Place, block_count, block_of, shard_of
+from pserver_proto.model.placement import Block, Place, block_count, block_of, homes_of, shard_of
 from pserver_proto.model.specs import ParameterSpec, in_order
-from pserver_proto.model.tensors import Array
+from pserver_proto.model.tensors import Array, DType, decode
 
 
 def stored_bytes(spec: ParameterSpec, place: Place) -> int:
@@ -34,6 +34,16 @@ def local_blocks(spec: ParameterSpec, number: int | None, place: Place) -> list[
     return place.blocks(spec) if number is None else [block_of(spec, number)]
 
 
+def decode_blocks(
+    spec: ParameterSpec, number: int | None, content: bytes | Array, dtype: DType, place: Place
+) -> list[tuple[Block, Array]]:
+    """`local_blocks`, each with its part of `content`, which holds just those."""
+    blocks = local_blocks(spec, number, place)
+    first = blocks[0].start
+    flat = decode(content, dtype, blocks[-1].stop - first, f"the data of parameter {spec.name}")
+    return [(block, flat[block.start - first : block.stop - first]) for block in blocks]
+
+
 class Model:
     """Its set of parameters never changes. `fill` gives each new slab its values."""
 
@@ -47,12 +57,11 @@ class Model:
         self.specs = in_order(specs)
         self.stored_bytes = sum(stored_bytes(spec, place) for spec in self.specs.values())
         self.slabs: list[Slab] = []
-        self._homes: dict[tuple[str, int], tuple[int, int]] = {}
-        for number, blocks in enumerate(place.slabs(self.specs.values())):
+        self._place, packed = place, place.slabs(self.specs.values())
+        self._homes = homes_of(packed)
+        for blocks in packed:
             self.slabs.append(Slab(blocks, device))
             fill(self.slabs[-1])
-            for position, block in enumerate(blocks):
-                self._homes[block.spec.name, block.number] = number, position
 
     def spec(self, name: str) -> ParameterSpec:
         if name not in self.specs:
@@ -66,7 +75,7 @@ class Model:
 
     def home(self, block: Block) -> tuple[int, int]:
         """The block's slab, and its position there."""
-        return self._homes[block.spec.name, block.number]
+        return self._homes[block.spec.name][block.number // self._place.shards]
 
 
 @dataclass
@@ -111,12 +120,16 @@ class Staging:
                 f"parameter {spec.name} needs {size} bytes, and {self._device.name} is full"
             ) from None
 
-    def fill(self, block: Block, values: Array) -> None:
-        spec = block.spec
+    def fill(self, spec: ParameterSpec, number: int | None, content: bytes | Array) -> None:
+        """Give one block its values, or all blocks for None. A refusal changes nothing."""
+        blocks = decode_blocks(spec, number, content, spec.dtype, self._place)
+        for _, values in blocks:
+            spec.check_values(values)
         if spec.name not in self._staged or self._staged[spec.name].spec != spec:
             self.declare(spec)
-        self._view(block)[:] = values
-        self._staged[spec.name].filled.add(block.number)
+        for block, values in blocks:
+            self._view(block)[:] = values
+            self._staged[spec.name].filled.add(block.number)
 
     def discard(self, name: str) -> None:
         if staged := self._staged.pop(name, None):

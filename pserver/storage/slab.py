@@ -51,7 +51,10 @@ _sums = _ThreadScratch()
 
 
 class Slab:
-    """All blocks share a type and an optimizer. Thread-safe; callers check what they pass."""
+    """All blocks share a type and an optimizer. Callers check what they pass.
+
+    Once threads share the slab, only the journal calls `write` and `apply`.
+    """
 
     def __init__(self, blocks: Sequence[Block], device: Device) -> None:
         self.blocks = blocks
@@ -61,6 +64,9 @@ class Slab:
         self._counts = [0] * len(blocks)
         self._weights = Weights(device, self.spec.dtype, self.spec.optimizer, self.offsets[-1])
         self._lock = threading.Lock()
+
+    def changing(self, action: str) -> threading.Lock:
+        return self._lock
 
     def size(self, span: Span, slot: str = WEIGHTS) -> int:
         first, end = span
@@ -82,12 +88,11 @@ class Slab:
                     self._weights.read(self.offsets[first], part, _state_name(slot))
 
     def write(self, spans: Sequence[Span], values: Array, slot: str = WEIGHTS) -> None:
-        with self._lock:
-            for (first, end), part in zip(spans, self.split(spans, values, slot), strict=True):
-                if slot == STEP:
-                    self._counts[first:end] = part.tolist()
-                else:
-                    self._weights.write(self.offsets[first], part, _state_name(slot))
+        for (first, end), part in zip(spans, self.split(spans, values, slot), strict=True):
+            if slot == STEP:
+                self._counts[first:end] = part.tolist()
+            else:
+                self._weights.write(self.offsets[first], part, _state_name(slot))
 
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a Gradient, whose values are used up. A block takes the
@@ -102,22 +107,21 @@ class Slab:
         scale, heaviest = max(shares, key=_SHARE)
         others = [(share / scale, g.parts) for share, g in shares if g is not heaviest]
         offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
-        with self._lock:
-            for number, (first, end) in enumerate(heaviest.spans):
-                values, base = heaviest.parts[number], offsets[first]
-                for start, stop, count in _runs(self._counts[first:end], first):
-                    run = slice(offsets[start] - base, offsets[stop] - base)
-                    addends = tuple([(ratio, parts[number][run]) for ratio, parts in others])
-                    self._weights.update(
-                        offsets[start],
-                        values[run],
-                        scale,
-                        optimizers[number],
-                        count,
-                        echo=echo,
-                        addends=addends,
-                    )
-                    self._counts[start:stop] = [count + 1] * (stop - start)
+        for number, (first, end) in enumerate(heaviest.spans):
+            values, base = heaviest.parts[number], offsets[first]
+            for start, stop, count in _runs(self._counts[first:end], first):
+                run = slice(offsets[start] - base, offsets[stop] - base)
+                addends = tuple([(ratio, parts[number][run]) for ratio, parts in others])
+                self._weights.update(
+                    offsets[start],
+                    values[run],
+                    scale,
+                    optimizers[number],
+                    count,
+                    echo=echo,
+                    addends=addends,
+                )
+                self._counts[start:stop] = [count + 1] * (stop - start)
         for _, gradient in shares:
             gradient.echoed = echo and gradient.echo
 

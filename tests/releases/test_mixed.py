@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pserver import LocalCluster
+from pserver_proto.release import VERSION
 from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
 from tests.support.harness import ROOT, TRANSPORTS, in_threads, reference_adam
@@ -52,6 +53,8 @@ def test_mixed_releases_train(
         assert report["errors"] == [None, None] and report["steps"] >= trainer.STEPS
         assert (tmp_path / "saved" / report["checkpoint"] / "manifest.json").exists()
     ps = connect(cluster)
+    stated = {"released": "0.1.0", "today": VERSION}[shards]
+    assert [shard["release"]["version"] for shard in ps.status()["shards"]] == [stated] * 2
     params = ps.get_params()
     assert (params["count"] == 2 * trainer.STEPS).all() and params["note"] == 7
     assert (ps.get_rows("t", trainer.IDS) == 2 * trainer.STEPS).all()

@@ -1,14 +1,19 @@
 """A small shard within the test's own process."""
 
+from contextlib import contextmanager
+
 import numpy as np
 
 from pserver.checkpoints.coordinator import Checkpointer
 from pserver.checkpoints.directory import CheckpointDir
-from pserver.lanes.session import Session
+from pserver.flags import Settings
+from pserver.lanes.direct import LaneServer
+from pserver.lanes.session import Sessions
 from pserver.monitoring.status import Reporter
+from pserver.monitoring.traffic import Traffic
 from pserver.rpc import service
 from pserver.rpc.handlers import handlers_for
-from pserver.shard.membership import Membership
+from pserver.rpc.server import RpcServer
 from pserver.shard.shard import Shard
 from pserver.storage.memory import Budget
 from pserver_optimizers import Adam, Sum
@@ -17,6 +22,7 @@ from pserver_proto import lane_pb2, model_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.model.optimizer_config import optimizer_to_proto
 from pserver_proto.model.placement import Place
+from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import SERVICE
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.wire import frames
@@ -43,7 +49,27 @@ class Context:
 
 
 def empty_shard():
-    return Shard(Place(0, 1), open_device("cpu"), Budget(1 << 20), boot="b", lease=1e6, cluster="")
+    return Shard(
+        Place(0, 1), open_device("cpu"), Budget(1 << 20), boot_id="b", lease=1e6, cluster=""
+    )
+
+
+@contextmanager
+def served(shard):
+    """Serves the shard from this process on loopback, and yields its address."""
+    server, lanes = RpcServer(Settings(listen=Address("127.0.0.1", 0))), LaneServer(None)
+    sessions, checkpointer = (
+        Sessions(shard, Traffic()),
+        Checkpointer(shard, None, Credentials(), list, keep=1),
+    )
+    lanes.start(sessions)
+    server.open(service.Service(shard, sessions, lanes, checkpointer, Reporter(shard, None)), "b")
+    try:
+        yield str(server.address)
+    finally:
+        shard.job.close()
+        lanes.close()
+        server.stop()
 
 
 class InProcess:
@@ -66,8 +92,9 @@ class InProcess:
 
     def _serve(self, checkpointer):
         shard = self.shard
+        self._sessions = Sessions(shard, Traffic())
         self._handlers = handlers_for(
-            service.Service(shard, Membership(shard), None, checkpointer, Reporter(shard, None))
+            service.Service(shard, self._sessions, None, checkpointer, Reporter(shard, None))
         )
 
     def call(self, method, request):
@@ -81,12 +108,12 @@ class InProcess:
         scratch = frames.Scratch()
         payload = scratch.take(len(content))
         payload[:] = np.frombuffer(content, np.uint8)
-        reply, _ = Session(self.shard).answer(message, payload, scratch.take)
+        reply, _ = self._sessions.open().answer(message, payload, scratch.take)
         return lane_pb2.Reply.FromString(reply).error
 
     def state(self):
         """All that is stored. It ends initialisation, since only then can values be read."""
-        if not self.shard.initialized:
+        if not self.shard.job.initialized:
             self.call("FinishInitParams", pb.FinishInitParamsRequest())
         arrays = []
         for slab in self.shard.model.slabs:
@@ -94,5 +121,5 @@ class InProcess:
                 arrays.append(np.empty(slab.size(slab.whole[0], slot), dtype))
                 slab.read(slab.whole, arrays[-1], slot)
         rows = sum(self.shard.tables.row_counts().values())
-        job = self.shard.gate.job
+        job = self.shard.job.report()
         return [a.tobytes() for a in arrays], self.shard.model.specs, job.version, rows

@@ -172,7 +172,7 @@ def test_broken_manifests(checkpoint, data):
     try:
         restore(shard, CheckpointDir(folder.parent).choose())
     except PServerError:
-        assert not shard.initialized
+        assert not shard.job.initialized
     else:
         assert Reporter(shard, None).status().initialized
     assert files == {path: path.read_bytes() for path in folder.iterdir()}
@@ -226,7 +226,9 @@ def test_a_real_daemon_outlives_broken_frames_on_every_transport(start_cluster, 
         struct.pack("<III", 0, 1 << 31, 0).ljust(256): "past the limit",
         struct.pack("<III", 0, 1 << 22, 1).ljust(256): "cannot lie where",
         frames.encode_head(b"\xff\xff", 0): "malformed",
-        frames.encode_head(floats.SerializeToString(), 0): "int64, not float32",
+        frames.encode_head(
+            floats.SerializeToString(), 0
+        ): "int64, but its new value has type float32",
         frames.encode_head(b"", 100) + b"cut short": None,
     }
     with closing(Channel(address, Credentials())) as channel:

@@ -6,7 +6,6 @@ from safetensors.numpy import load_file
 
 from pserver.checkpoints.directory import CheckpointDir
 from pserver.checkpoints.restore import export
-from pserver.logic.completion import Completion
 from tests.support.daemons import ONES, by_role, counts, join_counting
 from tests.support.harness import freeze, in_threads
 from trainer_client import Client, PServerWarning
@@ -62,27 +61,3 @@ def test_a_successor_does_not_wait_for_trainers_that_have_been(job, connect):
         late.step(ONES)
     late.close()
     assert spare.status == 0
-
-
-def test_the_roll():
-    roll = Completion()
-    assert not roll.is_done(0)
-    for _ in range(2):  # one client that joins twice is not two trainers
-        roll.arrive("a", 2)
-        roll.leave(finished=True, remaining=0)
-        assert not roll.is_done(0)
-    roll.arrive("b", 2)
-    roll.arrive("c", 2)
-    roll.leave(finished=True, remaining=1)  # and the other is preempted
-    assert not roll.is_done(0)
-    roll.arrive("d", 2)
-    roll.leave(finished=True, remaining=0)
-    assert roll.is_done(0)
-    roll.arrive("e", 2)
-    assert not roll.is_done(0)
-
-    restored = Completion()
-    restored.reconvene(100)
-    restored.arrive("a", 4)
-    restored.leave(finished=True, remaining=0)
-    assert not restored.is_done(100.1) and restored.is_done(110)

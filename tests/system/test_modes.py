@@ -69,7 +69,7 @@ def test_timeouts_name_who_was_missing(start_cluster, connect):
     with timing_out("1 more trainer to join"):
         hasty.send_grads(ONE)
     join(connect(cluster), {}, trainers=3).close()
-    with timing_out(r"waits for the leader; each block has all .* or none"):
+    with timing_out(r"waits for the leader\n.*cut short.*all .* or none"):
         hasty.send_grads(ONE)
     with timing_out("after version 0"):
         hasty.get_params(newer_than=0)

@@ -150,7 +150,7 @@ def test_ctrl_c_ends_a_wait_and_the_trainer_can_go_on(start_cluster, connect, re
         trainer.start(Client.send_grads, adding(1000))
         wait_for(lambda: shard_status(cluster.shards[1].address).waiting_for == ["idle"])
         trainer.signal(signal.SIGINT)
-        with pytest.raises(KeyboardInterrupt, match="all of this push's gradient or none"):
+        with pytest.raises(KeyboardInterrupt, match="either all of its gradient or none"):
             trainer.result()
         assert (idle.step(adding(1))["count"] == 1).all()
     assert (trainer.call(Client.step, adding(1))["count"] == 2).all()

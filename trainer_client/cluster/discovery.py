@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from pserver_proto.errors import PServerError, UnavailableError
 from pserver_proto.etcd.client import Access
-from pserver_proto.etcd.directory import Claim, Directory, View
+from pserver_proto.etcd.directory import Claim, Directory, View, all_claims
 from pserver_proto.etcd.revisions import revision_of
 from pserver_proto.net.addresses import EtcdUrl
-from pserver_proto.net.deadline import Deadline
-from trainer_client.transport.link import Link, persist
+from pserver_proto.net.deadline import Deadline, persist
+from trainer_client.transport.link import Link
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,7 @@ class Discovery:
     def _claims(self, view: View) -> list[Claim]:
         if view.shards is None:
             raise UnavailableError(f"{self.url} has no ps_desired: no daemon has started that job")
-        if missing := [str(index) for index in range(view.shards) if index not in view.claims]:
-            raise UnavailableError(
-                f"no daemon has claimed shard {', '.join(missing)} of {self.url}"
-            )
-        return [view.claims[index] for index in range(view.shards)]
+        return all_claims(view.claims, view.shards)
 
     def follow(self, links: Sequence[Link], closed: threading.Event) -> None:
         """Keep the links, which are in order, on the latest claims. They never go back."""
@@ -53,7 +49,7 @@ class Discovery:
                 claims = self.refresh().claims
                 for index, link in enumerate(links):
                     claim = claims.get(index)
-                    if claim and claim.revision > revision_of(link.channel.boot):
+                    if claim and claim.revision > revision_of(link.channel.boot_id):
                         log.info("shard %d has moved to %s", index, claim.address)
                         link.move(*claim)
                 self._directory.wait_for_change(self.view, _WATCH_SECONDS)

@@ -49,8 +49,8 @@ class Shards:
     def connect(self) -> None:
         deadline = self.deadline()
         if self.discovery:
-            for address, boot in self.discovery.wait_for_claims(deadline):
-                self.links.append(Link(address, self.credentials, self._transport, boot))
+            for address, boot_id in self.discovery.wait_for_claims(deadline):
+                self.links.append(Link(address, self.credentials, self._transport, boot_id))
             self.discovery.follow(self.links, self.closed)
         infos = {link: link.call("Describe", pb.DescribeRequest(), deadline) for link in self.links}
         _require_one_cluster(infos)

@@ -10,6 +10,7 @@ from pserver_proto.model.specs import Policy
 from pserver_proto.net.addresses import Address, is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
+from pserver_proto.release import release_of
 from pserver_proto.status_pb2 import ShardStatus, StatusRequest
 from trainer_client.cluster.shards import Shards
 
@@ -40,8 +41,8 @@ def survey(address: str, credentials: Credentials) -> dict[str, Any]:
     """The same with no Client, which would need every shard in order to connect."""
     with ExitStack() as stack:
 
-        def channel(address: Address, boot: str = "") -> Channel:
-            return stack.enter_context(closing(Channel(address, credentials, boot)))
+        def channel(address: Address, boot_id: str = "") -> Channel:
+            return stack.enter_context(closing(Channel(address, credentials, boot_id)))
 
         if not is_etcd_url(address):
             return _gather([(None, channel(each)) for each in parse_addresses(address)], [])
@@ -90,10 +91,12 @@ def _row(index: int | None, channel: Channel | None, answer: ShardStatus | str) 
     address = channel and str(channel.address)
     if isinstance(answer, str):
         return {"index": index, "address": address, "error": answer}
+    release = release_of(answer.release)
     return {
         "index": answer.index,
         "address": address,
         "error": None,
+        "release": _as_dict(release) | {"capabilities": list(release.capabilities)},
         **{name: getattr(answer, name) for name in _PLAIN_FIELDS},
         "table_rows": dict(sorted(answer.table_rows.items())),
         "checkpoint": _as_dict(answer.checkpoint) if answer.HasField("checkpoint") else None,

@@ -24,10 +24,10 @@ class Heartbeater:
 
     def __init__(self, link: Link, hello: pb.Heartbeat) -> None:
         self.link = link
-        self.boot = ""  # that last accepted this identity
+        self.boot_id = ""  # that last accepted this identity
         self.header = b""  # a serialised Request that names both
         self.failure: PServerError | None = None  # final
-        self.seat: pb.SeatRequest | None = None
+        self.confirmation: pb.SeatRequest | None = None
         self.round = 0  # the next to be pushed to this shard
         self.progress: tuple[int, int] | None = None  # the latest version, and count of trainers
         self._hello = hello
@@ -84,7 +84,7 @@ class Heartbeater:
             for reply in self._stream:
                 header = Header(trainer=self._hello.trainer, boot=reply.boot)
                 self.header = Request(header=header).SerializeToString()
-                self.boot, self._interval = reply.boot, reply.lease_seconds / _BEATS_PER_LEASE
+                self.boot_id, self._interval = reply.boot, reply.lease_seconds / _BEATS_PER_LEASE
                 if reply.HasField("progress"):
                     self.note_progress(reply.progress.version, reply.progress.trainers)
                 self._first = self._first or reply
@@ -95,9 +95,9 @@ class Heartbeater:
             ended.set()
 
     def _heartbeats(self, ended: threading.Event) -> Iterator[pb.Heartbeat]:
-        hello = pb.Heartbeat(boot=self.boot, seat=self.seat)
+        hello = pb.Heartbeat(boot=self.boot_id, seat=self.confirmation)
         hello.MergeFrom(self._hello)
-        if self.seat:
+        if self.confirmation:
             hello.seat.round = self.round
             if self.progress:
                 hello.seat.progress.version, hello.seat.progress.trainers = self.progress

@@ -13,7 +13,7 @@ class PServerWarning(UserWarning):
 
 @dataclass
 class _Seen:
-    boot: str
+    boot_id: str
     lost: int | None = None  # the shard's total, once it has given one
 
 
@@ -23,23 +23,23 @@ class Rollbacks:
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
 
-    def meet(self, link: Link, boot: str) -> None:
-        self._seen.setdefault(link.index, _Seen(boot))
+    def meet(self, link: Link, boot_id: str) -> None:
+        self._seen.setdefault(link.index, _Seen(boot_id))
 
     def check_reply(self, link: Link, reply: Outcome) -> None:
         seen = self._seen[link.index]
-        if seen.boot == link.lane_boot and seen.lost in (None, reply.lost):
+        if seen.boot_id == link.lane_boot_id and seen.lost in (None, reply.lost):
             seen.lost = reply.lost
             return
         lost = max(0, reply.lost - (seen.lost or 0))
-        seen.boot, seen.lost = link.lane_boot, reply.lost
+        seen.boot_id, seen.lost = link.lane_boot_id, reply.lost
         _warn_of_restart(link, f"{lost} update{'s' * (lost != 1)}")
 
-    def check_boot(self, link: Link, boot: str) -> None:
+    def check_boot(self, link: Link, boot_id: str) -> None:
         """For a restart after the trainer's last call."""
         seen = self._seen.get(link.index)
-        if seen and seen.boot != boot:
-            seen.boot = boot
+        if seen and seen.boot_id != boot_id:
+            seen.boot_id = boot_id
             _warn_of_restart(link, "its later updates")
 
 

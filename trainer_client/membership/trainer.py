@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import EvictedError, InvalidArgumentError, PServerError
+from pserver_proto.errors import EvictedError
 from pserver_proto.model.specs import Policy
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.wire.messages import Outcome, round_piece
@@ -16,7 +16,7 @@ from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS
 from trainer_client.transport.payload import Call
 
-_PARTLY_APPLIED = "each block has all of this push's gradient or none"
+_CUT_SHORT = "the push was cut short, so each block has either all of its gradient or none"
 
 
 class Trainer:
@@ -28,8 +28,8 @@ class Trainer:
         self._shards, self._name, self._trainers = shards, name, trainers
         self._identity = ""
         self._heartbeaters: list[Heartbeater] = []
-        self._first_seat = pb.SeatRequest()
-        self._seated = False
+        self._confirmation = pb.SeatRequest()
+        self._confirmed = False
         self._round = 0
         self._rollbacks = Rollbacks()
         self._remembered: dict[
@@ -46,7 +46,7 @@ class Trainer:
                     self._join(deadline)
                     if attempt := self._stand_for_election(deadline):
                         return attempt
-                    self._take_seat()
+                    self._confirm_round()
                     return 0
                 except EvictedError:
                     self.leave()
@@ -80,7 +80,7 @@ class Trainer:
         if self._remembered and not running:  # all have restarted, and only trainers know the rest
             rounds.append(self._round)
             counts = [trainers for _, trainers in self._remembered.values()]
-        self._first_seat = pb.SeatRequest(
+        self._confirmation = pb.SeatRequest(
             trainer=self._identity,
             round=max(rounds),
             seniority=replies[0].seniority,
@@ -99,59 +99,57 @@ class Trainer:
             if not deadline.remaining():
                 raise link.timed_out(deadline, "the initialiser")
 
-    def _take_seat(self) -> None:
+    def _confirm_round(self) -> None:
         """Join if need be, and agree with all shards on the first round."""
-        if self._seated:
+        if self._confirmed:
             return
         policy, deadline = self._shards.catalog(wait=True).policy, self._shards.deadline()
         try:
-            if policy != self.policy:
-                raise InvalidArgumentError(
-                    f"this job's mode is {policy}, but the trainer asked for {self.policy}"
-                )
+            policy.require_same(self.policy)
             self._join(deadline)
-            seat = self._first_seat
-            seat.job, self._round = self._shards.links[0].job or "", seat.round
+            confirmation = self._confirmation
+            confirmation.job, self._round = self._shards.links[0].job or "", confirmation.round
             for heartbeater in self._heartbeaters:
                 if remembered := self._remembered.get(heartbeater.link.index):
                     heartbeater.note_progress(*remembered)
-                if seat.HasField("progress"):
-                    seat.progress.version = remembered[0] if remembered else 0
-                heartbeater.link.call("Seat", seat, deadline)
-                heartbeater.round, heartbeater.seat = seat.round, seat
-                self._rollbacks.meet(heartbeater.link, heartbeater.boot)
+                if confirmation.HasField("progress"):
+                    confirmation.progress.version = remembered[0] if remembered else 0
+                heartbeater.link.call("Seat", confirmation, deadline)
+                heartbeater.round, heartbeater.confirmation = confirmation.round, confirmation
+                self._rollbacks.meet(heartbeater.link, heartbeater.boot_id)
         except BaseException:
             self.leave()
             raise
-        self._seated = True
+        self._confirmed = True
 
-    def ensure_seated(self) -> None:
+    def ensure_joined(self) -> None:
         deadline = self._shards.deadline()
-        while not self._seated:
+        while not self._confirmed:
             try:
-                self._take_seat()
+                self._confirm_round()
             except EvictedError:
                 if not deadline.remaining():
                     raise
 
     def leave(self, *, finished: bool = False) -> None:
-        heartbeaters, self._heartbeaters, self._seated = self._heartbeaters, [], False
+        heartbeaters, self._heartbeaters, self._confirmed = self._heartbeaters, [], False
         for heartbeater in heartbeaters:
             heartbeater.leave(finished=finished)
             if heartbeater.progress:
                 self._remembered[heartbeater.link.index] = heartbeater.progress
         for heartbeater in heartbeaters if finished else ():
-            self._rollbacks.check_boot(heartbeater.link, heartbeater.boot)
+            self._rollbacks.check_boot(heartbeater.link, heartbeater.boot_id)
 
     def push(self, calls: Sequence[list[Call]], pushes: Sequence[bytes]) -> int | None:
         """One call list and one announcement for each shard. Returns the version, or None if the
         trainer had been evicted: its gradient is then stale, and goes into no later round."""
-        if not self._seated:
-            self.ensure_seated()
+        if not self._confirmed:
+            self.ensure_joined()
         if self.stale:
             self.stale = False
             warn("a push was dropped, since it rests on weights from before the eviction")
             return None
+        parts: list[ShardExchange] = []
         try:
             for heartbeater in self._heartbeaters:
                 heartbeater.require_alive()
@@ -169,16 +167,13 @@ class Trainer:
             version = exchange(parts, self._shards.deadline())
             self._round += 1
         except EvictedError as error:
-            self._rejoin(
-                f"{error}. Its push of round {self._round} was dropped ({_PARTLY_APPLIED})"
-            )
+            fate = _CUT_SHORT if any(part.has_sent for part in parts) else "it was never sent"
+            self._rejoin(f"{error}. Its push of round {self._round} was dropped ({fate})")
             return None
         except BaseException as error:
-            self.leave()  # or the others would wait for the rest of the push
-            if isinstance(error, PServerError):
-                error.args = (f"{error}; {_PARTLY_APPLIED}",)
-            else:
-                error.add_note(f"pserver: {_PARTLY_APPLIED}")
+            self.leave()  # or the other trainers would wait for the rest of the push
+            if any(part.has_sent for part in parts):
+                error.add_note(f"pserver: {_CUT_SHORT}")
             raise
         self._report_losses(parts)
         return version
@@ -186,8 +181,8 @@ class Trainer:
     def pull(self, calls: Sequence[list[Call]]) -> int:
         """In a sync job, this reads exactly the trainer's last round."""
         while True:
-            if not self._seated:
-                self.ensure_seated()
+            if not self._confirmed:
+                self.ensure_joined()
             parts = [
                 ShardExchange(
                     heartbeater.link, shard_calls, partial(self._header, heartbeater, b"")
@@ -207,7 +202,7 @@ class Trainer:
     def _rejoin(self, news: str) -> None:
         self.leave()
         warn(f"{news}; joining again")
-        self.ensure_seated()
+        self.ensure_joined()
 
     def _header(self, heartbeater: Heartbeater, announcement: bytes) -> bytes:
         heartbeater.require_alive()

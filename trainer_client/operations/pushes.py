@@ -6,7 +6,7 @@ from typing import Any
 
 from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
-from pserver_proto.model.specs import WEIGHTS, Settings, optimizer_for_push
+from pserver_proto.model.specs import WEIGHTS, Settings, check_weight, optimizer_for_push
 from pserver_proto.model.tensors import DType
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.arguments import finite_number, require_mapping
@@ -32,10 +32,8 @@ class Push:
         compression: DType | None,
     ) -> None:
         require_mapping(grads, "grads")
-        self._weight = finite_number(weight, "weight")
+        self._weight = check_weight(finite_number(weight, "weight"))
         self._lr = None if lr is None else finite_number(lr, "lr")
-        if self._weight < 0:
-            raise InvalidArgumentError(f"weight must be at least 0, not {weight}")
         self._catalog, self._tables = catalog, tables
         self._settings: dict[Settings, int] = {}  # each distinct set, with its number from 1
         chosen = self._read_settings(settings) if settings is not None else {}

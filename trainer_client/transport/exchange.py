@@ -4,7 +4,7 @@ import select
 import time
 from collections.abc import Callable, Sequence
 
-from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.errors import PServerError, StateError, UnavailableError
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.wire.messages import LAST, Outcome, decode_reply
 from trainer_client.transport.lanes import Lane
@@ -24,6 +24,7 @@ class ShardExchange:
 
     reply: Outcome | None = None
     descriptor = -1  # of its lane
+    has_sent = False  # whether the shard may hold something that this exchange sent
     _lane: Lane | None = None
     _sent = _answered = 0
     _opening = b""
@@ -36,7 +37,7 @@ class ShardExchange:
         header: Callable[[], bytes] = bytes,
         on_done: Callable[[Outcome], None] | None = None,
     ) -> None:
-        self.link, self._boot = link, link.lane_boot
+        self.link, self._boot_id = link, link.lane_boot_id
         self._calls = calls or _NO_CALLS
         self._last = len(self._calls) - 1
         self._header, self._on_done = header, on_done
@@ -60,7 +61,7 @@ class ShardExchange:
                 message, payload, _ = self._calls[self._sent]
                 ending = LAST if self._sent == self._last else b""
                 lane.send(self._opening + message + ending, payload)
-                self._sent, self._opening = self._sent + 1, b""
+                self._sent, self._opening, self.has_sent = self._sent + 1, b"", True
         except (OSError, UnavailableError) as error:
             if isinstance(error, TimeoutError) and error.errno is None:
                 raise  # not the socket's: a signal handler has raised it
@@ -75,10 +76,16 @@ class ShardExchange:
     def _attach(self, deadline: Deadline) -> Lane | None:
         if self._retry_at and time.monotonic() < self._retry_at:
             return None
-        self._opening = self._header()
-        lane = self._lane = self.link.lane or self.link.open_lane(deadline)
-        if self._boot != self.link.lane_boot:  # a restarted shard has none of what it had taken
-            self._boot, self._answered = self.link.lane_boot, 0
+        try:
+            self._opening = self._header()
+            lane = self._lane = self.link.lane or self.link.open_lane(deadline)
+        except StateError:  # the shard has lost its model, and with it all that was sent
+            self.has_sent = False
+            raise
+        if (
+            self._boot_id != self.link.lane_boot_id
+        ):  # a restarted shard has none of what it had taken
+            self._boot_id, self._answered = self.link.lane_boot_id, 0
         self._sent, self.descriptor = self._answered, lane.socket.fileno()
         return lane
 

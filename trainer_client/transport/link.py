@@ -3,18 +3,18 @@
 import logging
 import socket
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import DeadlineError, PServerError, StateError, UnavailableError
+from pserver_proto.model.specs import require_same_job
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
-from pserver_proto.net.deadline import Deadline
+from pserver_proto.net.deadline import Deadline, persist
 from pserver_proto.status_pb2 import StatusRequest
 from pserver_proto.wire.waiting import Waiter
 from trainer_client.transport.lanes import GrpcLane, Lane, SocketLane
@@ -27,38 +27,20 @@ POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for so
 _ATTEMPT_SECONDS = 5.0
 _SLACK_SECONDS = 1.0  # a poll that ends with the deadline must still get its answer
 _QUESTION_SECONDS = 2.0
-_NOTICE_SECONDS = 5.0
-
-T = TypeVar("T")
-
-
-def persist(attempt: Callable[[], T], deadline: Deadline, pause: float) -> T:
-    """Try until something other than UnavailableError comes of it. A long wait is logged once."""
-    noticed = False
-    while True:
-        try:
-            return attempt()
-        except UnavailableError as error:
-            deadline.sleep(pause)
-            if not deadline.remaining():
-                raise DeadlineError(f"gave up after {deadline.seconds:g} s: {error}") from None
-            if not noticed and deadline.elapsed() > _NOTICE_SECONDS:
-                noticed = True
-                log.warning("waiting up to %g s, because %s", deadline.seconds, error)
 
 
 class Link:
-    """`boot` is that of the shard's claim in etcd, if there is one."""
+    """`boot_id` is that of the shard's claim in etcd, if there is one."""
 
     def __init__(
-        self, address: Address, credentials: Credentials, transport: str, boot: str = ""
+        self, address: Address, credentials: Credentials, transport: str, boot_id: str = ""
     ) -> None:
-        self.channel = Channel(address, credentials, boot)
+        self.channel = Channel(address, credentials, boot_id)
         self.index = -1  # known once the shard has described itself
         self.job: str | None = None  # known once the job is initialised
         self.all_addresses: list[str] = []  # shards learn of each other from clients
         self.lane: Lane | None = None
-        self.lane_boot = ""
+        self.lane_boot_id = ""
         self.waiter = Waiter()
         self.transport_in_use = ""
         self._transport = transport
@@ -74,7 +56,7 @@ class Link:
     def address(self) -> Address:
         return self.channel.address
 
-    def move(self, address: Address, boot: str) -> None:
+    def move(self, address: Address, boot_id: str) -> None:
         """Turn to the shard's successor, from any thread.
 
         Every call, stream and lane to the old daemon breaks at once, also if it is frozen or cut
@@ -83,7 +65,7 @@ class Link:
         with self._lock:
             if self._closed:
                 return
-            old, self.channel = self.channel, Channel(address, self._credentials, boot)
+            old, self.channel = self.channel, Channel(address, self._credentials, boot_id)
             if isinstance(self.lane, SocketLane):
                 with suppress(OSError):
                     self.lane.socket.shutdown(socket.SHUT_RDWR)
@@ -117,13 +99,8 @@ class Link:
             raise StateError(
                 f"{self.address} was shard {self.index}, but is now shard {info.index}"
             )
-        if self.job is not None and not info.initialized:
-            raise StateError(
-                f"{self} holds no model: it has restarted with no checkpoint to restore, "
-                "or belongs to another job"
-            )
-        if self.job is not None and info.job != self.job:
-            raise StateError(f"{self} holds another job's model than the other shards did")
+        if self.job is not None:
+            require_same_job(self, info.job if info.initialized else None, self.job)
 
     def open_lane(self, deadline: Deadline) -> Lane:
         """One attempt. UnavailableError means that another may succeed."""
@@ -137,7 +114,7 @@ class Link:
             except OSError as error:
                 # Only a shard that is still there shows that the transport cannot be had.
                 if self._offer(timeout, direct=False).shard.boot != offer.shard.boot or (
-                    transport == self.transport_in_use and offer.shard.boot == self.lane_boot
+                    transport == self.transport_in_use and offer.shard.boot == self.lane_boot_id
                 ):
                     raise UnavailableError(f"the lane to {self} broke ({error})") from None
                 failures.append(f"{transport}: {error}")
@@ -148,7 +125,11 @@ class Link:
                 if channel is not self.channel:
                     lane.close()
                     raise UnavailableError(f"{self} was replaced while its lane was opened")
-                self.lane, self.lane_boot, self.transport_in_use = lane, offer.shard.boot, transport
+                self.lane, self.lane_boot_id, self.transport_in_use = (
+                    lane,
+                    offer.shard.boot,
+                    transport,
+                )
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")
 

@@ -8,11 +8,12 @@
 """
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, UnavailableError
 from pserver_proto.etcd.client import Access, Entry, Etcd
 from pserver_proto.etcd.revisions import revision_of
 from pserver_proto.limits import MAX_SHARDS
@@ -24,11 +25,18 @@ _KEY = re.compile(r"ps_desired|ps(_claim)?/(0|[1-9][0-9]{0,5})|ps_spare/[0-9a-f]
 
 class Claim(NamedTuple):
     address: Address
-    boot: str
+    boot_id: str
 
     @property
     def revision(self) -> int:
-        return revision_of(self.boot)
+        return revision_of(self.boot_id)
+
+
+def all_claims(claims: Mapping[int, Claim], shards: int) -> list[Claim]:
+    """One for each shard, by index."""
+    if missing := [str(index) for index in range(shards) if index not in claims]:
+        raise UnavailableError(f"no daemon has claimed shard {', '.join(missing)} in etcd")
+    return [claims[index] for index in range(shards)]
 
 
 @dataclass
@@ -76,9 +84,9 @@ class Directory:
             kind, _, name = key.partition("/")
             with suppress(InvalidArgumentError):  # what nobody can use counts as absent
                 if kind == "ps_claim":
-                    boot, _, address = entry.value.partition(" ")
-                    if revision_of(boot):
-                        view.claims[int(name)] = Claim(parse_address(address), boot)
+                    boot_id, _, address = entry.value.partition(" ")
+                    if revision_of(boot_id):
+                        view.claims[int(name)] = Claim(parse_address(address), boot_id)
                 elif kind == "ps_spare":
                     view.spares.append(parse_address(entry.value))
         return view
@@ -94,7 +102,7 @@ class Directory:
             view,
             {
                 f"ps/{index}": (str(claim.address), lease),
-                f"ps_claim/{index}": (f"{claim.boot} {claim.address}", 0),
+                f"ps_claim/{index}": (f"{claim.boot_id} {claim.address}", 0),
             },
         )
 

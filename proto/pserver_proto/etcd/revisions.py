@@ -5,11 +5,11 @@ import re
 _CLAIMED = re.compile(r"r([0-9]{1,19})-[0-9a-f]{1,32}")
 
 
-def claimed_boot(revision: int, daemon: str) -> str:
+def claimed_boot_id(revision: int, daemon: str) -> str:
     return f"r{revision}-{daemon}"
 
 
-def revision_of(boot: str) -> int:
+def revision_of(boot_id: str) -> int:
     """Each later claim on an index has a higher one. It is 0 without etcd."""
-    match = _CLAIMED.fullmatch(boot)
+    match = _CLAIMED.fullmatch(boot_id)
     return int(match[1]) if match else 0

@@ -99,3 +99,12 @@ class Place(NamedTuple):
                 slabs[-1].append(block)
                 room -= block.size
         return slabs
+
+
+def homes_of(slabs: list[list[Block]]) -> dict[str, list[tuple[int, int]]]:
+    """By parameter, the slab and the position in it of each of its blocks on one shard."""
+    homes: dict[str, list[tuple[int, int]]] = {}
+    for slab, blocks in enumerate(slabs):
+        for position, block in enumerate(blocks):
+            homes.setdefault(block.spec.name, []).append((slab, position))
+    return homes

@@ -1,18 +1,19 @@
 """What a parameter is, apart from its values; and what a job's mode is."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import ClassVar, Self
 
 from pserver_optimizers import Optimizer
 from pserver_proto import limits, model_pb2
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.optimizer_config import optimizer_from_proto, optimizer_to_proto
 from pserver_proto.model.tensors import (
     DTYPES,
     FLOAT32,
+    FLOATS,
     HALVES,
     INT64,
     Array,
@@ -43,6 +44,30 @@ def check_name(name: object) -> str:
     if name == "__metadata__":
         raise InvalidArgumentError("the name __metadata__ is reserved by safetensors")
     return name
+
+
+def require_one_kind(name: str, kind: str, of_other_kind: Container[str]) -> None:
+    """Parameters and tables share one set of names."""
+    if name in of_other_kind:
+        other = "table" if kind == "parameter" else "parameter"
+        raise InvalidArgumentError(f"{name} is a {other}, so it cannot be a {kind}")
+
+
+def check_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise InvalidArgumentError(f"weight must be finite and at least 0, not {weight}")
+    return weight
+
+
+def require_same_job(shard: object, held: str | None, expected: str) -> None:
+    """`held` is the id of the shard's job, or None if it has no model."""
+    if held is None:
+        raise StateError(
+            f"{shard} holds no model: it has restarted with no checkpoint to restore, "
+            "or belongs to another job"
+        )
+    if held != expected:
+        raise StateError(f"{shard} holds another job's model")
 
 
 @lru_cache(maxsize=1024)
@@ -134,10 +159,18 @@ class ParameterSpec:
                 f"parameter {self.name} has shape {self.shape}, but its {what} has shape {shape}"
             )
 
-    def check_values(self, flat: Array, slot: str = WEIGHTS) -> None:
+    def check_type(self, dtype: DType, what: str, slot: str = WEIGHTS, *, casts: bool) -> None:
+        """With `casts`, any float type will do for float weights."""
+        own = self.slots[slot]
+        if dtype != own and not (casts and slot == WEIGHTS and {dtype, own} <= FLOATS):
+            raise InvalidArgumentError(
+                f"parameter {self.name} has type {own}, but its {what} has type {dtype}"
+            )
+
+    def check_values(self, flat: Array, slot: str = WEIGHTS, where: str = "") -> None:
         """What is trained must be finite. A mask or another constant may hold anything."""
         if self.optimizer is not None:
-            require_finite(flat, f"the {slot or 'value'} of parameter {self.name}")
+            require_finite(flat, f"{where}the {slot or 'value'} of parameter {self.name}")
         if slot == STEP and flat.size and flat.min() < 0:
             raise InvalidArgumentError(f"the step of parameter {self.name} must not be negative")
 
@@ -187,6 +220,12 @@ class Policy:
 
     def __str__(self) -> str:
         return self.mode if self.staleness is None else f"ssp with staleness {self.staleness}"
+
+    def require_same(self, asked: Self) -> None:
+        if asked != self:
+            raise InvalidArgumentError(
+                f"this job's mode is {self}, but the trainer asked for {asked}"
+            )
 
     def to_proto(self) -> model_pb2.Policy:
         return model_pb2.Policy(mode=self.mode.upper(), staleness=self.staleness)

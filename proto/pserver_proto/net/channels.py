@@ -46,11 +46,11 @@ _CHANNEL_OPTIONS = [
 class Channel:
     """Calls raise PServerError, and UnavailableError where a retry may help.
 
-    With a `boot`, only the daemon of that boot answers.
+    With a `boot_id`, only the daemon of that boot answers.
     """
 
-    def __init__(self, address: Address, credentials: Credentials, boot: str = "") -> None:
-        self.address, self.boot = address, boot
+    def __init__(self, address: Address, credentials: Credentials, boot_id: str = "") -> None:
+        self.address, self.boot_id = address, boot_id
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
         if tls := credentials.tls:
             secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
@@ -58,7 +58,10 @@ class Channel:
         else:
             self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.ParameterServerStub(self._channel)  # type: ignore[no-untyped-call]
-        metadata = {TOKEN_KEY: credentials.token and f"Bearer {credentials.token}", BOOT_KEY: boot}
+        metadata = {
+            TOKEN_KEY: credentials.token and f"Bearer {credentials.token}",
+            BOOT_KEY: boot_id,
+        }
         self._metadata = tuple((key, value) for key, value in metadata.items() if value)
 
     def call(self, method: str, request: Message, timeout: float) -> Any:

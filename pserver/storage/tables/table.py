@@ -47,7 +47,10 @@ def _start_at_zero(ids: Array, slots: Array, records: Array) -> None:
 
 
 class Table:
-    """Thread-safe. Ids are flat, writable int64, and callers check the values that they pass."""
+    """Ids are flat, writable int64, and callers check the values that they pass.
+
+    Only the journal calls `use`, `write`, `apply` and `clear`.
+    """
 
     def __init__(self, spec: TableSpec, place: Place, budget: Budget) -> None:
         self.spec = spec
@@ -75,29 +78,40 @@ class Table:
         """What `apply` takes from one push. `values` may be of a half type."""
         return RowGradient(ids, values.astype(FLOAT32, copy=False), optimizer)
 
+    @contextmanager
+    def changing(self, action: str) -> Iterator[None]:
+        """Waits while a snapshot is behind, to bound its backlog. `clear` waits for all to end."""
+        with self._lock:
+            while self.rows.snapshots and (action == "clear" or self._is_behind()):
+                self._lock.wait()
+            yield
+
+    def _is_behind(self) -> bool:
+        return any(each.is_behind for store in self.stores.values() for each in store.snapshots)
+
     def require_local(self, ids: Array) -> None:
         if self._place.shards > 1 and (stray := kernels.first_stray(ids, *self._place)) >= 0:
             raise InvalidArgumentError(
                 f"id {ids[stray]} of table {self.spec.name} does not live on {self._place}"
             )
 
-    def read(self, ids: Array, out: Array, *, create: bool) -> None:
+    def read(self, ids: Array, out: Array) -> None:
         with self._lock:
-            if create:
-                self._await_snapshots()
-                slots, absent = self.rows.use(ids, _NO_IDS if "counts" in self.stores else None)
-            else:
-                slots, absent = self.rows.find(ids)
-            kernels.gather(self.rows.records, slots, out)
+            self._copy_rows(ids, *self.rows.find(ids), out)
+
+    def use(self, ids: Array, out: Array) -> None:
+        """`read`, which also creates absent rows and marks all as used."""
+        self._copy_rows(ids, *self.rows.use(ids, _NO_IDS if "counts" in self.stores else None), out)
+
+    def _copy_rows(self, ids: Array, slots: Array, absent: int, out: Array) -> None:
+        kernels.gather(self.rows.records, slots, out)
         if absent:
             positions = np.flatnonzero(slots < 0)
             self._draw(ids[positions], positions, out.reshape(len(ids), 1, -1))
 
     def write(self, ids: Array, values: Array) -> None:
-        with self._lock:
-            self._await_snapshots()
-            slots, _ = self.rows.use(ids)
-            kernels.scatter(self.rows.records, slots, values)
+        slots, _ = self.rows.use(ids)
+        kernels.scatter(self.rows.records, slots, values)
 
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a RowGradient, whose values are used up."""
@@ -107,18 +121,16 @@ class Table:
             return
         scale, (ids, values, optimizer) = shares[0] if len(shares) == 1 else (1.0, _join(shares))
         firsts = first_positions(ids)
-        with self._lock:
-            self._await_snapshots()
-            count = self.steps
-            self.steps += 1  # also if this shard is full, since the other shards count it
-            for store in self.stores.values():
-                store.clock = max(store.clock, self.steps * _TICKS_IN_A_STEP)
-            admitted = self._admit([gradient.ids for _, gradient in shares])
-            slots, _ = self.rows.use(ids, admitted)
-            if admitted is not None:
-                self._reset_counts(admitted)
-            kernels.fold(firsts, slots, values)
-            update_rows(optimizer, count, self.rows.records, slots, values, scale)
+        count = self.steps
+        self.steps += 1  # also if this shard is full, since the other shards count it
+        for store in self.stores.values():
+            store.clock = max(store.clock, self.steps * _TICKS_IN_A_STEP)
+        admitted = self._admit([gradient.ids for _, gradient in shares])
+        slots, _ = self.rows.use(ids, admitted)
+        if admitted is not None:
+            self._reset_counts(admitted)
+        kernels.fold(firsts, slots, values)
+        update_rows(optimizer, count, self.rows.records, slots, values, scale)
 
     def _admit(self, pushes: Sequence[Array]) -> Array | None:
         """Count the pushes of ids that have no row, and return those that now get one.
@@ -161,10 +173,8 @@ class Table:
             return self.rows.scan(part, parts)
 
     def clear(self) -> None:
-        with self._lock:
-            self._lock.wait_for(lambda: not self.rows.snapshots)
-            for store in self.stores.values():
-                store.clear()
+        for store in self.stores.values():
+            store.clear()
 
     @contextmanager
     def snapshots(self) -> Iterator[dict[str, Snapshot]]:
@@ -187,13 +197,6 @@ class Table:
         with self._lock:
             self._lock.notify_all()
             return snapshot.take()
-
-    def _await_snapshots(self) -> None:
-        """Keeps their backlog bounded when the disk is slower than training."""
-        while self.rows.snapshots and any(
-            snapshot.is_behind for store in self.stores.values() for snapshot in store.snapshots
-        ):
-            self._lock.wait()
 
 
 def _join(shares: list[tuple[float, RowGradient]]) -> RowGradient:

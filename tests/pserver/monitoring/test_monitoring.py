@@ -95,7 +95,7 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
 
 def test_the_count_of_updates_starts_at_0_after_a_second_rollback():
     shard = empty_shard()
-    shard.gate.job.restore(Policy(), 50, {}, lost=7)
+    shard.job.restore("job", Policy(), 50, {}, lost=7)
     assert Reporter(shard, None).updates == 0
 
 

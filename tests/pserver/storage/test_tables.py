@@ -25,7 +25,7 @@ def make_table(optimizer=None, *, max_rows=None, min_count=1, budget=None, place
 
 def read(table, ids, create=False):
     out = np.empty((len(ids), table.spec.dim), np.float32)
-    table.read(np.array(ids, np.int64), out, create=create)
+    (table.use if create else table.read)(np.array(ids, np.int64), out)
     return out[:, 0].tolist()
 
 
@@ -37,7 +37,8 @@ def push(table, *batches):
         )
         for ids in batches
     ]
-    table.apply(Update([(1.0, gradient) for gradient in gradients], len(batches)))
+    with table.changing("apply"):
+        table.apply(Update([(1.0, gradient) for gradient in gradients], len(batches)))
 
 
 def held(table, parts=1):

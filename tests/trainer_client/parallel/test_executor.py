@@ -140,5 +140,5 @@ def test_one_replica_for_each_gpu(request):
 
 
 def test_importing_it_loads_no_framework():
-    code = "import sys, trainer_client.executor; print({'torch', 'jax', 'cupy'} & set(sys.modules))"
+    code = "import sys, trainer_client; print({'torch', 'jax', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
