@@ -5,13 +5,15 @@ import itertools
 import statistics
 import sys
 from collections import defaultdict
+from contextlib import nullcontext
 
-from benchmarks.steps import contenders, workloads
+from benchmarks.steps import beside, contenders, workloads
 from benchmarks.steps.turns import race
 
 WORKLOADS = ("big", "resnet50", "small", "tiny", "sparse")
 LARGE = ("big", "resnet50")
 SHAPES = ((1, 1), (2, 2))  # trainers, shards
+TRANSPORTS = {"pserver": "auto", "pserver tcp": "tcp", "pserver grpc": "grpc"}
 
 # ours, the peer, and by workload the least that the peer's time over ours should be
 COMPARISONS = [
@@ -23,16 +25,26 @@ COMPARISONS = [
 ]
 
 
-def field(name, shape, *, peers):
-    """The contenders for a workload, in the order of their turns."""
+def field(name, shape, versions, *, peers):
+    """The contenders for a workload, in the order of their turns.
+
+    `versions` has, for each pserver to run, the suffix of its label and its environment variables.
+    """
+
+    def pservers(who):
+        return {
+            who + suffix: contenders.pserver(name, TRANSPORTS[who], *shape, variables)
+            for suffix, variables in versions
+        }
+
     entries = {
-        "pserver": contenders.pserver(name, "auto", *shape),
+        **pservers("pserver"),
         "RPC": contenders.rpc(name, "default", *shape),
-        "pserver tcp": contenders.pserver(name, "tcp", *shape),
+        **pservers("pserver tcp"),
         "RPC tcp": contenders.rpc(name, "tcp", *shape),
     }
     if name == "big":
-        entries["pserver grpc"] = contenders.pserver(name, "grpc", *shape)
+        entries |= pservers("pserver grpc")
     if name == "small":
         entries["RPC, flattened"] = contenders.rpc(name, "default", *shape, "flatten")
     if name in LARGE and shape[0] > 1:
@@ -71,6 +83,18 @@ def print_tables(times):
             )
 
 
+def print_beside(times, commit):
+    print(
+        f"\n| workload | trainers × shards | transport | this tree, ms | {commit}, ms "
+        f"| {commit} ÷ this tree | this tree is |\n|---|---|---|---|---|---|---|"
+    )
+    for who, name, shape in itertools.product(TRANSPORTS, WORKLOADS, SHAPES):
+        if ours := times.get((who, name, shape)):
+            theirs = times[f"{who} at {commit}", name, shape]
+            cells = [TRANSPORTS[who], summary(ours), summary(theirs), *beside.compare(ours, theirs)]
+            print("", name, f"{shape[0]} × {shape[1]}", *cells, "", sep="|")
+
+
 def plot(times, path):
     from matplotlib.figure import Figure
 
@@ -98,22 +122,34 @@ def plot(times, path):
     figure.savefig(path, dpi=110)
 
 
+def measure(args, versions):
+    times = defaultdict(list)
+    for repeat, shape, name in itertools.product(range(args.repeats), SHAPES, args.workloads):
+        order = versions[::-1] if repeat % 2 else versions  # so that neither always goes first
+        entries = field(name, shape, order, peers=not args.no_peers)
+        found = race(entries, workloads.WORKLOADS[name].turns)
+        for who, seconds in found.items():
+            times[who, name, shape] += seconds
+        steps = ", ".join(f"{who} {summary(seconds)}" for who, seconds in found.items())
+        print(f"run {repeat + 1}, {shape[0]} × {shape[1]}, {name}, ms: {steps}", file=sys.stderr)
+    return times
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=2, help="launches of each contender")
     parser.add_argument("--no-peers", action="store_true", help="time pserver's transports alone")
+    parser.add_argument("--beside", metavar="COMMIT", help="also time that commit's pserver")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     contenders.isolate()
-    times = defaultdict(list)
-    for repeat, shape, name in itertools.product(range(args.repeats), SHAPES, args.workloads):
-        found = race(field(name, shape, peers=not args.no_peers), workloads.WORKLOADS[name].turns)
-        for who, seconds in found.items():
-            times[who, name, shape] += seconds
-        steps = ", ".join(f"{who} {summary(seconds)}" for who, seconds in found.items())
-        print(f"run {repeat + 1}, {shape[0]} × {shape[1]}, {name}, ms: {steps}", file=sys.stderr)
-    if args.no_peers:
+    with beside.checked_out(args.beside) if args.beside else nullcontext() as variables:
+        others = [(f" at {args.beside}", variables)] if args.beside else []
+        times = measure(args, [("", {}), *others])
+    if args.beside:
+        print_beside(times, args.beside)
+    elif args.no_peers:
         for (who, name, (trainers, shards)), seconds in sorted(times.items()):
             print(f"{who}, {name}, {trainers} × {shards}: {summary(seconds)} ms")
     print_tables(times)

@@ -36,9 +36,10 @@ def module(name):
     return [sys.executable, "-m", f"benchmarks.steps.{name}"]
 
 
-def pserver(name, transport, trainers, shards):
+def pserver(name, transport, trainers, shards, variables=None):
     run = [sys.executable, "-m", "pserver", "run", f"--shards={shards}", f"--trainers={trainers}"]
-    return Contender([([*run, "--device=cpu", *module("ours"), name, transport], {})], trainers)
+    command = [*run, "--device=cpu", *module("ours"), name, transport]
+    return Contender([(command, variables or {})], trainers)
 
 
 def _ranks(command, trainers, servers):
