@@ -6,5 +6,5 @@ resources: [namespace.yaml, etcd.yaml, shards.yaml, trainers.yaml]
 
 # Set newName to where you pushed each image.
 images:
-  - { name: pserver, newName: pserver, newTag: 0.1.0 }
-  - { name: pserver-demo, newName: pserver-demo, newTag: 0.1.0 }
+  - { name: pserver, newName: pserver, newTag: 0.2.0 }
+  - { name: pserver-demo, newName: pserver-demo, newTag: 0.2.0 }
