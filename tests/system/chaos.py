@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -46,8 +47,8 @@ class Trainers:
 
 
 def wreak(cluster, trainers, observer, *, steps, interval, rng):
-    """Returns the losses that trainers were warned of, by shard."""
-    losses = [0] * SHARDS
+    """Returns the losses that trainers were warned of, by shard, and the kills by kind."""
+    losses, kills = [0] * SHARDS, Counter()
     for kind in itertools.cycle(["shard", "trainer", "shard"]):
         # Both trainers are at work again, so the survivor of the next blow can report on it.
         wait_for(
@@ -77,7 +78,8 @@ def wreak(cluster, trainers, observer, *, steps, interval, rng):
                 f"step {version}: killed shard {index}; it came back and lost {lost} updates",
                 flush=True,
             )
-    return losses
+        kills[kind] += 1
+    return losses, kills
 
 
 def _statuses(cluster):
@@ -105,8 +107,12 @@ def main(argv=None):
         try:
             observer.get_params([], newer_than=0)
             rng = random.Random(args.seed)
-            losses = wreak(
+            losses, kills = wreak(
                 cluster, trainers, observer, steps=args.steps, interval=args.interval, rng=rng
+            )
+            assert kills["shard"] and kills["trainer"], (
+                f"training ended after {kills['shard']} kills of a shard and {kills['trainer']} of "
+                "a trainer, but one of each is needed: raise --steps or lower --interval"
             )
             assert [process.wait(120) for process in trainers.processes] == [0, 0], trainers.lines
         finally:

@@ -3,7 +3,8 @@
 import json
 import socket
 import struct
-from contextlib import closing, suppress
+from collections import Counter
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -26,7 +27,7 @@ from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.wire import frames
 from tests.support.daemons import ONES, counts, join_counting
-from tests.support.damage import damage_bytes, damage_json, damage_message, seeded
+from tests.support.damage import EDGES, damage_bytes, damage_json, damage_message, seeded
 from tests.support.in_process import (
     ADAM,
     COUNTER,
@@ -129,21 +130,58 @@ def has_a_valid_first_part(message, error):
     return empty_push or "a push ends without" in error.message
 
 
-@seeded(300)
-@given(data=st.data(), has_ring=st.booleans())
-def test_broken_frames(data, has_ring):
-    whole = frames.encode_for_grpc(b"message", [memoryview(VALUES * 8)])
-    broken = damage_bytes(data.draw, whole)
-    with suppress(PServerError):
-        message, payload = frames.decode_from_grpc(broken)
+def fuzz(parse, intact, damage, examples):
+    """Returns what `parse` makes of the intact input. Of the damaged ones it must refuse some,
+    with a PServerError, and accept some, or its own assertions would never have run."""
+    outcomes = Counter()
+
+    @seeded(examples)
+    @given(data=st.data())
+    def attempt(data):
+        if (broken := damage(data.draw, intact)) != intact:
+            try:
+                parse(broken)
+            except PServerError:
+                outcomes["refused"] += 1
+            else:
+                outcomes["accepted"] += 1
+
+    parsed = parse(intact)
+    attempt()
+    assert outcomes["accepted"] and outcomes["refused"], outcomes
+    return parsed
+
+
+def test_broken_frames():
+    def parse(frame):
+        message, payload = frames.decode_from_grpc(frame)
         head = struct.pack("<III", len(message), len(payload), 0) + message
-        assert broken[-len(payload) - max(256, len(head)) :].startswith(head)
-        assert broken.endswith(payload.tobytes())
-    with suppress(PServerError):
-        head = broken[3:].ljust(256, b"\0")[:256]
-        message, missing, size, in_ring = frames.decode_head(head, has_ring)
+        assert frame[-len(payload) - max(256, len(head)) :].startswith(head)
+        assert frame.endswith(payload.tobytes())
+        return message, payload.tobytes()
+
+    whole = frames.encode_for_grpc(b"message", [memoryview(VALUES * 8)])
+    assert fuzz(parse, whole, damage_bytes, 300) == (b"message", VALUES * 8)
+
+
+def damage_prefix(draw, start):
+    """Set one of a head's three numbers."""
+    number = draw(st.sampled_from([edge for edge in [*EDGES, 4 << 20] if edge < 1 << 32]))
+    at = draw(st.sampled_from([0, 4, 8]))
+    return start[:at] + struct.pack("<I", number) + start[at + 4 :]
+
+
+@pytest.mark.parametrize("damage", [damage_bytes, damage_prefix])
+@pytest.mark.parametrize("has_ring", [False, True])
+def test_broken_heads(has_ring, damage):
+    def parse(start):
+        message, missing, size, in_ring = frames.decode_head(start.ljust(256, b"\0"), has_ring)
         assert len(message) + missing + size <= 256 << 20
         assert not in_ring or (has_ring and size <= 2 << 20)
+        return message, missing, size, in_ring
+
+    start = struct.pack("<III", 7, 192, has_ring) + b"message"
+    assert fuzz(parse, start, damage, 100) == (b"message", 0, 192, has_ring)
 
 
 @pytest.fixture(scope="module")
@@ -156,65 +194,88 @@ def checkpoint(tmp_path_factory):
     return folder, (folder / MANIFEST).read_bytes()
 
 
+def damage_manifest(draw, original):
+    if draw(st.integers(0, 4)) == 4:
+        return damage_bytes(draw, original)
+    document = json.loads(original)
+    damage_json(draw, document["checkpoint"])  # behind a checksum that matches
+    if repr(document) == repr(json.loads(original)):  # `==` would take True for 1
+        return original
+    return json.dumps(document | {"sha256": checksum(document["checkpoint"])}).encode()
+
+
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
-@seeded(500)
-@given(data=st.data())
-def test_broken_manifests(checkpoint, data):
+def test_broken_manifests(checkpoint):
     folder, original = checkpoint
-    if data.draw(st.integers(0, 4)) < 4:  # behind a checksum that matches
-        document = json.loads(original)
-        damage_json(data.draw, document["checkpoint"])
-        broken = json.dumps(document | {"sha256": checksum(document["checkpoint"])}).encode()
-    else:
-        broken = damage_bytes(data.draw, original)
-    (folder / MANIFEST).write_bytes(broken)
-    files, shard = {path: path.read_bytes() for path in folder.iterdir()}, empty_shard()
-    try:
-        restore(shard, CheckpointDir(folder.parent).choose())
-    except PServerError:
-        assert not shard.job.initialized
-    else:
+
+    def parse(manifest):
+        (folder / MANIFEST).write_bytes(manifest)
+        files, shard = {path: path.read_bytes() for path in folder.iterdir()}, empty_shard()
+        try:
+            restore(shard, CheckpointDir(folder.parent).choose())
+        except PServerError:
+            assert not shard.job.initialized
+            raise
+        finally:
+            assert files == {path: path.read_bytes() for path in folder.iterdir()}
         assert Reporter(shard, None).status().initialized
-    assert files == {path: path.read_bytes() for path in folder.iterdir()}
+        return [table.spec.name for table in shard.tables]
+
+    assert fuzz(parse, original, damage_manifest, 500) == ["rows"]
 
 
-@pytest.fixture(scope="module")
-def tensor_file(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tensors") / "model.safetensors"
+def damage_tensor_file(draw, original):
+    if draw(st.booleans()):
+        return damage_bytes(draw, original)
+    header = json.loads(original[8 : -len(VALUES)])
+    damage_json(draw, header)
+    if repr(header) == repr(json.loads(original[8 : -len(VALUES)])):
+        return original
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + VALUES
+
+
+def test_broken_tensor_files(tmp_path):
+    path = tmp_path / "model.safetensors"
     shapes = {"w": (np.dtype("f4"), (2, 3)), "empty": (np.dtype("i8"), (0, 2))}
     with create_tensor_file(path, shapes) as file:
         file.write("w", 0, np.frombuffer(VALUES, "f4"))
-    return path, path.read_bytes()
+
+    def parse(content):
+        path.write_bytes(content)
+        with open_tensor_file(path) as file:
+            tensors = {
+                n: file.read(n, 0, entry.size).tobytes() for n, entry in file.entries.items()
+            }
+        assert all(tensor in content for tensor in tensors.values())
+        return tensors
+
+    assert fuzz(parse, path.read_bytes(), damage_tensor_file, 300) == {"w": VALUES, "empty": b""}
 
 
-@seeded(300)
-@given(data=st.data())
-def test_broken_tensor_files(tensor_file, data):
-    path, original = tensor_file
-    if data.draw(st.booleans()):
-        header = json.loads(original[8 : -len(VALUES)])
-        damage_json(data.draw, header)
-        text = json.dumps(header).encode()
-        path.write_bytes(struct.pack("<Q", len(text)) + text + VALUES)
-    else:
-        path.write_bytes(damage_bytes(data.draw, original))
-    with suppress(PServerError), open_tensor_file(path) as file:
-        for name, entry in file.entries.items():
-            assert file.read(name, 0, entry.size).tobytes() in path.read_bytes()
-
-
-@seeded(200)
-@given(data=st.data())
-def test_broken_addresses(data):
-    for parse, valid, show in [
-        (parse_etcd_url, b"etcd://a:1,[::1]/job", str),
-        (parse_addresses, b"a:1, [::1]:2 b", lambda parsed: list(map(str, parsed))),
-    ]:
+@pytest.mark.parametrize(
+    ("read", "show", "intact", "expected"),
+    [
+        (parse_etcd_url, str, b"etcd://a:1,[::1]/job", ((("a", 1), ("::1", 2379)), "job", False)),
+        (
+            parse_addresses,
+            lambda parsed: list(map(str, parsed)),
+            b"a:1, [::1]:2 b",
+            [("a", 1), ("::1", 2), ("b", 7164)],
+        ),
+    ],
+    ids=["etcd", "list"],
+)
+def test_broken_addresses(read, show, intact, expected):
+    def parse(text):
+        parsed = read(text.decode(errors="replace"))
         try:
-            parsed = parse(damage_bytes(data.draw, valid).decode(errors="replace"))
-        except PServerError:
-            continue
-        assert parse(show(parsed)) == parsed
+            assert read(show(parsed)) == parsed
+        except PServerError as error:
+            pytest.fail(f"{parsed} is refused as it prints: {error}")
+        return parsed
+
+    assert fuzz(parse, intact, damage_bytes, 200) == expected
 
 
 def test_a_real_daemon_outlives_broken_frames_on_every_transport(start_cluster, connect):

@@ -137,6 +137,5 @@ def test_a_restart_does_not_cut_the_wait_for_the_first_round_short(
         ps.step(ONE)
 
 
-def test_chaos_balances_its_books(capsys):
+def test_chaos_balances_its_books():
     run_chaos(["--steps=900", "--interval=0.7"])
-    assert "killed shard" in capsys.readouterr().out

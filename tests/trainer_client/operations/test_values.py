@@ -142,6 +142,7 @@ def overlapping_step(ps):
 
 
 GOOD = {"w": CLEAN}
+NEW_STATE = {"adam": {"step": 1000, "exp_avg": np.full(140_000, 7.0)}}
 REFUSED = [
     (lambda ps: ps.step(GOOD | {"nope": 1}), KeyError, "parameter: nope does not exist"),
     (lambda ps: ps.step(GOOD, out={"nope": CLEAN}), KeyError, "parameter: nope does not exist"),
@@ -171,7 +172,13 @@ REFUSED = [
     (lambda ps: ps.step(GOOD, out={"w": np.zeros((3, 4), "i4")}), ValueError, "w.*float32.*int32"),
     (lambda ps: ps.step(GOOD, out={"w": UNTIDY["read-only"]}), ValueError, "read-only"),
     (lambda ps: ps.set_state({"adam": {"step": -1}}), ValueError, "step of parameter adam"),
-    (lambda ps: ps.set_state({"adam": {"m": 0}}), ValueError, "no state 'm'.*exp_avg"),
+    (
+        lambda ps: ps.set_state({"adam": NEW_STATE["adam"] | {"m": 0}}),
+        ValueError,
+        "no state 'm'.*exp_avg",
+    ),
+    (lambda ps: ps.set_state(NEW_STATE | {"nope": {}}), KeyError, "nope does not exist"),
+    (lambda ps: ps.step({"adam": np.ones(140_000), "w": 0}), ValueError, r"w has shape \(3, 4\)"),
     (lambda ps: ps.init_param("late", CLEAN), PServerError, "pserver already initialized"),
     (lambda ps: ps.finish_init_params(), PServerError, "pserver already initialized"),
     (lambda ps: ps.save_model("/no/such/folder/x"), OSError, "/no/such/folder"),
@@ -186,14 +193,25 @@ REFUSED = [
 ]
 
 
+def weights_and_state(ps):
+    state = {
+        (name, slot): np.asarray(value)
+        for name, slots in ps.get_state().items()
+        for slot, value in slots.items()
+    }
+    assert ("adam", "exp_avg") in state
+    return dict(ps.get_params()) | state
+
+
 @pytest.mark.parametrize(("call", "kind", "message"), REFUSED, ids=[row[2] for row in REFUSED])
 def test_bad_input_is_named_and_changes_nothing(ps, call, kind, message):
-    before = ps.get_params(TRAINED | COUNTS)
+    version = ps.step({"adam": np.ones(140_000)}, out={}).version  # so that a reset would show
+    before = weights_and_state(ps)
     with pytest.raises(kind, match=message) as caught:
         call(ps)
     assert isinstance(caught.value, PServerError)
-    assert_same_bits(ps.get_params(before), before)
-    assert ps.step(GOOD).version == before.version + 1
+    assert_same_bits(weights_and_state(ps), before)
+    assert ps.step(GOOD).version == version + 1
 
 
 def test_large_finite_gradients_are_not_mistaken_for_infinite(ps):
@@ -201,6 +219,7 @@ def test_large_finite_gradients_are_not_mistaken_for_infinite(ps):
 
 
 def test_state_moves_both_ways(ps):
+    ps.set_state({"adam": {"step": 0, "exp_avg": np.zeros(140_000)}})
     gradient = {"adam": np.linspace(-1, 1, 140_000)}
     start, state = ps.step(gradient), ps.get_state(["adam", "half", "bool()"])
     assert np.allclose(state["adam"]["exp_avg"], 0.1 * gradient["adam"])
