@@ -1,124 +1,171 @@
-"""A seeded world: simulated time, tasks, and a network that delays, drops and repeats.
+"""Puts the product's own code on a simulated machine, by replacing what its modules import.
 
-A task is a generator. It yields a number to sleep, or a condition to wait for.
+Nothing here names a part of the product. Files are real.
 """
 
-import heapq
-import itertools
+import atexit
+import concurrent.futures
+import gc
+import logging
+import os
+import queue
 import random
+import resource
+import secrets
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
-from pserver_proto.errors import PServerError, UnavailableError
+import grpc
+import pytest
 
+from tests.simulation import rpc, threads
+from tests.simulation.network import Network
+from tests.simulation.scheduler import Process, Scheduler, sleep, this_process
+from tests.simulation.sockets import Sockets
 
-class Task:
-    def __init__(self, steps, owner):
-        self.steps, self.owner = steps, owner
-        self.done = False
-        self.result = self.error = None
-
-    def outcome(self):
-        if self.error:
-            raise self.error
-        return self.result
-
-
-class Process:
-    """What tasks belong to. They end with it, and stand still while it is frozen."""
-
-    alive = True
-    frozen_until = 0.0
+# pserver_optimizers keeps its real locks: they outlive a run, and nothing blocks under them.
+_PACKAGES = ("pserver", "pserver_proto", "trainer_client")
+_LOGGERS = ("pserver", "trainer_client")
+_EPOCH = 1.7e9
+_LONGEST_SECONDS = 300
 
 
 class World:
-    def __init__(self, seed, faults):
-        self.rng = random.Random(seed)
-        self.now = 0.0
-        self.faults = faults  # a Counter of what really happened
-        self.loss = self.rng.choice([0, 0.03, 0.1])
-        self._timers, self._blocked, self._order = [], [], itertools.count()
-
-    def spawn(self, steps, owner, delay=0.0):
-        task = Task(steps, owner)
-        self._wake(task, self.now + delay)
-        return task
-
-    def _wake(self, task, when):
-        heapq.heappush(self._timers, (when, next(self._order), task))
-
-    def run(self, until, limit):
-        while not until():
-            assert self._timers and self.now < limit, "deadlock"
-            self.now, _, task = heapq.heappop(self._timers)
-            if task.owner.alive and task.owner.frozen_until > self.now:
-                self._wake(task, task.owner.frozen_until + self.rng.random() / 100)
-            elif task.owner.alive:
-                self._step(task)
-                self._unblock()
-
-    def _step(self, task):
-        try:
-            wish = next(task.steps)
-        except StopIteration as stop:
-            task.done, task.result = True, stop.value
-        except PServerError as error:
-            task.done, task.error = True, error
-        else:
-            if callable(wish):
-                self._blocked.append((wish, task))
-            else:
-                self._wake(task, self.now + wish)
-
-    def _unblock(self):
-        blocked, self._blocked = self._blocked, []
-        for condition, task in blocked:
-            if task.owner.alive and condition():
-                self._wake(task, self.now + self.rng.random() / 1000)
-            elif task.owner.alive:
-                self._blocked.append((condition, task))
-
-    def latency(self):
-        return self.rng.expovariate(300) if self.rng.random() < 0.97 else self.rng.random() / 4
-
-    def attempt(self, server, handler):
-        """Run `handler()` on a server. A lost connection leaves it running there, unanswered."""
-        lost = self.rng.random() < self.loss
-        if lost and self.rng.random() < 0.4:
-            self.faults["dropped request"] += 1
-        else:
-            task = self.spawn(handler(), server, self.latency())
-            if not lost:
-                yield from wait(lambda: task.done or not server.alive)
-                yield self.latency()
-                if server.alive:
-                    return task.outcome()
-            self.faults["repeated request"] += lost
-        yield self.latency() + 0.02
-        raise UnavailableError("no reply")
-
-    def all_of(self, owner, tasks):
-        """Run at once, and stop all at the first error."""
-        group = Group(owner)
-        running = [self.spawn(steps, group) for steps in tasks]
-        yield from wait(lambda: all(t.done for t in running) or any(t.error for t in running))
-        group.stopped = True
-        return [task.outcome() for task in running]
-
-
-class Group:
-    """Some of a process's tasks."""
-
-    def __init__(self, process):
-        self.process, self.stopped = process, False
+    def __init__(self, seed):
+        self.scheduler, self.fired = Scheduler(seed), Counter()
+        self.network = Network(self.scheduler, self.fired)
+        self.log = []  # of all processes
+        self._tokens = random.Random(f"tokens {seed}")
 
     @property
-    def alive(self):
-        return self.process.alive and not self.stopped
+    def now(self):
+        return self.scheduler.now
 
-    @property
-    def frozen_until(self):
-        return self.process.frozen_until
+    def process(self, name):
+        return Process(self.scheduler, name)
+
+    def note(self, text):
+        self.log.append(f"{self.now:10.6f} {this_process().name}: {text}")
+
+    def run(self, main):
+        """Run `main` in a process of its own. Only modules that are imported by now are changed."""
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), _no_collection():
+            self._substitute(patch)
+            warnings.showwarning = self._keep_warning
+            for logger in map(logging.getLogger, _LOGGERS):
+                patch.setattr(logger, "handlers", [_Recorder(self)])
+                patch.setattr(logger, "propagate", False)
+            try:
+                self.scheduler.run(self.process("main").spawn(main), _LONGEST_SECONDS)
+            finally:
+                log, self.log = self.log, []  # unwinding is no part of the run
+                patch.setattr(sys, "unraisablehook", _ignore)  # a thread may be in a finaliser
+                self.scheduler.close()
+                self.log = log
+
+    def _keep_warning(self, warning, *_):
+        this_process().warnings.append(warning)
+        self.note(repr(warning))
+
+    def _substitute(self, patch):
+        stand_ins = {}  # by the id of the real thing, which may be imported with `from`
+        for real, (replaced, keeps_others) in self._modules().items():
+            kept = {
+                name: value
+                for name, value in vars(real).items()
+                if keeps_others or not callable(value) or _is_error(value)
+            }
+            stand_ins[id(real)] = SimpleNamespace(**kept | replaced)
+            stand_ins |= {id(getattr(real, name)): value for name, value in replaced.items()}
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] in _PACKAGES:
+                for key, value in list(vars(module).items()):
+                    if id(value) in stand_ins:
+                        patch.setattr(module, key, stand_ins[id(value)])
+
+    def _modules(self):
+        """For each module: what is replaced, and whether its other functions stay real. Where they
+        do not, using one fails with an AttributeError until it is added here."""
+        scheduler, sockets, tokens = self.scheduler, Sockets(self.network), self._tokens
+
+        def only(source=None, *names, **replaced):
+            return {name: getattr(source, name) for name in names} | replaced, False
+
+        def but(**replaced):
+            return replaced, True
+
+        return {
+            threading: only(threads, "Lock", "RLock", "Event", "Thread"),
+            queue: only(threads, "SimpleQueue"),
+            concurrent.futures: only(threads, "ThreadPoolExecutor"),
+            time: only(
+                sleep=sleep,
+                monotonic=lambda: scheduler.now,
+                perf_counter=lambda: scheduler.now,
+                time=lambda: _EPOCH + scheduler.now,
+                time_ns=lambda: int((_EPOCH + scheduler.now) * 1e9),
+            ),
+            secrets: only(
+                token_bytes=tokens.randbytes, token_hex=lambda size: tokens.randbytes(size).hex()
+            ),
+            socket: only(
+                sockets,
+                *("socket", "socketpair", "create_server", "create_connection"),
+                getaddrinfo=_numeric_address,
+            ),
+            select: only(sockets, "poll"),
+            grpc: but(
+                insecure_channel=partial(rpc.Channel, self.network),
+                server=partial(rpc.Server, self.network),
+            ),
+            os: but(fsync=_ignore, sched_setscheduler=_ignore, sched_yield=partial(sleep, 1e-3)),
+            signal: but(signal=lambda *pair: this_process().signal_handlers.update([pair])),
+            atexit: only(register=_ignore, unregister=_ignore),
+            resource: but(setrlimit=_ignore),
+            gc: but(collect=_ignore),
+        }
 
 
-def wait(condition):
-    while not condition():
-        yield condition
+class _Recorder(logging.Handler):
+    """A daemon logs an unexpected error with its traceback and goes on. Here that ends the run."""
+
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def emit(self, record):
+        self._world.note(record.getMessage())
+        if record.exc_info:
+            scheduler = self._world.scheduler
+            scheduler.failure = scheduler.failure or record.exc_info[1]
+
+
+@contextmanager
+def _no_collection():
+    """Finalisers take locks, so the moment of a collection would change the schedule."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _numeric_address(host, port, **_):
+    return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port))]
+
+
+def _is_error(value):
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
+def _ignore(*_, **__):
+    pass

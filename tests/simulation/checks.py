@@ -1,0 +1,169 @@
+"""What must hold after any run. It rests on what clients saw and on checkpoints, and on no
+daemon's memory."""
+
+import itertools
+import math
+from collections import defaultdict
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from pserver.checkpoints.restore import export
+from trainer_client import PServerWarning
+
+
+def check_all(job):
+    saved = {folder: _read(folder) for folder in job.checkpoints()}
+    pulls = [push.pulled for push in job.pushes if push.pulled is not None]
+    models = [job.final, *pulls, *(model for model, _ in saved.values())]
+    check_one_initialiser(job, models)
+    check_at_most_once(job, models)
+    check_at_least_once(job)
+    check_losses_are_reported(job)
+    check_versions(job)
+    check_promises(job, saved)
+    check_means(job)
+    if job.mode == "sync":
+        check_pulls_hold_one_round(job)
+        check_checkpoints_hold_one_round(job, saved)
+    if job.mode == "ssp":
+        check_staleness(job)
+
+
+def check_one_initialiser(job, models):
+    (number,) = {int(values[-1]) for model in models for values in model.values()}
+    assert job.trainers[number - 1].was_elected
+    assert {trainer.number for trainer in job.trainers if trainer.has_initialised} <= {number}
+    job.fired["second election"] += sum(trainer.was_elected for trainer in job.trainers) > 1
+
+
+def check_at_most_once(job, models):
+    for shard in job.shards:
+        for name in (shard.count, shard.mean):
+            most = np.zeros(len(job.final[name]) - 1)
+            most[[push.number for push in job.pushes if name in push.names]] = 1
+            for model in models:
+                wrong = np.flatnonzero((model[name][:-1] > most) | (model[name][:-1] < 0))
+                assert not len(wrong), f"{name} has {model[name][wrong]} of pushes {wrong}"
+
+
+def check_at_least_once(job):
+    """Only a restart may lose an acknowledged push, and a dropped push comes with a warning."""
+    for push in job.pushes:
+        for shard in job.shards:
+            if push.acknowledged:
+                assert _holds(job.final, shard, push) or _stopped(shard, push.began), (shard, push)
+                assert _holds(push.pulled, shard, push) or _stopped(shard, push.began, push.ended)
+        if push.ended and not push.acknowledged:
+            assert any(isinstance(warning, PServerWarning) for warning in push.warnings), push
+
+
+def check_losses_are_reported(job):
+    """To each trainer that lost a push, and went on training with the restarted shard."""
+    for shard in job.shards:
+        for push in _acknowledged(job):
+            if _holds(job.final, shard, push):
+                continue
+            job.fired["lost push"] += 1
+            trainer = push.trainer
+            if any(p.trainer is trainer and p.began > shard.stops[-1] for p in _acknowledged(job)):
+                texts = map(str, trainer.process.warnings)
+                assert any(f"shard {shard.index} at" in text for text in texts), (shard, push)
+                job.fired["reported loss"] += 1
+
+
+def check_versions(job):
+    """A shard's version, less what it reports as lost, is the number of its updates."""
+    if job.sparsity or len(_acknowledged(job)) < len(job.pushes):
+        return
+    for shard, status in zip(job.shards, job.final_status["shards"], strict=True):
+        applied = [push for push in job.pushes if job.final[shard.count][push.number]]
+        kept = status["version"] - status["lost"]
+        if job.mode == "sync":
+            assert len({push.round for push in applied}) == kept, shard
+        elif shard.stops:  # a push that straddles a checkpoint is reported, though a part survives
+            assert len(applied) >= kept, shard
+        else:
+            assert len(applied) == kept, shard
+
+
+def check_promises(job, saved):
+    for folder, time, exited in job.promises:
+        model, _ = saved[folder]
+        for shard, push in itertools.product(job.shards, _acknowledged(job)):
+            own_stop = shard.stops[-1] if shard is exited else None
+            stops = [stop for stop in shard.stops if stop > push.began and stop != own_stop]
+            if push.ended <= time and not stops:
+                assert _holds(model, shard, push), (folder.name, shard, push)
+
+
+def check_means(job):
+    """The naive model: group pushes by round, and take each group's weighted mean.
+
+    A push that was not acknowledged may be in it or not, and so may one that a restart has hit.
+    """
+    rounds = defaultdict(list)
+    for push in job.pushes:
+        rounds[push.round if job.mode == "sync" else push].append(push)
+    for shard, pushes in itertools.product(job.shards, rounds.values()):
+        means, totals = job.final[shard.mean], {0}
+        for push in pushes:
+            is_sure = means[push.number] or (push.acknowledged and not _stopped(shard, push.began))
+            totals = {total + push.weight for total in totals} | (set() if is_sure else totals)
+        applied = [push for push in pushes if means[push.number]]
+        assert not applied or any(
+            all(math.isclose(means[push.number], push.weight / total) for push in applied)
+            for total in totals
+        ), (shard, pushes, means[[push.number for push in pushes]])
+
+
+def check_pulls_hold_one_round(job):
+    for push in _acknowledged(job):
+        assert push.pulled.version == push.round + 1, push
+        _check_holds_rounds_before(job, push.pulled, push.round + 1, push)
+
+
+def check_checkpoints_hold_one_round(job, saved):
+    for folder, (model, versions) in saved.items():
+        assert len(set(versions)) == 1, (folder.name, versions)
+        _check_holds_rounds_before(job, model, versions[0], folder.name)
+
+
+def _check_holds_rounds_before(job, model, round, what):
+    for shard, push in itertools.product(job.shards, job.pushes):
+        for name in (shard.count, shard.mean):
+            if push.round >= round and not all(each.stops for each in job.shards):
+                assert not model[name][push.number], (what, name, push)
+            elif not shard.stops:
+                assert model[name][push.number] == job.final[name][push.number], (what, name, push)
+
+
+def check_staleness(job):
+    """A push comes after those that are more than `staleness` rounds before it, of all trainers
+    that had joined by then."""
+    if any(shard.stops for shard in job.shards):
+        return
+    for early, late in itertools.product(_acknowledged(job), repeat=2):
+        if early.joined < late.began and late.round - early.round > job.staleness:
+            assert early.began < late.ended, (early, late)
+            assert all(_holds(late.pulled, shard, early) for shard in job.shards), (early, late)
+
+
+def _read(folder):
+    """A checkpoint's weights, and each shard's version."""
+    target = folder.parent / "exported.safetensors"
+    manifest = export(folder, target).manifest
+    return load_file(target), [entry.version for entry in manifest.shards]
+
+
+def _acknowledged(job):
+    return [push for push in job.pushes if push.acknowledged]
+
+
+def _holds(model, shard, push):
+    names = (name for name in (shard.count, shard.mean) if name in push.names)
+    return all(model[name][push.number] for name in names)
+
+
+def _stopped(shard, start, end=math.inf):
+    return any(start < stop < end for stop in shard.stops)

@@ -1,0 +1,261 @@
+"""A job of real daemons and clients in a World, and a record of what its trainers saw.
+
+Each shard holds one "count", under Sum, and one "mean", under SGD. A push's gradient is 1 at the
+push's own number and 0 elsewhere, so the weights show what became of every push.
+"""
+
+import itertools
+import random
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pserver.daemon import serve
+from pserver.flags import Settings
+from pserver_optimizers import SGD, Sum
+from pserver_proto.errors import StateError
+from pserver_proto.model.placement import shard_of
+from pserver_proto.net.addresses import Address
+from tests.simulation.scheduler import Signal, sleep, wait
+from tests.simulation.world import World
+from trainer_client import Client
+
+LEASE = 1.5
+SIZE = 160  # one value for each push, and the last for the initialiser's number
+_KINDS = {"count": (np.int64, Sum(), 1), "mean": (np.float64, SGD(lr=1.0), -1)}
+_TIMEOUT = 30
+
+
+@dataclass(eq=False)
+class Push:
+    number: int
+    trainer: "Trainer"
+    joined: float  # when its trainer last joined
+    round: int | None  # None in an async job
+    weight: int
+    names: list[str] = field(repr=False)
+    began: float
+    ended: float | None = None  # None if its trainer died first
+    acknowledged: bool = False
+    pulled: dict | None = field(default=None, repr=False)
+    warnings: list = field(default_factory=list)
+
+
+class Promise(NamedTuple):
+    """This checkpoint should hold every push that was acknowledged by `time`."""
+
+    folder: Path
+    time: float
+    exited: "Shard | None" = None
+
+
+class Shard:
+    def __init__(self, job, index):
+        self.job, self.index, self.address = job, index, Address("127.0.0.1", 7000 + index)
+        self.count, self.mean = (self._own_name(kind) for kind in _KINDS)
+        self.stops, self.restarts = [], []  # their times
+        self.process = self._start()
+
+    def __repr__(self):
+        return f"shard {self.index}"
+
+    def _own_name(self, kind):
+        names = (f"{kind}{number}" for number in itertools.count())
+        return next(name for name in names if shard_of(name, 0, self.job.size) == self.index)
+
+    def _start(self):
+        process = self.job.world.process(f"shard {self.index}")
+        process.spawn(self._serve, process)
+        return process
+
+    def _serve(self, process):
+        job = self.job
+        own = {"listen": self.address, "index": self.index, "shards": job.size}
+        status = serve(Settings(**own | job.flags))
+        job.world.note(f"exits with {status}")
+        if status == 0:
+            job.promises.append(Promise(job.checkpoints()[-1], job.world.now, self))
+        process.kill()
+        job.changed.notify()
+
+    def is_serving(self):
+        listens = self.address.port in self.job.world.network.listeners
+        return listens and len(self.stops) == len(self.restarts)
+
+    def terminate(self):
+        self.process.signal_handlers[signal.SIGTERM](signal.SIGTERM, None)
+
+    def restart(self):
+        self.restarts.append(self.job.world.now)
+        self.process = self._start()
+
+
+class Trainer:
+    """A training loop that uses only the public API. `expects` is its `trainers=`."""
+
+    def __init__(self, job, expects):
+        self.job, self.expects, self.number = job, expects, len(job.trainers) + 1
+        self.name, self.state = f"t{self.number}", "joining"
+        self.steps = job.random.randint(2, 8)
+        self.was_elected = self.has_initialised = self.has_joined = False
+        self.process = job.world.process(self.name)
+        self.process.spawn(self._run)
+
+    def __repr__(self):
+        return self.name
+
+    def _enter(self, state):
+        self.state = state
+        self.job.world.note(state)
+        self.job.changed.notify()
+
+    def _run(self):
+        job = self.job
+        try:
+            with job.connect(self.name) as client:
+                self._join(client)
+                self._train(client)
+                self._enter("leaving")
+        except StateError as error:
+            # An initialiser fails if it is evicted, or if a broken lane's frame comes in late.
+            was_disturbed = self.process.paused_until or job.world.network.loss
+            if self.state != "initialising" or not was_disturbed:
+                raise
+            job.world.note(repr(error))
+            job.add_trainer(self.expects)
+        self.process.kill()
+        self._enter("done")
+
+    def _join(self, client):
+        if client.begin_init_params(trainers=self.expects, **self.job.policy):
+            self.was_elected = True
+            self._enter("initialising")
+            for name, (dtype, optimizer, _) in self.job.parameters.items():
+                client.init_param(name, _one_hot(-1, self.number, dtype), optimizer)
+            client.finish_init_params()
+            self.has_initialised = True
+        self.has_joined = True
+        self._enter("joined")
+
+    def _train(self, client):
+        job, round = self.job, None
+        for _ in range(self.steps):
+            if round is None:
+                round, joined = self._first_round(client), job.world.now
+            self._enter("computing")
+            sleep(1.2 * LEASE if job.random.random() < 0.01 else job.random.choice([0, 0.01, 0.05]))
+            push = self._push(client, round, joined)
+            round = round + 1 if push.acknowledged else None
+
+    def _first_round(self, client):
+        version = client.get_params().version
+        if self.job.mode != "ssp":
+            return version
+        rounds = [t["round"] for t in self.job.status(client)["trainers"] if t["name"] == self.name]
+        return max(rounds, default=0)
+
+    def _push(self, client, round, joined):
+        job, warned = self.job, len(self.process.warnings)
+        names = [name for name in job.parameters if job.random.random() >= job.sparsity]
+        weight = job.random.randint(1, 4)
+        push = Push(len(job.pushes), self, joined, round, weight, names, job.world.now)
+        job.pushes.append(push)
+        assert push.number < SIZE - 1
+        gradients = {
+            name: _one_hot(push.number, sign, dtype)
+            for name, (dtype, _, sign) in job.parameters.items()
+            if name in names
+        }
+        self._enter("pushing")
+        push.pulled = client.step(gradients, weight=weight, **job.step_options)
+        push.ended, push.acknowledged = job.world.now, push.pulled.applied
+        push.warnings = self.process.warnings[warned:]
+        job.world.note(f"{push} gave version {push.pulled.version}")
+        job.fired["eviction"] += not push.acknowledged
+        return push
+
+
+class Job:
+    """The seed picks its size, its transport and how bad its network is.
+
+    Each fault is a function of the job, and runs in a thread of its own from the start.
+    """
+
+    def __init__(self, seed, mode, folder, faults, *, flags=None, step_options=None):
+        self.world, self.mode, self.folder = World(seed), mode, folder
+        self.random = choose = random.Random(f"job {seed}")
+        self.fired, self.changed = self.world.fired, Signal()
+        self.size, self.quorum = choose.randint(1, 3), choose.randint(1, 4)
+        self.staleness = choose.randint(0, 2) if mode == "ssp" else None
+        self.policy = {"mode": mode, "staleness": self.staleness}
+        self.sparsity = choose.choice([0, 0.4])  # the chance that a push leaves a parameter out
+        self.transport = choose.choice(["auto", "grpc"])  # "auto" comes to TCP here
+        self.world.scheduler.preemption = choose.choice([0, 0.02, 0.1])
+        self.world.network.loss = choose.choice([0, 0.01, 0.04])
+        self.world.network.delay = choose.choice([0, 0.02])
+        self.step_options = step_options or {}
+        self.flags = {
+            "device": "cpu",
+            "lease": LEASE,
+            "max_memory": 1 << 20,
+            "checkpoint_dir": folder,
+            "checkpoint_every": choose.choice([0, 0, 0.3]),
+            "keep": 1000,
+        } | (flags or {})
+        self.shards, self.trainers, self.pushes, self.promises = [], [], [], []
+        self.final = self.final_status = None
+        self._faults = faults
+
+    def run(self):
+        self.world.run(self._main)
+        return self
+
+    def _main(self):
+        self.shards = [Shard(self, index) for index in range(self.size)]
+        self.parameters = {
+            getattr(shard, kind): traits for shard in self.shards for kind, traits in _KINDS.items()
+        }
+        for _ in range(self.quorum):
+            self.add_trainer(self.quorum)
+        threads = [self.world.process(fault.__name__).spawn(fault, self) for fault in self._faults]
+        for thread in threads:
+            thread.join()
+        self.until(lambda: not self.working())
+        self.world.network.loss = self.world.network.delay = 0
+        sleep(0.3)  # for what a dead trainer had sent
+        with self.connect("reader") as client:
+            self.final, self.final_status = client.get_params(), self.status(client)
+
+    def add_trainer(self, expects=1):
+        self.trainers.append(Trainer(self, expects))
+
+    def working(self):
+        return [trainer for trainer in self.trainers if trainer.process.alive]
+
+    def until(self, condition, timeout=None):
+        """The condition is tried whenever a trainer changes its state, or a process ends."""
+        return wait([self.changed], condition, timeout)
+
+    def connect(self, name):
+        addresses = [str(shard.address) for shard in self.shards]
+        return Client(addresses, name=name, transport=self.transport, timeout=_TIMEOUT)
+
+    def status(self, client):
+        """One that every shard has answered."""
+        while True:
+            status = client.status()
+            if not any(shard["error"] for shard in status["shards"]):
+                return status
+            sleep(0.05)
+
+    def checkpoints(self):
+        return sorted(self.folder.glob("checkpoint-*"))
+
+
+def _one_hot(index, value, dtype):
+    values = np.zeros(SIZE, dtype)
+    values[index] = value
+    return values
