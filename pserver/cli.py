@@ -19,15 +19,8 @@ from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.release import VERSION
 
-_RUN_FLAGS = (
-    "device",
-    "lease",
-    "checkpoint_dir",
-    "checkpoint_every",
-    "keep",
-    "restore",
-    "max_memory",
-)
+_CHECKPOINT_FLAGS = ("checkpoint_dir", "checkpoint_every", "keep", "restore")
+_RUN_FLAGS = ("device", "lease", *_CHECKPOINT_FLAGS, "max_memory")  # passed on to each shard
 _HEALTH_SECONDS = 5.0
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

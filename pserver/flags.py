@@ -12,13 +12,7 @@ from typing import Any
 
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.limits import MAX_SHARDS
-from pserver_proto.net.addresses import (
-    DEFAULT_PORT,
-    Address,
-    EtcdUrl,
-    parse_address,
-    parse_etcd_url,
-)
+from pserver_proto.net.addresses import Address, EtcdUrl, parse_address, parse_etcd_url
 from pserver_proto.net.credentials import TLS, Credentials, read_secret
 
 
@@ -85,7 +79,7 @@ def _file(help: str) -> Any:
 @dataclass(frozen=True)
 class Settings:
     listen: Address = _flag(
-        Address("127.0.0.1", DEFAULT_PORT),
+        parse_address("127.0.0.1"),
         _as_flag_type(parse_address),
         "HOST:PORT",
         "where gRPC listens; port 0 is any",
@@ -201,9 +195,8 @@ def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...] | None = N
     for setting in fields(Settings):
         if names is None or setting.name in names:
             variable = os.environ.get(f"PSERVER_{setting.name.upper()}", "").strip()
-            parser.add_argument(
-                flag_name(setting.name), default=variable or None, **setting.metadata
-            )
+            options = {"default": variable or None, **setting.metadata}
+            parser.add_argument(flag_name(setting.name), **options)
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:

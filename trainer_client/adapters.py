@@ -51,9 +51,8 @@ def join(
     staleness: int | None,
 ) -> bool:
     """Join a job that holds just these parameters. If elected, initialise it and return True."""
-    with suppress(
-        StateError
-    ):  # a running job should not come to wait for a trainer that it refuses
+    # Compare before joining, or a running job would wait for a trainer that is then refused.
+    with suppress(StateError):
         require_same(specs, held_specs(client, wait=False), optimizers=True)
     if not client.begin_init_params(mode=mode, trainers=trainers, staleness=staleness):
         require_same(specs, held_specs(client), optimizers=True)
@@ -71,10 +70,9 @@ def require_same(own: Specs, held: Specs, *, optimizers: bool = False) -> None:
         if name not in held:
             differences.append(f"{name} is not on the server")
             continue
-        for trait, here, there in zip(
-            ("shape", "type", "optimizer"), _traits(spec), _traits(held[name]), strict=True
-        ):
-            if here != there and (optimizers or trait != "optimizer"):
+        theirs = _traits(held[name])
+        for trait, here in _traits(spec).items():
+            if here != (there := theirs[trait]) and (optimizers or trait != "optimizer"):
                 differences.append(f"{name} has {trait} {here} here, but {there} on the server")
     if len(differences) > _MAX_DIFFERENCES:
         differences[_MAX_DIFFERENCES:] = [f"and {len(differences) - _MAX_DIFFERENCES} more"]
@@ -84,8 +82,8 @@ def require_same(own: Specs, held: Specs, *, optimizers: bool = False) -> None:
         )
 
 
-def _traits(spec: ParameterSpec) -> tuple[object, ...]:
-    return spec.shape, spec.dtype, _kind(spec.optimizer)
+def _traits(spec: ParameterSpec) -> dict[str, object]:
+    return {"shape": spec.shape, "type": spec.dtype, "optimizer": _kind(spec.optimizer)}
 
 
 def _kind(rule: Optimizer | None) -> str:

@@ -118,11 +118,8 @@ def _spread(optimizer: Optimizer | Tree, params: Tree) -> list[Optimizer | None]
         subtrees = branches.flatten_up_to(params)
     except ValueError as error:
         raise InvalidArgumentError(f"the optimizers are no prefix of the tree: {error}") from None
-    return [
-        rule
-        for rule, subtree in zip(rules, subtrees, strict=True)
-        for _ in jax.tree.leaves(subtree)
-    ]
+    pairs = zip(rules, subtrees, strict=True)
+    return [rule for rule, subtree in pairs for _ in jax.tree.leaves(subtree)]
 
 
 def _rebuild(like: Tree, arrays: Mapping[str, Any]) -> Tree:

@@ -9,21 +9,15 @@ import numpy as np
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError
+from pserver_proto.model import tensors
 from pserver_proto.model.placement import shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import (
-    BYTE,
-    FLOAT32,
-    INT64,
-    Array,
-    DType,
-    dtype_code,
-    require_finite,
-)
+from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array, DType, require_finite
 from pserver_proto.wire.frames import check_frame_size
 from trainer_client.arrays.conversion import as_array, cast, require_compressible
 from trainer_client.transport.payload import Call, Payload
 
+_GRADIENT = pb.TableCall.GRADIENT
 _HEADER_ROOM = 1 << 20  # in a frame, for its message and for what opens the push
 
 
@@ -141,10 +135,8 @@ class RowPush:
 
     def calls(self, shards: int) -> list[Call]:
         """One for each shard, with or without ids."""
-        calls, dtype = [], dtype_code(self._dtype)
-        message = table_message(
-            self._spec, pb.TableCall.GRADIENT, dtype=dtype, settings=self._group
-        )
+        calls, dtype = [], tensors.dtype_code(self._dtype)
+        message = table_message(self._spec, _GRADIENT, dtype=dtype, settings=self._group)
         for share in deal(self.ids, shards):
             payload = RowPayload(share, self.values, self._dtype, with_ids=True)
             try:

@@ -21,11 +21,7 @@ _OPERATIONS = {
     "sqrt": "sqrt({0})",
     "where": "{0} ? {1} : {2}",
 }
-_CONDITIONS = {
-    "greater": "{0} > {1}",
-    "equal": "{0} == {1}",
-    "blank": "{0} == 0 && !signbit({0})",
-}
+_CONDITIONS = {"greater": "{0} > {1}", "equal": "{0} == {1}", "blank": "{0} == 0 && !signbit({0})"}
 
 
 class Dialect(NamedTuple):

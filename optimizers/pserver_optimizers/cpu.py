@@ -22,9 +22,9 @@ BRIEF_VALUES = 1 << 14  # so few take less time than a handover of the GIL
 
 
 class Kernel(NamedTuple):
-    pack: Callable[..., bytes]
-    brief: Callable[..., None]
-    long: Callable[..., None]
+    pack: Callable[..., bytes]  # makes the last argument of a call: its numbers, as bytes
+    brief: Callable[..., None]  # keeps the GIL, since getting it back can take milliseconds
+    long: Callable[..., None]  # releases the GIL
 
 
 def build_kernel(program: Program, source: str, arrays: int) -> Kernel:
@@ -66,12 +66,11 @@ class Cpu(Device):
         arrays = 3 + len(program.states)
         with self._compiling:
             if (program, dtype) not in self._kernels:
-                self._kernels[program, dtype] = {
-                    wire: build_kernel(
-                        program, llvm_source.dense("kernel", program, dtype, wire), arrays
-                    )
-                    for wire in _wire_types(dtype)
-                }
+                kernels = {}
+                for wire in _wire_types(dtype):
+                    source = llvm_source.dense("kernel", program, dtype, wire)
+                    kernels[wire] = build_kernel(program, source, arrays)
+                self._kernels[program, dtype] = kernels
         return self._kernels[program, dtype]
 
     def allocate(self, dtype: DType, size: int, used: Sequence[bool]) -> list[Array]:

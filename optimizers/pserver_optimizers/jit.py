@@ -7,7 +7,7 @@ cache on disk is needed.
 import ctypes
 import platform
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -26,14 +26,8 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch
 _engines: list[object] = []  # they own the machine code
 
 
-class Function(NamedTuple):
-    """Two ways to call one function, with arrays and then bytes."""
-
-    brief: Callable[..., None]  # keeps the GIL, since winning it back can take milliseconds
-    long: Callable[..., None]  # releases it
-
-
-def compile_function(source: str, name: str, arrays: int) -> Function:
+def compile_function(source: str, name: str, arrays: int) -> list[Callable[..., None]]:
+    """Two ways to call the function: one that keeps the GIL, and one that releases it."""
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple = llvm.get_process_triple()
     module.verify()
@@ -44,6 +38,4 @@ def compile_function(source: str, name: str, arrays: int) -> Function:
     _engines.append(engine)
     address = engine.get_function_address(name)
     types: list[Any] = [*[ctypes.py_object] * arrays, ctypes.c_char_p]
-    return Function(
-        ctypes.PYFUNCTYPE(None, *types)(address), ctypes.CFUNCTYPE(None, *types)(address)
-    )
+    return [kind(None, *types)(address) for kind in (ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE)]

@@ -54,6 +54,5 @@ def update_rows(
     kernel = _kernel(program)
     coefficients = optimizer.row_coefficients(count).values()
     call = kernel.brief if gradients.size < BRIEF_VALUES else kernel.long
-    call(
-        storage, slots, gradients, kernel.pack(len(slots), dim, arrays * dim, scale, *coefficients)
-    )
+    numbers = kernel.pack(len(slots), dim, arrays * dim, scale, *coefficients)
+    call(storage, slots, gradients, numbers)

@@ -47,12 +47,8 @@ class SGD(Descent):
             )
 
     def coefficients(self, count: int) -> dict[str, float]:
-        return {
-            "rate": self.rate(count),
-            "decay": self.decay,
-            "momentum": self.momentum,
-            "undamped": 1 - self.dampening,
-        }
+        rate, undamped = self.rate(count), 1 - self.dampening
+        return {"rate": rate, "decay": self.decay, "momentum": self.momentum, "undamped": undamped}
 
     def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
         g = self.regularized(w, g, c.decay)
@@ -145,13 +141,8 @@ class Adadelta(Descent):
     state_names = ("square_avg", "acc_delta")
 
     def coefficients(self, count: int) -> dict[str, float]:
-        return {
-            "rate": self.rate(count),
-            "decay": self.decay,
-            "rho": self.rho,
-            "mix": 1 - self.rho,
-            "eps": self.eps,
-        }
+        rate, mix = self.rate(count), 1 - self.rho
+        return {"rate": rate, "decay": self.decay, "rho": self.rho, "mix": mix, "eps": self.eps}
 
     def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
         g = self.regularized(w, g, c.decay)
@@ -167,10 +158,6 @@ class _AdamFamily(Descent):
     betas: Betas = (0.9, 0.999)
     eps: Amount = 1e-8
     amsgrad: Flag = False
-
-    @property
-    def _decoupled(self) -> bool:
-        raise NotImplementedError
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -195,7 +182,7 @@ class _AdamFamily(Descent):
         return self.coefficients(count) | {"eps": self.eps}  # as torch.optim.SparseAdam has it
 
     def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
-        if self._decoupled:
+        if getattr(self, "decoupled_weight_decay", True):  # AdamW lacks it, and always decouples
             g = self.directed(g)
             w = w * (1 - c.shrink) if self.regularization == "l2" else w - c.shrink * sign(w)
         else:
@@ -214,10 +201,6 @@ class Adam(_AdamFamily):
     _: KW_ONLY
     decoupled_weight_decay: Flag = False
 
-    @property
-    def _decoupled(self) -> bool:
-        return self.decoupled_weight_decay
-
 
 @dataclass(frozen=True)
 class AdamW(_AdamFamily):
@@ -225,8 +208,6 @@ class AdamW(_AdamFamily):
 
     _: KW_ONLY
     weight_decay: Amount = 1e-2
-
-    _decoupled = True
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,8 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from pserver_optimizers.settings import (
-    Amount,
-    Check,
-    Count,
-    Fraction,
-    Milestones,
-    Real,
-    Settings,
-    Steps,
-)
+from pserver_optimizers import settings
+from pserver_optimizers.settings import Amount, Check, Count, Fraction, Milestones, Real, Steps
 
 __all__ = [
     "CosineDecay",
@@ -31,7 +23,7 @@ __all__ = [
 
 
 @dataclass(frozen=True)
-class Schedule(Settings):
+class Schedule(settings.Settings):
     """The base of all schedules. `schedule(k)` is the factor after k updates."""
 
     def __call__(self, k: int) -> float:

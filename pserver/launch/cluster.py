@@ -19,14 +19,9 @@ log = logging.getLogger("pserver.cluster")
 _START_SECONDS = 600.0  # restoring a large checkpoint takes time
 _STOP_SECONDS = 600.0  # and so does writing the last one
 _READY = " is listening on "
-# These describe one daemon, so a cluster must not inherit them.
-_OWN_VARIABLES = (
-    "PSERVER_ETCD",
-    "PSERVER_ADVERTISE",
-    "PSERVER_LANE_PORT",
-    "PSERVER_METRICS_PORT",
-    "PSERVER_EXIT_WHEN_DONE",
-)
+# These flags describe one daemon, so a cluster's shards must not inherit their variables.
+_OWN_FLAGS = ("etcd", "advertise", "lane_port", "metrics_port", "exit_when_done")
+_OWN_VARIABLES = {f"PSERVER_{name.upper()}" for name in _OWN_FLAGS}
 
 
 class ShardProcess:

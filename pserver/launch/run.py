@@ -67,14 +67,10 @@ def run(command: Sequence[str], *, shards: int, trainers: int, flags: dict[str, 
             signal.signal(number, lambda number, _: signals.append(number))
         group = ProcessGroup()
         try:
-            running = {
-                rank: group.start(
-                    command,
-                    _environment(cluster.address, rank, trainers),
-                    partial(_say, f"trainer {rank}"),
-                )
-                for rank in range(trainers)
-            }
+            running = {}
+            for rank in range(trainers):
+                environment = _environment(cluster.address, rank, trainers)
+                running[rank] = group.start(command, environment, partial(_say, f"trainer {rank}"))
             return _supervise(running, cluster, signals)
         finally:
             group.kill()

@@ -4,18 +4,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.server import ThreadingHTTPServer
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pserver.checkpoints.coordinator import Checkpointer
+from pserver.discovery.registration import Registration
 from pserver.monitoring.status import Reporter
 from pserver_proto.net.addresses import Address, listen_tcp
-
-if TYPE_CHECKING:
-    from pserver.discovery.registration import Registration
 
 _IDLE_SECONDS = 10.0
 

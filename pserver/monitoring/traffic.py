@@ -4,14 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple
-
-
-class Totals(NamedTuple):
-    receiving_seconds: float = 0.0
-    sending_seconds: float = 0.0
-    received_bytes: int = 0
-    sent_bytes: int = 0
 
 
 class Meter:
@@ -20,11 +12,11 @@ class Meter:
     The wait for the first frame of a push or pull is the trainer's own time, and is left out.
     """
 
-    __slots__ = ("_mark", "_received", "_receiving", "_sending", "_sent")
+    __slots__ = ("_mark", "received_bytes", "receiving_seconds", "sending_seconds", "sent_bytes")
 
     def __init__(self) -> None:
-        self._receiving = self._sending = 0.0
-        self._received = self._sent = 0
+        self.receiving_seconds = self.sending_seconds = 0.0
+        self.received_bytes = self.sent_bytes = 0
         self._mark = 0.0  # when the present phase began; 0 while the lane is idle
 
     def begin(self) -> None:
@@ -32,9 +24,9 @@ class Meter:
         self._mark = self._mark or perf_counter()
 
     def received(self, size: int) -> None:
-        self._received += size
+        self.received_bytes += size
         if self._mark:
-            self._receiving += perf_counter() - self._mark
+            self.receiving_seconds += perf_counter() - self._mark
 
     def answered(self) -> None:
         self._mark = perf_counter()
@@ -42,24 +34,22 @@ class Meter:
     def sent(self, size: int, reply: bytes) -> None:
         """A reply's message is empty as long as the push or pull goes on."""
         now = perf_counter()
-        self._sent += size
-        self._sending += now - self._mark
+        self.sent_bytes += size
+        self.sending_seconds += now - self._mark
         self._mark = 0.0 if reply else now
 
-    def added_to(self, totals: Totals) -> Totals:
-        return Totals(
-            totals.receiving_seconds + self._receiving,
-            totals.sending_seconds + self._sending,
-            totals.received_bytes + self._received,
-            totals.sent_bytes + self._sent,
-        )
+    def add(self, other: "Meter") -> None:
+        self.receiving_seconds += other.receiving_seconds
+        self.sending_seconds += other.sending_seconds
+        self.received_bytes += other.received_bytes
+        self.sent_bytes += other.sent_bytes
 
 
 class Traffic:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._open: set[Meter] = set()
-        self._closed = Totals()
+        self._closed = Meter()  # the sum of the lanes that have closed
 
     @contextmanager
     def counting(self, meter: Meter) -> Iterator[None]:
@@ -70,11 +60,11 @@ class Traffic:
         finally:
             with self._lock:
                 self._open.remove(meter)
-                self._closed = meter.added_to(self._closed)
+                self._closed.add(meter)
 
-    def totals(self) -> Totals:
+    def totals(self) -> Meter:
+        totals = Meter()
         with self._lock:
-            totals = self._closed
-            for meter in self._open:
-                totals = meter.added_to(totals)
+            for meter in (self._closed, *self._open):
+                totals.add(meter)
         return totals

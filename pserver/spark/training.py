@@ -44,13 +44,8 @@ def train(
     _check(function, shards, epochs, save_to, flags)
     partitions = _as_rdd(data)
     with ExecutorShards(partitions.context, shards, flags) as cluster:
-        connect = partial(
-            _TaskClient,
-            cluster.address,
-            token=cluster.token,
-            timeout=timeout,
-            compression=compression,
-        )
+        options: dict[str, Any] = {"timeout": timeout, "compression": compression}
+        connect = partial(_TaskClient, cluster.address, token=cluster.token, **options)
         with (
             connect(name="driver") as reader,
             _cancellable(partitions.context) as cancel,

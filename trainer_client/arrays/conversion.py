@@ -8,19 +8,9 @@ from typing import Any
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model import tensors
 from pserver_proto.model.specs import ParameterSpec
-from pserver_proto.model.tensors import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOATS,
-    HALVES,
-    Array,
-    DType,
-    all_finite,
-    require_finite,
-    surely_finite,
-)
+from pserver_proto.model.tensors import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, Array, DType
 from trainer_client.arrays import foreign
 
 # The least magnitudes that round to infinity.
@@ -57,7 +47,7 @@ def cast(array: Array, dtype: DType, what: str) -> Array:
     with np.errstate(all="ignore"):
         result = flat.astype(dtype)
         if dtype in FLOATS and (flat.dtype in FLOATS or flat.dtype.kind == "f"):
-            if all_finite(result):
+            if tensors.all_finite(result):
                 return result
             kept = np.isfinite(result) == np.isfinite(flat)
         else:
@@ -90,8 +80,8 @@ def as_gradient(value: Any, spec: ParameterSpec, compression: DType | None) -> A
         widen = spec.dtype in HALVES and array.dtype != spec.dtype
         flat = cast(array, FLOAT32 if widen else spec.dtype, what)
     if compression is None:
-        if not all_finite(flat):
-            require_finite(flat, f"the gradient of parameter {spec.name}")
+        if not tensors.all_finite(flat):
+            tensors.require_finite(flat, f"the gradient of parameter {spec.name}")
     elif flat.dtype in FLOATS:
         require_compressible(flat, compression, f"the gradient of parameter {spec.name}")
     return flat
@@ -103,14 +93,14 @@ def plain_gradients(values: Collection[Any], forms: list[Form]) -> list[Array] |
     if set(map(type, values)) != {np.ndarray} or list(map(_FORM, values)) != forms:
         return None
     flats = list(map(np.ndarray.ravel, values))
-    return flats if surely_finite(flats) else None
+    return flats if tensors.surely_finite(flats) else None
 
 
 def require_compressible(flat: Array, compression: DType, what: str) -> None:
     limit = _OVERFLOWS[compression]
     if flat.dtype not in HALVES and float(np.vdot(flat, flat)) < limit * limit / 4:
         return
-    require_finite(flat, what)
+    tensors.require_finite(flat, what)
     if flat.size and (largest := max(float(flat.max()), -float(flat.min()))) >= limit * (1 - 1e-7):
         raise InvalidArgumentError(
             f"{what} reaches {largest:g}, which is infinity in {compression}"

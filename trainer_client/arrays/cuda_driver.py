@@ -17,16 +17,14 @@ _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 def download(address: int, host: Array) -> None:
     with _context_of(address):
-        _call(
-            "cuMemcpyDtoH_v2", c_void_p(host.ctypes.data), c_uint64(address), c_size_t(host.nbytes)
-        )
+        target, source = c_void_p(host.ctypes.data), c_uint64(address)
+        _call("cuMemcpyDtoH_v2", target, source, c_size_t(host.nbytes))
 
 
 def upload(address: int, host: Array) -> None:
     with _context_of(address):
-        _call(
-            "cuMemcpyHtoD_v2", c_uint64(address), c_void_p(host.ctypes.data), c_size_t(host.nbytes)
-        )
+        target, source = c_uint64(address), c_void_p(host.ctypes.data)
+        _call("cuMemcpyHtoD_v2", target, source, c_size_t(host.nbytes))
         _call("cuCtxSynchronize")  # the copy may return before its last bytes have landed
 
 
@@ -52,9 +50,8 @@ def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_driver(), function)(*arguments):
         name = c_char_p()
         _driver().cuGetErrorName(status, byref(name))
-        raise PServerError(
-            f"{function} failed with {name.value.decode() if name.value else status}"
-        )
+        reason = name.value.decode() if name.value else status
+        raise PServerError(f"{function} failed with {reason}")
 
 
 @functools.cache

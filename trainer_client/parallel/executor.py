@@ -9,13 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Self
 
 from pserver_proto.errors import InvalidArgumentError, StateError
-from trainer_client.parallel.replicas import (
-    REPLICAS_BY_TRAINER,
-    Batch,
-    Gradients,
-    Replicas,
-    map_arrays,
-)
+from trainer_client.parallel.replicas import Batch, Gradients, Replicas, map_arrays, replicas_for
 
 
 class ParallelExecutor:
@@ -34,7 +28,7 @@ class ParallelExecutor:
         replicas: int | None = None,
         use_cuda: bool = False,
     ) -> None:
-        kind = _replicas_for(trainer)
+        kind = replicas_for(trainer)
         if not callable(function):
             raise InvalidArgumentError(f"function must be callable, not {type(function).__name__}")
         if replicas is None:
@@ -141,15 +135,6 @@ class _Tree:
         for name, grad in right.items():
             left[name] = self._add(left[name], grad) if name in left else grad
         return left
-
-
-def _replicas_for(trainer: Any) -> Any:
-    for trainer_type, kind in REPLICAS_BY_TRAINER.items():
-        if isinstance(trainer, trainer_type):
-            return kind
-    raise InvalidArgumentError(
-        f"trainer must be a Client or a DistributedOptimizer, not {type(trainer).__name__}"
-    )
 
 
 def _count_cores() -> int:

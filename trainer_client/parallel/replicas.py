@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,10 +67,9 @@ class ArrayReplicas:
         self._client, self._function = client, function
         self._specs = adapters.held_specs(client)
         self.params = client.get_params()
-        views = {name: array.view() for name, array in self.params.items()}
-        for view in views.values():
+        self._shared = {name: array.view() for name, array in self.params.items()}
+        for view in self._shared.values():
             view.flags.writeable = False
-        self._shared = MappingProxyType(views)
 
     @staticmethod
     def count_gpus() -> int:
@@ -90,9 +88,8 @@ class ArrayReplicas:
             if cupy:
                 params, part = map_arrays(self._to_gpu, (params, part))
             result = self._function(params, *part)
-            if not (
-                isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-            ):
+            is_pair = isinstance(result, tuple) and len(result) == 2
+            if not (is_pair and isinstance(result[1], Mapping)):
                 raise InvalidArgumentError(
                     "the function must return (loss, gradients by name), "
                     f"not {type(result).__name__}"
@@ -137,6 +134,15 @@ class ArrayReplicas:
 
 # Each framework's adapter adds its own, so that this package imports no framework.
 REPLICAS_BY_TRAINER: dict[type, type[Replicas]] = {Client: ArrayReplicas}
+
+
+def replicas_for(trainer: Any) -> Any:
+    for trainer_type, kind in REPLICAS_BY_TRAINER.items():
+        if isinstance(trainer, trainer_type):
+            return kind
+    raise InvalidArgumentError(
+        f"trainer must be a Client or a DistributedOptimizer, not {type(trainer).__name__}"
+    )
 
 
 def _import_cupy() -> Any:

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from trainer_client.client import Client, SettingsByName
 from trainer_client.membership.rollbacks import PServerWarning
 from trainer_client.operations.state import State
 from trainer_client.torch.mirror import Entry, Mirror
+from trainer_client.torch.state import Slots, from_torch
 from trainer_client.torch.tensors import to_array
 
 _SMALL = 1 << 16  # values
@@ -107,9 +108,15 @@ class ModelBinding:
         self._handed_out = _digest(state)
         return state
 
-    def write_state(self, state: State) -> None:
-        """`state` covers every trained entry. The one just read is not written, since others may
-        have moved the job on."""
+    def write_state(self, saved: Callable[[Entry], tuple[Slots, Any]]) -> None:
+        """`saved` gives a trained entry's state in torch's form, and the weights it belongs to.
+
+        The state that was just read is not written back, since others may have pushed since.
+        """
+        state: State = {}
+        for entry in self.trained:
+            slots, weights = saved(entry)
+            state[entry.name] = from_torch(slots, self.specs[entry.name], weights)
         digest = _digest(state)
         if not state or digest == self._handed_out:
             return

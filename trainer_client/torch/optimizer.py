@@ -16,14 +16,7 @@ from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import gather_gradients
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.tensors import never_compiled
-from trainer_client.torch.updates import (
-    Closure,
-    LocalUpdates,
-    Names,
-    ServerUpdates,
-    StateDict,
-    Updates,
-)
+from trainer_client.torch.updates import Closure, LocalUpdates, Names, ServerUpdates, StateDict
 
 _bindings: weakref.WeakValueDictionary[Client, ModelBinding] = weakref.WeakValueDictionary()
 
@@ -73,7 +66,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if local_steps is None and outer is not None:
             raise InvalidArgumentError("outer needs local_steps")
         self._model, self._wrapped, self._names = model, optimizer, Names(mirror, optimizer)
-        self._updates: Updates = (
+        self._updates: ServerUpdates | LocalUpdates = (
             ServerUpdates(optimizer, self._names)
             if local_steps is None
             else LocalUpdates(optimizer, self._names, local_steps, outer)

@@ -1,7 +1,6 @@
 """The replicas of a torch model, for ParallelExecutor."""
 
 import copy
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,10 +52,8 @@ class ModelReplicas:
         part = map_arrays(lambda a: a.to(device) if torch.is_tensor(a) else a, part)
         with torch.cuda.device(device if self._use_cuda else -1):
             loss = self._loss(model, *part)
-            if not torch.is_tensor(loss) or loss.numel() != 1:
-                found = (
-                    f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-                )
+            if not (is_tensor := torch.is_tensor(loss)) or loss.numel() != 1:
+                found = f"shape {tuple(loss.shape)}" if is_tensor else type(loss).__name__
                 raise InvalidArgumentError(f"the function must return one loss tensor, not {found}")
             # Not backward(): replicas would race to add into the shared parameters' .grad.
             grads = torch.autograd.grad(loss * share, list(trained.values()), allow_unused=True)
@@ -94,7 +91,7 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 
 def _tensors(model: nn.Module) -> list[torch.Tensor]:
-    return list(itertools.chain(model.parameters(), model.buffers()))
+    return [*model.parameters(), *model.buffers()]
 
 
 def _replicate(model: nn.Module, lookups: list[Lookup], device: torch.device) -> nn.Module:

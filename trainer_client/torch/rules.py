@@ -36,11 +36,8 @@ class Rules:
         self._numbers = [name for name in options if isinstance(known.get(name), float)]
         self._has_betas = "betas" in options
         # Torch fills Adagrad's state from the constructor's value, whatever a group says.
-        self._ungrouped = {
-            name: float(optimizer.defaults[name])
-            for name in options
-            if name == "initial_accumulator_value"
-        }
+        ungrouped = [name for name in options if name == "initial_accumulator_value"]
+        self._ungrouped = {name: float(optimizer.defaults[name]) for name in ungrouped}
         arguments = inspect.signature(kind).parameters
         # Options that the server lacks must keep torch's default.
         self._fixed = {

@@ -40,9 +40,8 @@ def require_apart(tensors: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items()
         if _fills_its_span(tensor)
     )
-    for (device, start, size, name), (other_device, other_start, _, other) in itertools.pairwise(
-        spans
-    ):
+    neighbours = itertools.pairwise(spans)
+    for (device, start, size, name), (other_device, other_start, _, other) in neighbours:
         if device == other_device and other_start < start + size:
             raise InvalidArgumentError(
                 f"{name} and {other} share memory, but the server would train them apart; "

@@ -1,9 +1,11 @@
-"""The two ways to take a step: on the server, or on the trainer with an outer step now and then."""
+"""The two ways to take a step: on the server, or on the trainer with an outer step now and then.
+
+Both classes have the same public attributes and methods, which DistributedOptimizer uses.
+"""
 
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -18,27 +20,6 @@ from trainer_client.torch.tensors import require_apart, to_array
 
 StateDict = dict[str, Any]
 Closure = Callable[[], Any] | None
-
-
-class Updates(Protocol):
-    rules: dict[str, Optimizer]
-    """The server's rule for each parameter that it trains."""
-
-    table_rules: dict[Lookup, Optimizer]
-
-    def resume(self, binding: ModelBinding) -> None:
-        """Take over the state that the wrapped optimizer came with."""
-
-    def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
-        """Returns the closure's loss."""
-
-    def flush(self, binding: ModelBinding) -> None: ...
-
-    def count_steps(self, binding: ModelBinding) -> int: ...
-
-    def state_dict(self, binding: ModelBinding) -> StateDict: ...
-
-    def load_state_dict(self, binding: ModelBinding, saved: StateDict) -> None: ...
 
 
 class Names:
@@ -89,7 +70,7 @@ class ServerUpdates:
     def __init__(self, optimizer: torch.optim.Optimizer, names: Names) -> None:
         self._optimizer, self._names = optimizer, names
         self._reader = Rules(optimizer)
-        self.rules: dict[str, Optimizer] = {}
+        self.rules: dict[str, Optimizer] = {}  # for each parameter that the server trains
         self.table_rules: dict[Lookup, Optimizer] = {}
         self._by_name: dict[str, Optimizer] = {}
         dense: dict[str, torch.Tensor] = {}
@@ -123,9 +104,10 @@ class ServerUpdates:
         ]
 
     def resume(self, binding: ModelBinding) -> None:
+        """Move the state that the wrapped optimizer came with to the server."""
         held = self._optimizer.state
         if state.has_trained(self._optimizer):
-            self._write_state(binding, held)
+            binding.write_state(lambda entry: (held.get(entry.tensor, {}), entry.tensor))
         held.clear()
 
     def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
@@ -166,7 +148,8 @@ class ServerUpdates:
             self._optimizer.state.clear()
 
     def load_state_dict(self, binding: ModelBinding, saved: StateDict) -> None:
-        with _undone_on_error(self._optimizer):
+        groups_before = self._optimizer.param_groups
+        try:
             # Torch would copy the state to the parameters' device, and round it to their type.
             self._optimizer.load_state_dict({**saved, "state": {}})
             self._read_groups()
@@ -177,17 +160,10 @@ class ServerUpdates:
                 for tensor, number in zip(group["params"], saved_group["params"], strict=True)
             }
             binding.send_edits()
-            self._write_state(binding, by_tensor)
-
-    def _write_state(self, binding: ModelBinding, by_tensor: dict[torch.Tensor, Any]) -> None:
-        binding.write_state(
-            {
-                e.name: state.from_torch(
-                    by_tensor.get(e.tensor, {}), binding.specs[e.name], e.tensor
-                )
-                for e in binding.trained
-            }
-        )
+            binding.write_state(lambda entry: (by_tensor.get(entry.tensor, {}), entry.tensor))
+        except BaseException:
+            self._optimizer.param_groups = groups_before
+            raise
 
 
 class LocalUpdates:
@@ -273,28 +249,9 @@ class LocalUpdates:
             self._start, self._taken, self._weight = start, window["taken"], window["weight"]
         if not self._taken:
             binding.send_edits()
-        binding.write_state(
-            {
-                e.name: state.from_torch(
-                    saved["outer"].get(e.name, {}),
-                    binding.specs[e.name],
-                    start.get(e.name, e.tensor),
-                )
-                for e in binding.trained
-            }
-        )
+        binding.write_state(lambda e: (saved["outer"].get(e.name, {}), start.get(e.name, e.tensor)))
 
 
 def _evaluate(closure: Closure) -> Any:
     with torch.enable_grad():
         return closure() if closure else None
-
-
-@contextmanager
-def _undone_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    groups = optimizer.param_groups
-    try:
-        yield
-    except BaseException:
-        optimizer.param_groups = groups
-        raise

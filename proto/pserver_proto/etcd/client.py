@@ -25,6 +25,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 _BROKEN = (OSError, http.client.HTTPException, *_MALFORMED)
 
 T = TypeVar("T")
+_Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Etcd:
         except _BROKEN as error:
             raise UnavailableError(f"cannot watch etcd at {self.endpoints[0]} ({error})") from None
 
-    def _call(self, path: str, body: Mapping[str, Any], parse: Callable[[Any], T]) -> T:
+    def _call(self, path: str, body: _Json, parse: Callable[[Any], T]) -> T:
         problems, endpoints = [], self.endpoints
         kind: type[DeniedError | UnavailableError] = DeniedError  # if every endpoint refuses
         for position, endpoint in enumerate(endpoints):
@@ -129,9 +130,7 @@ class Etcd:
                 return reply
         raise kind("; ".join(problems))
 
-    def _call_as_user(
-        self, endpoint: Address, path: str, body: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _call_as_user(self, endpoint: Address, path: str, body: _Json) -> _Json:
         if self._token:
             with suppress(DeniedError):  # tokens expire, also when etcd restarts
                 return self._ask(endpoint, path, body)
@@ -141,13 +140,13 @@ class Etcd:
             self._token = self._ask(endpoint, "auth/authenticate", login).get("token", "")
         return self._ask(endpoint, path, body)
 
-    def _ask(self, endpoint: Address, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+    def _ask(self, endpoint: Address, path: str, body: _Json) -> _Json:
         with self._post(endpoint, path, body, _CALL_SECONDS) as response:
             return _next_message(response)
 
     @contextmanager
     def _post(
-        self, endpoint: Address, path: str, body: Mapping[str, Any], timeout: float
+        self, endpoint: Address, path: str, body: _Json, timeout: float
     ) -> Iterator[http.client.HTTPResponse]:
         connection = (
             http.client.HTTPSConnection(*endpoint, timeout=timeout, context=self._context)
@@ -165,7 +164,7 @@ class Etcd:
                 yield response
 
 
-def _next_message(response: http.client.HTTPResponse) -> dict[str, Any]:
+def _next_message(response: http.client.HTTPResponse) -> _Json:
     """One reply, or one of a stream's. Fields that are zero are left out of it."""
     line = response.readline(_MAX_REPLY_BYTES)
     message = json.loads(line) if line.startswith(b"{") else {}
@@ -198,7 +197,7 @@ def _tls_context(tls: TLS) -> ssl.SSLContext:
     return context
 
 
-def _span(prefix: str) -> dict[str, Any]:
+def _span(prefix: str) -> _Json:
     return {"key": _encode(prefix), "range_end": _encode(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
 
 

@@ -98,13 +98,8 @@ class Directory:
         self._put(view, {"ps_desired": (str(shards), 0)})
 
     def claim(self, view: View, index: int, claim: Claim, lease: int) -> None:
-        self._put(
-            view,
-            {
-                f"ps/{index}": (str(claim.address), lease),
-                f"ps_claim/{index}": (f"{claim.boot_id} {claim.address}", 0),
-            },
-        )
+        address, record = str(claim.address), f"{claim.boot_id} {claim.address}"
+        self._put(view, {f"ps/{index}": (address, lease), f"ps_claim/{index}": (record, 0)})
 
     def offer_spare(self, view: View, daemon: str, address: Address, lease: int) -> None:
         key = f"ps_spare/{daemon}"

@@ -74,10 +74,9 @@ class Place(NamedTuple):
 
     def size(self, spec: ParameterSpec) -> int:
         """How many of a parameter's values live here."""
-        numbers = self.block_numbers(spec)
-        return (
-            (len(numbers) - 1) * BLOCK_VALUES + block_of(spec, numbers[-1]).size if numbers else 0
-        )
+        if not (numbers := self.block_numbers(spec)):
+            return 0
+        return (len(numbers) - 1) * BLOCK_VALUES + block_of(spec, numbers[-1]).size
 
     def offset(self, block: Block) -> int:
         """Where a block starts, when the parameter's blocks that live here lie end to end."""

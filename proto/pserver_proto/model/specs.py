@@ -9,19 +9,9 @@ from typing import ClassVar, Self
 from pserver_optimizers import Optimizer
 from pserver_proto import limits, model_pb2
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.model import tensors
 from pserver_proto.model.optimizer_config import optimizer_from_proto, optimizer_to_proto
-from pserver_proto.model.tensors import (
-    DTYPES,
-    FLOAT32,
-    FLOATS,
-    HALVES,
-    INT64,
-    Array,
-    DType,
-    dtype_code,
-    dtype_from_code,
-    require_finite,
-)
+from pserver_proto.model.tensors import DTYPES, FLOAT32, FLOATS, HALVES, INT64, Array, DType
 
 WEIGHTS = ""  # the slot of a parameter's own values
 STEP = "step"  # the slot of its update counts, one for each block
@@ -116,8 +106,7 @@ class ParameterSpec:
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        problem = self._problem()
-        if problem:
+        if problem := self._problem():
             raise InvalidArgumentError(f"parameter {self.name}: {problem}")
 
     def _problem(self) -> str | None:
@@ -170,14 +159,14 @@ class ParameterSpec:
     def check_values(self, flat: Array, slot: str = WEIGHTS, where: str = "") -> None:
         """What is trained must be finite. A mask or another constant may hold anything."""
         if self.optimizer is not None:
-            require_finite(flat, f"{where}the {slot or 'value'} of parameter {self.name}")
+            tensors.require_finite(flat, f"{where}the {slot or 'value'} of parameter {self.name}")
         if slot == STEP and flat.size and flat.min() < 0:
             raise InvalidArgumentError(f"the step of parameter {self.name} must not be negative")
 
     def to_proto(self) -> model_pb2.Parameter:
         return model_pb2.Parameter(
             name=self.name,
-            dtype=dtype_code(self.dtype),
+            dtype=tensors.dtype_code(self.dtype),
             shape=self.shape,
             optimizer=optimizer_to_proto(self.optimizer) if self.optimizer else None,
             position=self.position,
@@ -187,7 +176,7 @@ class ParameterSpec:
     def from_proto(cls, message: model_pb2.Parameter) -> Self:
         name = check_name(message.name)
         try:
-            dtype = dtype_from_code(message.dtype)
+            dtype = tensors.dtype_from_code(message.dtype)
             trained = message.HasField("optimizer")
             optimizer = _shared(optimizer_from_proto(message.optimizer)) if trained else None
         except ValueError as error:

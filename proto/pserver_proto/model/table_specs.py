@@ -91,8 +91,8 @@ class TableSpec:
         """Rows have weights, then optimizer state. Counts say how often ids that have no row yet
         were pushed."""
         arrays = 1 + len(self.optimizer.state_names if self.optimizer else ())
-        rows = {"rows": Layout((arrays, self.dim), self.max_rows is not None)}
-        return rows | ({"counts": Layout((1, 1), True)} if self.min_count > 1 else {})
+        rows = {"rows": Layout((arrays, self.dim), evicts=self.max_rows is not None)}
+        return rows | ({"counts": Layout((1, 1), evicts=True)} if self.min_count > 1 else {})
 
     @cached_property
     def message(self) -> model_pb2.Table:

@@ -2,30 +2,25 @@
 
 import inspect
 import math
-from typing import Any, TypeAlias, cast
+from typing import cast
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
+from pserver_optimizers.dtypes import BFLOAT16 as BFLOAT16
+from pserver_optimizers.dtypes import FLOAT16 as FLOAT16
+from pserver_optimizers.dtypes import FLOAT32 as FLOAT32
+from pserver_optimizers.dtypes import FLOAT64 as FLOAT64
+from pserver_optimizers.dtypes import Array as Array
+from pserver_optimizers.dtypes import DType as DType
 from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
-
 BYTE = np.dtype(np.uint8)
 INT64 = np.dtype(np.int64)
-FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT32 = np.dtype(np.float32)
-FLOAT64 = np.dtype(np.float64)
 HALVES: frozenset[DType] = frozenset({FLOAT16, BFLOAT16})
 FLOATS: frozenset[DType] = HALVES | {FLOAT32, FLOAT64}
 
-_BY_CODE: dict[int, DType] = {
-    code: np.dtype(name.lower()) for name, code in model_pb2.DType.items()
-}
+_BY_CODE = {int(code): np.dtype(name.lower()) for name, code in model_pb2.DType.items()}
 _CODES = {dtype: code for code, dtype in _BY_CODE.items()}
 DTYPES = frozenset(_CODES)
 
@@ -52,9 +47,8 @@ def all_finite(flat: Array) -> bool:
         return True
     if dtype in HALVES:
         infinity = _HALF_INFINITY[dtype]
-        return bool(
-            flat.view(np.int16).max() < infinity and flat.view(np.uint16).max() < infinity | 0x8000
-        )
+        signed, unsigned = flat.view(np.int16), flat.view(np.uint16)
+        return bool(signed.max() < infinity and unsigned.max() < infinity | 0x8000)
     # A sum of squares is the fastest pass that NumPy has. It may overflow on finite values.
     if flat.size <= SCAN_VALUES and math.isfinite(_vdot(flat, flat)):
         return True

@@ -8,12 +8,7 @@ import grpc
 from google.protobuf.message import Message
 
 from pserver_proto import service_pb2_grpc
-from pserver_proto.errors import (
-    DeniedError,
-    PServerError,
-    UnavailableError,
-    from_wire,
-)
+from pserver_proto.errors import DeniedError, PServerError, UnavailableError, from_wire
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.credentials import Credentials, read_pem
@@ -58,10 +53,8 @@ class Channel:
         else:
             self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.ParameterServerStub(self._channel)  # type: ignore[no-untyped-call]
-        metadata = {
-            TOKEN_KEY: credentials.token and f"Bearer {credentials.token}",
-            BOOT_KEY: boot_id,
-        }
+        bearer = credentials.token and f"Bearer {credentials.token}"
+        metadata = {TOKEN_KEY: bearer, BOOT_KEY: boot_id}
         self._metadata = tuple((key, value) for key, value in metadata.items() if value)
 
     def call(self, method: str, request: Message, timeout: float) -> Any:

@@ -65,9 +65,8 @@ class Table:
         if counts := spec.stores.get("counts"):
             candidates = _CANDIDATES if limit is None else max(_CAPPED_CANDIDATES, 2 * limit)
             what = f"the admission counts of table {spec.name}"
-            self.stores["counts"] = RowStore(
-                what, counts.record, _start_at_zero, candidates, budget
-            )
+            store = RowStore(what, counts.record, _start_at_zero, candidates, budget)
+            self.stores["counts"] = store
         if spec.optimizer:
             prepare_rows(spec.optimizer)
 
@@ -180,9 +179,7 @@ class Table:
     def snapshots(self) -> Iterator[dict[str, Snapshot]]:
         """Of all stores, as they are now. Keep calling `take`, or changes will come to wait."""
         with self._lock:
-            opened = {}
-            for key, store in self.stores.items():
-                opened[key] = Snapshot(len(store), store.shape, store.copy)
+            opened = {key: Snapshot(len(s), s.shape, s.copy) for key, s in self.stores.items()}
             for key, snapshot in opened.items():
                 self.stores[key].snapshots.append(snapshot)
         try:
