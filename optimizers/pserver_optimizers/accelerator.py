@@ -1,8 +1,8 @@
 """A device with memory of its own. All that CUDA and OpenCL have in common is here.
 
-Buffers are cut into chunks, and each chunk belongs to one queue for good, which orders all that
-happens to it. Neighbouring chunks and neighbouring allocations belong to different queues, so the
-copies of one overlap the kernel of another. A call waits only for what it must hand back.
+Buffers are cut into chunks. A chunk always uses the same queue, so its commands stay in order.
+Neighbouring chunks and neighbouring allocations use different queues, so the copies of one overlap
+the kernel of another. A call waits for the device only if it must return values.
 """
 
 import itertools
@@ -54,7 +54,7 @@ class _Buffer(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Where a host array meets one chunk."""
+    """The part of a host array that corresponds to one chunk."""
 
     queue: Queue
     chunk: int
@@ -83,7 +83,7 @@ class Accelerator(Device):
 
     @abstractmethod
     def _new_memory(self, size: int) -> Any:
-        """`size` bytes that hold anything. Raises MemoryError."""
+        """`size` bytes of uninitialised device memory. Raises MemoryError."""
 
     @abstractmethod
     def _build(self, program: Program, dtype: DType) -> Any: ...
@@ -155,7 +155,7 @@ class Accelerator(Device):
 
 
 def _scalars(start: int, size: int, dtype: DType, coefficients: Sequence[float]) -> list[Any]:
-    """Typed exactly, because no driver converts a kernel's arguments."""
+    """A kernel's scalar arguments in their exact types, because no driver converts them."""
     return [np.int32(start), np.int32(size), *map(dtype.type, coefficients)]
 
 
@@ -164,7 +164,7 @@ def _pipeline(
 ) -> None:
     """Call `begin` for each chunk that `host` covers. With `fetch`, then copy it into `host`."""
     if fetch and not host.flags.writeable:
-        raise ValueError("the array that is to take the weights is read-only")
+        raise ValueError("the array that receives the new weights is read-only")
     lock, queues = buffer.pipe
     itemsize = buffer.dtype.itemsize
     parts, done = [], 0

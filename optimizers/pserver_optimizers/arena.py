@@ -24,9 +24,9 @@ class Arena:
         self._used = 0
 
     def zeros(self, dtype: DType, size: int, stream: int) -> Array:
-        """Arrays that one loop walks together take different `stream` numbers.
+        """A new array. Give different `stream` numbers to arrays that one loop reads together.
 
-        They then start at different offsets within a page. At equal ones they would compete for
+        They then start at different offsets within a page. At equal offsets they would compete for
         the same cache sets, and loads from one would wait for stores to another.
         """
         length = size * dtype.itemsize

@@ -19,15 +19,15 @@ _programs: dict[tuple[object, ...], Program] = {}
 class Optimizer(Settings):
     """An update rule with its settings. Immutable, equal by value, and valid once built.
 
-    Subclasses define `state_names`, `coefficients` and `rule`. These, like all else here but the
-    settings, are for the server's use and not public.
+    Subclasses define `state_names`, `coefficients` and `rule`. Only the settings are public; the
+    methods and properties are for the server's use.
     """
 
     averages: ClassVar[bool] = True
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        """The arrays that are kept beside the weights. No push changes them."""
+        """The names of the state arrays. They must not depend on settings that a push replaces."""
         return ()
 
     def initial_value(self, state_name: str) -> float:
@@ -100,7 +100,7 @@ class Optimizer(Settings):
         return {name: getattr(self, name) for name in self._checks}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._settings()  # a copy of a cached program would have no kernel
+        return self._settings()  # not `program`: kernels are cached by its identity
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32, WORKING, Array, DType
 from pserver_optimizers.symbols import Program, trace
 
-# Sums and casts are programs too. KEEP changes nothing, and is launched for its echo.
+# Sums and casts are programs too. KEEP changes nothing: with `echo`, it casts the weights out.
 ADD = trace(lambda w, g, state, c: w + g)
 ASSIGN = trace(lambda w, g, state, c: g)
 KEEP = trace(lambda w, g, state, c: w)
 
-BRIEF_VALUES = 1 << 14  # so few take less time than a handover of the GIL
+BRIEF_VALUES = 1 << 14  # a kernel on fewer values is quicker than releasing the GIL
 
 
 class Kernel(NamedTuple):
@@ -43,7 +43,7 @@ def _wire_types(dtype: DType) -> set[DType]:
 
 
 class Cpu(Device):
-    """Its buffers are NumPy arrays, of any type."""
+    """A device whose buffers are NumPy arrays, of any type."""
 
     name = "cpu"
 
@@ -100,14 +100,14 @@ class Cpu(Device):
     ) -> None:
         dtype, size, flags = buffers[0].dtype, gradient.size, gradient.flags
         if echo and not flags.writeable:
-            raise ValueError("the array that is to take the weights is read-only")
+            raise ValueError("the array that receives the new weights is read-only")
         kernels = self._kernels.get((program, dtype)) or self._compile(program, dtype)
         kernel = kernels.get(gradient.dtype)
         if kernel and flags.c_contiguous:
             call = kernel.brief if size < BRIEF_VALUES else kernel.long
             call(*buffers, gradient, addends, kernel.pack(start, size, echo, *coefficients))
             return
-        assert not addends, "they come only with a contiguous gradient of the buffers' type"
+        assert not addends, "addends need a contiguous gradient of the buffers' type"
         with np.errstate(all="ignore"):  # kernels do not warn either
             plain = gradient.astype(dtype, order="C")
             self.launch(program, buffers, start, plain, coefficients, echo)

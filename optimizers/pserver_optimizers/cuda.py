@@ -10,7 +10,7 @@ from pserver_optimizers.accelerator import CHUNK_BYTES, Accelerator, Queue
 from pserver_optimizers.dtypes import DType
 from pserver_optimizers.symbols import Program
 
-OPTIONS = ("--fmad=false",)  # round as the CPU does; memory sets the pace anyway
+OPTIONS = ("--fmad=false",)  # round as the CPU does; memory bandwidth limits the speed anyway
 _BLOCK_THREADS = 256
 
 
@@ -60,7 +60,7 @@ class Cuda(Accelerator):
     def _new_memory(self, size: int) -> Any:
         self._gpu.use()
         memory = cupy.empty(size, np.uint8)  # CuPy's OutOfMemoryError is a MemoryError
-        self._gpu.synchronize()  # a stream may still be at work for its last owner
+        self._gpu.synchronize()  # a stream may still be using this memory for its last owner
         return memory
 
     def _build(self, program: Program, dtype: DType) -> Any:

@@ -1,4 +1,4 @@
-"""All that a device offers: allocate, copy in, copy out and launch."""
+"""The interface of a device: allocate, copy in, copy out and launch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, programs: Iterable[Program], dtype: DType) -> None:
-        """Afterwards, nothing that is done with these programs and this type compiles."""
+        """Compile now, so that no later call with these programs and this type has to."""
 
     @abstractmethod
     def allocate(self, dtype: DType, size: int, used: Sequence[bool]) -> list[Any]:

@@ -33,7 +33,7 @@ class _UnusableError(Exception):
 
 
 def open_device(name: str) -> Device:
-    """Raises ValueError, saying what to do, if the device cannot be had."""
+    """Raises ValueError, saying what to do, if the device is unknown or unusable."""
     if name == "cpu":
         return HOST
     if name == "auto":
@@ -68,7 +68,7 @@ def _best() -> Device:
 
 
 def _proven(opener: Callable[[], Device]) -> Device:
-    """Drivers load and list devices that then fail, in many ways. So compile and run a kernel."""
+    """Open a device and test it with a kernel, since drivers list devices that do not work."""
     values = np.arange(3, dtype=FLOAT32)
     try:
         device = opener()

@@ -17,13 +17,13 @@ llvm.initialize_native_asmprinter()
 _CPU = llvm.get_host_cpu_name()
 try:
     _FEATURES = llvm.get_host_cpu_features().flatten()
-except RuntimeError:  # the name of the CPU implies them
+except RuntimeError:  # LLVM then infers the features from the CPU's name
     _FEATURES = ""
 
-# Without such instructions, LLVM would call routines that this process may lack.
+# Without float16 instructions, LLVM would call routines that this process may lack.
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 
-_engines: list[object] = []  # they own the machine code
+_engines: list[object] = []  # kept for ever, since they own the machine code
 
 
 def compile_function(source: str, name: str, arrays: int) -> list[Callable[..., None]]:

@@ -77,7 +77,7 @@ class _Function:
         return self.field("ptr", array, _BODY_OFFSET)
 
     def item(self, items: str, index: str) -> str:
-        """Of a tuple."""
+        """The item at `index` of a Python tuple."""
         place = self.let(f"getelementptr ptr, ptr {items}, i64 {index}")
         return self.field("ptr", place, _ITEMS_OFFSET)
 
@@ -95,7 +95,7 @@ class _Function:
 
     @contextmanager
     def loop(self, start: str, stop: str, stride: int) -> Iterator[str]:
-        """Over every whole stride from `start` to `stop`. The index ends up past the last one."""
+        """Loop over the whole strides from `start` to `stop`. The index ends past the last one."""
         label, before = f"loop{len(self.lines)}", self.block
         self.lines.append(f"br label %{label}")
         self.open(label)
@@ -111,7 +111,7 @@ class _Function:
         self.open(f"{label}.end")
 
     def prefetch(self, place: str, ahead: int = 0) -> None:
-        """It never faults, so the address may be anything."""
+        """A prefetch never faults, so the address may be out of bounds."""
         place = self.let(f"getelementptr i8, ptr {place}, i64 {ahead}")
         self.lines.append(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 3, i32 1)")
 
@@ -180,7 +180,7 @@ class _Lanes:
         self._function.lines.append(f"store {self._vector(stored)} {value}, ptr {place}, align 1")
 
     def _round_to_bfloat16(self, value: str) -> str:
-        """To the nearest, and ties to even."""
+        """Round to the nearest value, and ties to even."""
         words = self._vector("i32")
         bits = self._cast("bitcast", value, FLOAT32, "i32")
         odd = self._integer("and", self._integer("lshr", bits, 16), 1)
@@ -214,7 +214,7 @@ def dense(name: str, program: Program, dtype: DType, wire: DType) -> str:
 
     @contextmanager
     def each_addend(index: str) -> Iterator[tuple[str, str]]:
-        """Its factor, and the address of its value at `index`."""
+        """Yields an addend's factor, and the address of its value at `index`."""
         with function.loop("0", count, 1) as number:
             pair = function.item(addends, number)
             factor, array = function.item(pair, "0"), function.item(pair, "1")

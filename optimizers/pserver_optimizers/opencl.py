@@ -19,7 +19,7 @@ _USABLE_SHARE = 0.9  # of the device's memory; its driver needs some
 
 
 class _Claim:
-    """Its share of the device's memory counts as taken until it is gone."""
+    """Reserved device memory, which counts as used until this object is collected."""
 
 
 class _Memory(NamedTuple):
@@ -75,7 +75,7 @@ def _is_gpu(device: Any) -> bool:
 
 
 class OpenCl(Accelerator):
-    """The GPU with the most compute units or, failing that and `gpu_only`, any other device."""
+    """The GPU with the most compute units. With no GPU, any other device, unless `gpu_only`."""
 
     def __init__(self, *, gpu_only: bool) -> None:
         found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
@@ -93,7 +93,7 @@ class OpenCl(Accelerator):
         return dtype == FLOAT32 or (dtype == FLOAT64 and "cl_khr_fp64" in self._device.extensions)
 
     def reserve(self, size: int) -> object:
-        """Drivers allocate at first use, which is too late to refuse. So we keep the account."""
+        """Free memory is counted here, since drivers allocate at first use: too late to refuse."""
         self._take(size)
         claim = _Claim()
         weakref.finalize(claim, self._take, -size)

@@ -33,7 +33,7 @@ def update_rows(
     """Apply scale * gradients[i] to row slots[i] of a table that has had `count` updates.
 
     `storage` is float32 of shape (capacity, 1 + len(state_names), dim), with the weights at [:, 0].
-    `slots` are distinct, and negative ones are skipped. A refusal changes nothing.
+    `slots` are distinct, and negative ones are skipped. An error changes nothing.
     """
     program = optimizer.program
     capacity, arrays, dim = storage.shape
@@ -50,7 +50,7 @@ def update_rows(
     slots = np.ascontiguousarray(slots, np.int64)
     gradients = np.ascontiguousarray(gradients, FLOAT32)
     if slots.size and slots.max() >= capacity:
-        raise IndexError(f"slot {slots.max()} is not among {capacity}")
+        raise IndexError(f"slot {slots.max()} is not among {capacity} slots")
     kernel = _kernel(program)
     coefficients = optimizer.row_coefficients(count).values()
     call = kernel.brief if gradients.size < BRIEF_VALUES else kernel.long

@@ -53,8 +53,8 @@ class SGD(Descent):
     def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
         g = self.regularized(w, g, c.decay)
         if self.momentum:
-            # The first gradient enters whole, however late momentum begins. Until then the buffer
-            # is blank; from then on its zeros are -0.0. So checkpoints and rows need no flag.
+            # As in torch, the buffer's first value is the undamped gradient. An unused buffer is
+            # +0.0, and later zeros are stored as -0.0, so checkpoints and rows need no flag.
             old = state.momentum_buffer
             new = where(is_blank(old), g, c.momentum * old + c.undamped * g)
             state.momentum_buffer = where(is_zero(new), -0.0, new)
@@ -238,7 +238,9 @@ class Ftrl(Optimizer):
         old_root = sqrt(state.sum)
         state.sum += g * g
         root = sqrt(state.sum)
-        growth = where(root > 0, g * g / (root + old_root), 0)  # root - old_root, with all digits
+        growth = where(
+            root > 0, g * g / (root + old_root), 0
+        )  # root - old_root, without cancellation
         state.linear += c.rate * g - growth * w
         excess, divisor = abs(state.linear) - c.l1, c.offset + root
         new = where(excess > 0, where(divisor > 0, -sign(state.linear) * excess / divisor, 0), 0)

@@ -1,4 +1,4 @@
-"""Symbolic scalars. A rule that is called on them leaves a Program, which any device can print."""
+"""Symbolic scalars. Calling a rule on them records a Program, which each device compiles."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A flat run of weights with its optimizer state, on a device."""
+"""A flat array of weights with its optimizer state, on a device."""
 
 import numpy as np
 
@@ -115,11 +115,11 @@ class Weights:
             fits = values.dtype == self.dtype and values.size == gradient.size
             if not (fits and values.flags.carray and isinstance(factor, float)):
                 raise ValueError(
-                    f"a sum takes writable {self.dtype} arrays of one size, and floats"
+                    f"a sum takes writable {self.dtype} arrays of one size, with float factors"
                 )
 
     def _check(self, start: int, array: Array) -> None:
-        """Kernels check no bounds."""
+        """Check the bounds here, because kernels do not."""
         if not 0 <= start <= self._size - array.size:
             raise IndexError(f"values {start} to {start + array.size} are not among {self._size}")
 

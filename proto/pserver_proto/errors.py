@@ -37,13 +37,13 @@ class ExhaustedError(PServerError):
 
 
 class StateError(PServerError):
-    """The job is in no state for this call."""
+    """The job's state does not allow this call."""
 
     code = 9
 
 
 class EvictedError(PServerError):
-    """The shard has dropped this identity."""
+    """The shard has dropped this trainer, which must rejoin under a new identity."""
 
     code = 10
 

@@ -9,5 +9,5 @@ _FIRST_RELEASE = Release(version="0.1.0", lane_version=1)
 
 
 def release_of(stated: Release) -> Release:
-    """The first release states nothing."""
+    """A shard that states no release is the first one, 0.1.0."""
     return stated if stated.version else _FIRST_RELEASE

@@ -161,8 +161,8 @@ class ParameterServerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Seat(self, request, context):
-        """Tells a shard a new member's first round. Until then a sync job waits for the member at the
-        round that Attend reported.
+        """Confirms a new member's first round. Until then a sync job waits for the member at the round
+        that Attend reported.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

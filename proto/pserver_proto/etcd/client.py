@@ -30,7 +30,7 @@ _Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Access:
-    """How to be let in."""
+    """The credentials for etcd."""
 
     tls: TLS | None = None
     user: str | None = None
@@ -39,7 +39,7 @@ class Access:
     def __post_init__(self) -> None:
         if (self.user is None) != (self.password is None):
             raise InvalidArgumentError(
-                "PSERVER_ETCD_USER goes together with PSERVER_ETCD_PASSWORD or its file"
+                "PSERVER_ETCD_USER and PSERVER_ETCD_PASSWORD (or its file) must be set together"
             )
 
     @classmethod
@@ -62,7 +62,7 @@ class Etcd:
 
     def __init__(self, endpoints: Sequence[Address], access: Access) -> None:
         self.endpoints = list(endpoints)  # the one that answered last comes first
-        self.local_host = ""  # this machine's address on the way to etcd
+        self.local_host = ""  # the local address of the last connection to etcd
         self._access = access
         self._context = access.tls and _tls_context(access.tls)
         self._token = ""
@@ -153,7 +153,7 @@ class Etcd:
             if self._context
             else http.client.HTTPConnection(*endpoint, timeout=timeout)
         )
-        # A member that has lost its cluster then fails at once, and the next is tried.
+        # With this header an etcd member that has no leader fails at once, and the next is tried.
         headers = {"Grpc-Metadata-hasleader": "true"}
         if self._token:
             headers["Authorization"] = self._token
@@ -165,7 +165,7 @@ class Etcd:
 
 
 def _next_message(response: http.client.HTTPResponse) -> _Json:
-    """One reply, or one of a stream's. Fields that are zero are left out of it."""
+    """Read a reply, or a stream's next message. etcd leaves out the fields that are zero."""
     line = response.readline(_MAX_REPLY_BYTES)
     message = json.loads(line) if line.startswith(b"{") else {}
     for reply in (message.get("result"), message):

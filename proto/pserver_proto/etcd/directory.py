@@ -2,8 +2,8 @@
 
 /JOB/ps_desired     how many shards the job has
 /JOB/ps/I           the address of shard I, under its daemon's lease
-/JOB/ps_claim/I     "BOOT ADDRESS" of the last daemon to claim I. It outlives the lease, so that
-                    a daemon that wakes up learns that it was replaced, however late.
+/JOB/ps_claim/I     "BOOT_ID ADDRESS" of the last daemon to claim I. It outlives the lease, so that
+                    a daemon that was frozen learns that it was replaced, however late.
 /JOB/ps_spare/ID    the address of a spare, under its lease
 """
 
@@ -33,7 +33,7 @@ class Claim(NamedTuple):
 
 
 def all_claims(claims: Mapping[int, Claim], shards: int) -> list[Claim]:
-    """One for each shard, by index."""
+    """Every shard's claim, by index. Raises UnavailableError if one is missing."""
     if missing := [str(index) for index in range(shards) if index not in claims]:
         raise UnavailableError(f"no daemon has claimed shard {', '.join(missing)} in etcd")
     return [claims[index] for index in range(shards)]
@@ -82,7 +82,7 @@ class Directory:
                 continue
             view.entries[key] = entry
             kind, _, name = key.partition("/")
-            with suppress(InvalidArgumentError):  # what nobody can use counts as absent
+            with suppress(InvalidArgumentError):  # a malformed value counts as absent
                 if kind == "ps_claim":
                     boot_id, _, address = entry.value.partition(" ")
                     if revision_of(boot_id):
@@ -112,7 +112,7 @@ class Directory:
             self.etcd.delete(self._root + key)
 
     def _put(self, view: View, values: dict[str, tuple[str, int]]) -> None:
-        """It has no effect if a key has changed since `view`. The next read tells."""
+        """Write, unless a key has changed since `view`. Read again to learn the outcome."""
         seen = {key: view.entries[key].revision if key in view.entries else 0 for key in values}
         self.etcd.put(
             {self._root + key: value for key, value in values.items()},

@@ -1,4 +1,4 @@
-"""The boot of a shard that claimed its index in etcd starts with the claim's revision."""
+"""The boot id of a shard that claimed its index in etcd starts with the claim's revision."""
 
 import re
 
@@ -10,6 +10,6 @@ def claimed_boot_id(revision: int, daemon: str) -> str:
 
 
 def revision_of(boot_id: str) -> int:
-    """Each later claim on an index has a higher one. It is 0 without etcd."""
+    """The revision in a boot id, or 0 without etcd. Later claims on an index have higher ones."""
     match = _CLAIMED.fullmatch(boot_id)
     return int(match[1]) if match else 0

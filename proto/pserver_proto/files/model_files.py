@@ -11,12 +11,12 @@ from pserver_proto.model.tensors import FLOAT32, INT64, Array
 
 
 def table_tensors(table: str) -> tuple[str, str]:
-    """The names of its ids and of its values."""
+    """The names of the tensors that hold a table's ids and its values."""
     return f"{table}/ids", f"{table}/values"
 
 
 def table_of(tensor: str, tensors: Container[str]) -> str | None:
-    """The table that one of a model file's tensors seems to belong to."""
+    """The table that `tensor` belongs to, if `tensors` has both of that table's names."""
     table = tensor.rpartition("/")[0]
     pair = table_tensors(table)
     return table if tensor in pair and all(name in tensors for name in pair) else None

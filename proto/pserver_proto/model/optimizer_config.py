@@ -50,7 +50,7 @@ def _decode(choice: Message) -> Any:
         raise ValueError(f"the {what} names no {oneof} that this shard knows")
     chosen = getattr(choice, name)
     kind = getattr(pserver_optimizers, chosen.DESCRIPTOR.name)
-    # A required setting that is absent reads as None or as an empty list, which its check judges.
+    # A required setting that is absent is passed as None or (), for the class to check.
     settings = {
         field.name: None if chosen.DESCRIPTOR.fields_by_name[field.name].has_presence else ()
         for field in dataclasses.fields(kind)

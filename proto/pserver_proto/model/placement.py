@@ -57,7 +57,7 @@ def shards_of_rows(ids: Array, shards: int) -> Array:
 
 
 class Place(NamedTuple):
-    """One shard among several."""
+    """A shard's index, and how many shards the job has."""
 
     shard: int
     shards: int

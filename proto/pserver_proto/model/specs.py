@@ -1,4 +1,4 @@
-"""What a parameter is, apart from its values; and what a job's mode is."""
+"""The descriptions of a parameter (without its values) and of a job's mode."""
 
 import math
 from collections.abc import Container, Iterable
@@ -94,7 +94,7 @@ def optimizer_for_push(
 
 @dataclass(frozen=True)
 class ParameterSpec:
-    """Valid once built."""
+    """A parameter without its values. The constructor checks every field."""
 
     kind: ClassVar[str] = "parameter"
 
@@ -157,7 +157,7 @@ class ParameterSpec:
             )
 
     def check_values(self, flat: Array, slot: str = WEIGHTS, where: str = "") -> None:
-        """What is trained must be finite. A mask or another constant may hold anything."""
+        """A trained parameter must be finite. A constant, such as a mask, may hold anything."""
         if self.optimizer is not None:
             tensors.require_finite(flat, f"{where}the {slot or 'value'} of parameter {self.name}")
         if slot == STEP and flat.size and flat.min() < 0:

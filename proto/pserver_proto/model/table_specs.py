@@ -1,4 +1,4 @@
-"""What an embedding table is, apart from its rows."""
+"""The description of an embedding table, without its rows."""
 
 import dataclasses
 import math
@@ -18,20 +18,20 @@ _MAX_INIT_STD = 1e30  # so that every first value is finite in float32
 
 
 class Layout(NamedTuple):
-    """What a shard keeps under each id: float32 of shape `record`, and perhaps its last use."""
+    """What a shard keeps for each id: float32 of shape `record`; if it `evicts`, the last use."""
 
     record: tuple[int, int]
     evicts: bool
 
     @property
     def row_bytes(self) -> int:
-        """What a row counts towards --max-memory, with its index and its place in the order."""
+        """What a row counts towards --max-memory, with its index entry and its eviction entry."""
         return FLOAT32.itemsize * math.prod(self.record) + (48 if self.evicts else 24)
 
 
 @dataclasses.dataclass(frozen=True)
 class TableSpec:
-    """Valid once built. model.proto explains the fields."""
+    """The constructor checks every field. model.proto explains them."""
 
     kind: ClassVar[str] = "table"
 
@@ -88,15 +88,15 @@ class TableSpec:
 
     @cached_property
     def stores(self) -> dict[str, Layout]:
-        """Rows have weights, then optimizer state. Counts say how often ids that have no row yet
-        were pushed."""
+        """The layout of "rows" (weights, then optimizer state) and, with `min_count`, of "counts"
+        (how often each id that has no row yet was pushed)."""
         arrays = 1 + len(self.optimizer.state_names if self.optimizer else ())
         rows = {"rows": Layout((arrays, self.dim), evicts=self.max_rows is not None)}
         return rows | ({"counts": Layout((1, 1), evicts=True)} if self.min_count > 1 else {})
 
     @cached_property
     def message(self) -> model_pb2.Table:
-        """Shared, so it must not be changed."""
+        """This spec as a message. It is cached, so callers must not change it."""
         return model_pb2.Table(
             name=self.name,
             dim=self.dim,

@@ -57,7 +57,7 @@ def all_finite(flat: Array) -> bool:
 
 def surely_finite(flats: list[Array]) -> bool:
     """A quick `all_finite` for many float32 or float64 arrays, of at most SCAN_VALUES each.
-    Very large values make it say no."""
+    It may also be False for very large finite values."""
     return all(map(math.isfinite, map(_vdot, flats, flats)))
 
 

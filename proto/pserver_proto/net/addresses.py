@@ -1,4 +1,4 @@
-"""Addresses as people type them."""
+"""Parsing the addresses of shards and of etcd, and listening on one."""
 
 import ipaddress
 import re
@@ -58,8 +58,8 @@ def is_etcd_url(text: object) -> bool:
 
 
 def parse_etcd_url(text: str) -> EtcdUrl:
-    """Read "etcd://host:port[,host...]/job". With "etcds", the connection takes TLS."""
-    if "@" in text:  # the error must not repeat it
+    """Read "etcd://host:port[,host...]/job". With "etcds", the connection uses TLS."""
+    if "@" in text:  # checked first, so that no error repeats a password
         raise InvalidArgumentError(
             "an etcd address takes no password; set PSERVER_ETCD_USER and PSERVER_ETCD_PASSWORD"
         )
@@ -86,7 +86,7 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
 
 
 def parse_addresses(text: str | Iterable[str], default_port: int = DEFAULT_PORT) -> list[Address]:
-    """Read addresses that commas or white space set apart."""
+    """Read addresses that are separated by commas or white space."""
     joined = text if isinstance(text, str) else ",".join(map(str, text))
     if len(joined) > _MAX_LIST_LENGTH:
         raise InvalidArgumentError(f"an address list is past the limit of {_MAX_LIST_LENGTH} bytes")

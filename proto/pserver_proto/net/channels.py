@@ -30,7 +30,7 @@ _CHANNEL_OPTIONS = [
     *COMMON_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
-    # A restarted shard must be found at once, whatever other channels have met.
+    # A restarted shard must be found at once, even while other channels are backing off.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
@@ -41,7 +41,7 @@ _CHANNEL_OPTIONS = [
 class Channel:
     """Calls raise PServerError, and UnavailableError where a retry may help.
 
-    With a `boot_id`, only the daemon of that boot answers.
+    With a `boot_id`, only the daemon that has this boot id answers.
     """
 
     def __init__(self, address: Address, credentials: Credentials, boot_id: str = "") -> None:
@@ -105,7 +105,7 @@ class Channel:
         self._channel.close()
 
 
-# gRPC tells a handshake that can never succeed from a lost connection only in words.
+# Only gRPC's error text tells a refused TLS handshake from a lost connection.
 _TLS_REFUSAL = re.compile(
     "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification|not in peer certificate"
     "|ALERT_(UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_)|CERTIFICATE_REQUIRED"

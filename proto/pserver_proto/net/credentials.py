@@ -51,7 +51,7 @@ class Credentials:
 
     @classmethod
     def for_client(cls, token: str | None, tls: TLS | bool | None) -> "Credentials":
-        """What is None comes from the variables."""
+        """An argument that is None is read from the environment."""
         if not isinstance(tls, TLS | bool | None):
             raise InvalidArgumentError(f"tls must be True or a trainer_client.TLS, not {tls!r}")
         if tls is None or tls is True:

@@ -11,7 +11,7 @@ from pserver_proto.errors import ExhaustedError, InvalidArgumentError
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.model.tensors import BYTE, Array
 
-HEAD_BYTES = 256  # at least
+HEAD_BYTES = 256  # the least size of a head; a longer message extends it
 TICKET_BYTES = 16
 RING_SLOTS = 2  # one for each end to work on; more would push each other out of the cache
 SLOT_BYTES = 2 << 20

@@ -1,4 +1,4 @@
-"""A lane's Request and Reply messages, in the forms that spare a step protobuf's work.
+"""A lane's Request and Reply messages, encoded so that a step does little protobuf work.
 
 A request is joined from serialised pieces, which parse as one message. So a client builds what
 repeats from step to step only once, and a shard parses it only once. The reply that ends a push
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 
 def announcement(**fields: Any) -> bytes:
-    """Some fields of the header's Push."""
+    """A piece of a request, which sets these fields of the header's Push."""
     return Request(header=Header(push=Push(**fields))).SerializeToString()
 
 
@@ -46,7 +46,7 @@ def split_round(message: bytes) -> tuple[int | None, bytes]:
 
 
 def encode_outcome(version: int, trainers: int, lost: int) -> bytes:
-    """It is never empty."""
+    """The reply that ends a push or pull. It is never empty, even if all counts are 0."""
     return _OUTCOME.pack(_VERSION, version, _TRAINERS, trainers, _LOST, lost)
 
 
@@ -55,7 +55,7 @@ def encode_error(error: PServerError) -> bytes:
 
 
 def decode_reply(message: bytes) -> Outcome:
-    """Raises the error, if it holds one."""
+    """If the reply holds an error, this raises it."""
     if len(message) == _OUTCOME.size and (fields := _OUTCOME.unpack(message))[::2] == _TAGS:
         return tuple.__new__(Outcome, fields[1::2])  # spares a Python-level __new__
     reply = Reply.FromString(message)

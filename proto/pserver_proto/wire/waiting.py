@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import perf_counter
 
 _SPIN_SECONDS = 1e-3
-# Credit for polling. A wait that it ends in time earns 1.
+# A Waiter polls while its credit is not negative. Each poll that succeeds in time earns 1.
 _MOST_CREDIT = 100.0
 _AMPLE_CREDIT = 90.0
 _COST_OF_FAILING = 3.0
@@ -20,14 +20,13 @@ _HAS_LOW_WATER_MARK = sys.platform == "linux" and _RELEASE >= [5, 12]
 
 
 class Waiter:
-    """Waking a sleeping core can take longer than a whole small step, so this polls for a moment
-    before it sleeps, for as long as that pays.
+    """Polls for a moment before it sleeps, since waking a core can take longer than a small step.
 
-    It does not pay when waits are long, nor on a busy core, which a sleeper gets back sooner.
+    It stops polling while that mostly fails: when waits are long, or when the core is busy.
 
-    With `owns_thread`, it also sets how the calling thread is scheduled. While polling all but
-    always pays, cores come free at once, and a woken thread need not interrupt its waker, who still
-    holds the GIL. On a busy core, that courtesy would cost it a whole time slice.
+    With `owns_thread`, the calling thread runs as SCHED_BATCH while polling nearly always succeeds.
+    Cores are then free, so a woken thread need not preempt its waker, which still holds the GIL.
+    On a busy core, SCHED_BATCH would cost the thread a whole time slice.
     """
 
     def __init__(self, *, owns_thread: bool = False) -> None:
