@@ -116,7 +116,7 @@ def _status(arguments: argparse.Namespace) -> int:
         try:
             status = survey(address, credentials)
             text = json.dumps(status) if arguments.json else status_text(status)
-        except (UnavailableError, StateError) as error:  # of etcd, which may come back
+        except (UnavailableError, StateError) as error:  # from etcd, which may recover
             text = json.dumps({"error": str(error)}) if arguments.json else printable(str(error))
         print(opening + text, flush=True)
         time.sleep(_WATCH_SECONDS)

@@ -1,4 +1,4 @@
-"""The flags of `pserver serve`. Each is also a PSERVER_* variable, and the flag wins."""
+"""The flags of `pserver serve`. Each is also a PSERVER_* variable, which the flag overrides."""
 
 import argparse
 import math
@@ -156,7 +156,7 @@ class Settings:
 
     @property
     def label(self) -> str:
-        """What all daemons of the job agree on."""
+        """The cluster label, which is the same on all daemons of a job."""
         return self.cluster or (f"etcd:/{self.etcd.job}" if self.etcd else "")
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Where the other shards are, as far as clients have said. With etcd, its claims count instead."""
+"""The other shards' addresses, as clients report them. With etcd, its claims are used instead."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -15,7 +15,7 @@ _PROBE_SECONDS = 1.0
 
 
 class AddressBook:
-    """Keeps several lists, since a client's own may lead through a tunnel or say "localhost"."""
+    """Keeps several address lists, since a client's may use a tunnel or say localhost."""
 
     def __init__(self, place: Place) -> None:
         self._place = place

@@ -1,4 +1,4 @@
-"""A daemon's place in etcd: waiting as a spare, claiming an index, keeping it, losing it."""
+"""A daemon's registration in etcd: it waits as a spare, claims an index, and keeps the claim."""
 
 import logging
 import secrets
@@ -30,8 +30,8 @@ class Won(NamedTuple):
 class Registration:
     """One thread talks to etcd. It sets the public fields, which others may read at any time.
 
-    Losing etcd changes nothing here: only a later claim on the index takes it away.
-    `recorded_revision` gives the highest that the checkpoint folder knows for an index, so that
+    A daemon keeps its index while etcd is unreachable: only a later claim takes the index away.
+    `recorded_revision` gives an index's highest revision in the checkpoint folder, so that
     revisions rise even if etcd has lost its data.
     """
 
@@ -42,8 +42,8 @@ class Registration:
         self.won: Won | None = None
         self.was_spare = False
         self.successor: Claim | None = None  # once this daemon has been replaced
-        self.failure: Exception | None = None  # that ends the daemon
-        self.claims: dict[int, Claim] = {}  # the latest that was seen of each index
+        self.failure: Exception | None = None  # an error that must end the daemon
+        self.claims: dict[int, Claim] = {}  # the latest claim seen on each index
         self.spares: list[Address] = []
         access = Access(settings.etcd_tls, settings.etcd_user, settings.etcd_password)
         self._directory = Directory(settings.etcd, access)
@@ -82,14 +82,14 @@ class Registration:
                 if view:
                     self._wait(view)
             except Exception as error:
-                # A wrong setting ends a daemon at its start. Later, nothing may end training.
+                # A wrong setting ends a daemon at its start. Later errors are only retried.
                 if not isinstance(error, UnavailableError) and not (self.won or self.was_spare):
                     self.failure = error
                     return
                 if self._trouble is not type(error):  # one line for each outage
                     self._trouble = type(error)
-                    log.warning("still trying, because %s", error)
-                self._free_since.clear()  # owners get their whole grace once etcd is back
+                    log.warning("retrying etcd after an error: %s", error)
+                self._free_since.clear()  # the grace period starts again once etcd is back
                 self._released.wait(_RETRY_SECONDS)
 
     def _wait(self, view: View) -> None:
@@ -134,7 +134,7 @@ class Registration:
         self.spares = view.spares
 
     def _agree_on_count(self, view: View) -> bool:
-        """The count is read once. If etcd loses it, it is put back."""
+        """Whether the number of shards is known. It is read once, and put back if etcd loses it."""
         wanted = self._shards or self._settings.shards
         if wanted and "ps_desired" not in view.entries:
             self._directory.set_shards(view, wanted)

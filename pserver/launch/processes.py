@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-# Leads the group, and kills it once its parent is gone, however that happened.
+# The watchdog leads the process group, and kills it once its parent is gone, however that happened.
 _WATCHDOG = """
 import os, signal, sys, time
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
@@ -20,7 +20,7 @@ os.killpg(0, signal.SIGKILL)
 
 
 class ProcessGroup:
-    """Its members' own children, such as data loaders, belong to it too."""
+    """Processes that are killed together, with their own children, such as data loaders."""
 
     def __init__(self) -> None:
         self._watchdog = subprocess.Popen(
@@ -54,7 +54,7 @@ class ProcessGroup:
 
     def kill(self) -> None:
         """End every process, and pass on the last of their output."""
-        if self._watchdog.returncode is None:  # once reaped, its id may be another's
+        if self._watchdog.returncode is None:  # once it is reaped, its pid may be reused
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._watchdog.pid, signal.SIGKILL)
             self._watchdog.wait()

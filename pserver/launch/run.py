@@ -42,7 +42,7 @@ class _LabelledCluster(LocalCluster):
         return next(dead, None)
 
     def waits_beyond(self, trainers: int) -> bool:
-        """Whether that many have joined, and the first round still needs more."""
+        """Whether `trainers` trainers have joined, and the first round still needs more."""
         if self._has_started:
             return False
         address = parse_address(self._shards[0].address)
@@ -87,7 +87,7 @@ def _resolve(command: Sequence[str]) -> list[str]:
 
 
 def _environment(address: str, rank: int, trainers: int) -> dict[str, str]:
-    # Left alone, each trainer's BLAS would spin on every core.
+    # By default, each trainer's BLAS would start a thread for every core.
     threads = max(1, (os.cpu_count() or 1) // trainers)
     return {
         "OMP_NUM_THREADS": str(threads),

@@ -1,4 +1,4 @@
-"""--metrics-port. Prometheus shows no token, so it gets counts and times, and never a name."""
+"""The --metrics-port server. It asks for no token, so it shows counts and times, never names."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -21,12 +21,12 @@ class _Handler(MetricsHandler):
     timeout = _IDLE_SECONDS
 
     def handle(self) -> None:
-        with suppress(ConnectionError):  # a scraper or a probe that hangs up is no event
+        with suppress(ConnectionError):  # a scraper or a probe may hang up at any time
             super().handle()
 
 
 class Metrics(Collector):
-    """All is read when Prometheus asks, so a step pays nothing. The daemon fills in the fields."""
+    """Reads values only when scraped, so a step pays nothing. The daemon sets the public fields."""
 
     def __init__(self, where: Address, denied_calls: Callable[[], int]) -> None:
         self.registration: Registration | None = None
@@ -74,7 +74,9 @@ def _of_shard(reporter: Reporter, checkpointer: Checkpointer) -> Iterator[Metric
         steps.add_metric([phase.name], getattr(status.step_seconds, phase.name))
     yield steps
     if status.HasField("checkpoint"):
-        yield _gauge("checkpoint_age_seconds", status.checkpoint.age_seconds, "Of the newest")
+        yield _gauge(
+            "checkpoint_age_seconds", status.checkpoint.age_seconds, "The newest checkpoint's age"
+        )
     yield _counter("checkpoints", checkpointer.saves, "Checkpoints that shard 0 has completed")
     yield _counter("checkpoint_failures", checkpointer.failures, "Checkpoints that have failed")
 

@@ -27,11 +27,11 @@ class Reporter:
 
     @property
     def updates(self) -> int:
-        """How many this boot has applied."""
+        """How many updates the daemon has applied since it started."""
         return self._applied() - self._updates_before
 
     def sample(self) -> None:
-        """Call it several times a second, from one thread."""
+        """Update the rate of updates. Call it several times a second, from one thread."""
         now, updates, samples = time.monotonic(), self.updates, self._samples
         while samples and now - samples[0][0] > _RATE_SECONDS:
             samples.popleft()

@@ -1,4 +1,4 @@
-"""What people read: the status tables and the log. Names stay text in both."""
+"""Formatting of the status tables and the log. Both escape control characters in names."""
 
 import logging
 from collections.abc import Sequence
@@ -6,12 +6,12 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    """With line breaks, escape sequences and other control characters spelt out."""
+    """`text` with line breaks, escape sequences and other control characters spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class OneLineFormatter(logging.Formatter):
-    """A traceback follows its event indented, so that none of its lines can pass for another."""
+    """One line for each event. Tracebacks are indented, so that they cannot imitate an event."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))

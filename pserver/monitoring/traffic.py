@@ -7,7 +7,7 @@ from time import perf_counter
 
 
 class Meter:
-    """One lane's count. Only its thread writes it, so a frame takes no lock.
+    """One lane's counts. Only the lane's thread writes them, so a frame takes no lock.
 
     The wait for the first frame of a push or pull is the trainer's own time, and is left out.
     """
@@ -32,7 +32,7 @@ class Meter:
         self._mark = perf_counter()
 
     def sent(self, size: int, reply: bytes) -> None:
-        """A reply's message is empty as long as the push or pull goes on."""
+        """A `reply` that is not empty ends the push or pull, so the lane becomes idle."""
         now = perf_counter()
         self.sent_bytes += size
         self.sending_seconds += now - self._mark

@@ -24,12 +24,12 @@ from pserver_proto.net.addresses import Address
 TICKET_BYTES = 32
 STOP_SECONDS = 600.0  # writing the last checkpoint takes time
 _CONNECT_SECONDS = 30.0
-# A machine that vanishes says no goodbye. These notice it within a minute.
+# A machine that fails closes no connection. TCP keepalive detects that within a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 
 
 def hold_open(lifeline: socket.socket) -> None:
-    """Let reads wait for as long as the other machine is there."""
+    """Let reads wait with no timeout, but fail once the other machine stops answering."""
     lifeline.settimeout(None)
     lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
@@ -47,7 +47,7 @@ def launch(driver: Address) -> bytes:
     with lifeline:
         lifeline.sendall(ticket)
         hold_open(lifeline)
-        # It stays in the group of Spark's Python workers, and so ends with its executor.
+        # The keeper stays in the process group of Spark's workers, so it ends with the executor.
         command = [sys.executable, "-P", "-c", f"import {__name__} as keeper; keeper.main()"]
         process = subprocess.Popen(command, stdin=lifeline.fileno(), stdout=subprocess.DEVNULL)
     threading.Thread(target=process.wait, daemon=True).start()  # Spark reuses this worker
@@ -66,7 +66,7 @@ def main() -> None:
         with lock, contextlib.suppress(OSError):
             lifeline.sendall(f"{kind} {text}\n".encode())
 
-    # Of this machine's addresses, the one that leads to the driver is the cluster's network.
+    # Listen on the local address that reaches the driver, since that is on the cluster's network.
     flags["listen"] = Address(lifeline.getsockname()[0], 0)
     group = ProcessGroup()
     try:

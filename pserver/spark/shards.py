@@ -37,7 +37,7 @@ class RemoteShard:
     def start(self, flags: Mapping[str, str]) -> None:
         orders = {**flags, "index": self._index}
         keeper.hold_open(self._lifeline)
-        with contextlib.suppress(OSError):  # the reader will find it broken too
+        with contextlib.suppress(OSError):  # `_read` reports a broken connection
             self._lifeline.sendall(json.dumps(orders).encode() + b"\n")
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -116,7 +116,7 @@ class ExecutorShards:
 
     @contextlib.contextmanager
     def watching(self, *interrupts: Callable[[], None]) -> Iterator[None]:
-        """If a shard ends, keep interrupting until the block gives up, and raise the true cause."""
+        """If a shard ends, call `interrupts` until the block exits, and raise the shard's error."""
         left = threading.Event()
 
         def watch() -> None:
@@ -165,7 +165,7 @@ def _accept(listener: socket.socket, tickets: set[bytes]) -> Iterator[socket.soc
             listener.settimeout(max(deadline - time.monotonic(), 0.001))
             lifeline, _ = listener.accept()
         except TimeoutError:
-            raise DeadlineError(f"{len(tickets)} executors did not call the driver") from None
+            raise DeadlineError(f"{len(tickets)} executors did not connect to the driver") from None
         ticket = b""
         lifeline.settimeout(_TICKET_SECONDS)
         with contextlib.suppress(OSError), lifeline.makefile("rb") as reader:

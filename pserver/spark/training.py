@@ -17,7 +17,7 @@ from trainer_client.params import Params
 
 Function = Callable[[Client, Iterator[Any]], object]
 
-# Flags that start like these concern how shards are found, trusted and stopped.
+# Flags that start like these control discovery, security and exit, which `train` sets itself.
 _OWN_FLAGS = ("advertise", "cluster", "etcd", "exit_when_done", "index", "listen", "tls", "token")
 
 
@@ -67,7 +67,7 @@ class _TaskClient(Client):
         return super().begin_init_params(trainers=1 if trainers is None else trainers, **options)
 
     def require_model(self) -> None:
-        """A pull would wait for an initialiser, and none is left."""
+        """Raise if no task initialised the job, since a pull would then wait until its timeout."""
         if not all(info.initialized for info in self._shards.describe(self._shards.deadline())):
             raise StateError("the training function returned without calling finish_init_params")
 
@@ -90,7 +90,7 @@ def _run_partition(
 
 @contextlib.contextmanager
 def _cancellable(context: Any) -> Iterator[Callable[[], None]]:
-    """Yields what cancels the Spark jobs of this block, and none of the caller's others."""
+    """Yields a function that cancels the Spark jobs started in this block, and no others."""
     tag = f"pserver-{secrets.token_hex(4)}"
     context.addJobTag(tag)
     try:

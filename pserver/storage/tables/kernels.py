@@ -1,6 +1,6 @@
 """Everything that runs once for each row, compiled by Numba. Nothing here checks a bound.
 
-All of it stands in one file because Numba's cache on disk notices no edit in another.
+The kernels share one file because Numba's disk cache misses edits to functions in other files.
 
 The index is a linear hash table. `heads[bucket]` is the first slot of a chain, and `nodes[slot]` is
 that row's id and the next slot; -1 ends a chain. With n rows there are 2n + 1 buckets. Each new row
@@ -25,7 +25,7 @@ ID, NEXT = 0, 1
 OLDER, NEWER, USED = 0, 1, 2
 QUANTILE_BITS = 12
 
-_AHEAD = 12  # how many rows early memory is asked for
+_AHEAD = 12  # how many rows ahead to prefetch
 _LINE_VALUES = 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FRACTION_BITS = 32 - QUANTILE_BITS
@@ -34,7 +34,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _compiled(signature: str | None = None) -> Callable[[_Function], _Function]:
-    """With a signature, it is compiled on import and never during a step.
+    """With a signature, a function is compiled on import and never during a step.
 
     Without one it is a helper, which is cached as a part of its callers.
     """
@@ -62,7 +62,7 @@ def _emit_prefetch(_: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.int64), emit
 
 
-# Asks for the element at a flat index. It never faults, so the index may be out of bounds.
+# Prefetches the element at a flat index. It never faults, so the index may be out of bounds.
 _prefetch: Callable[[Array, int], None] = intrinsic(_emit_prefetch)
 
 
@@ -82,7 +82,7 @@ def _hash(id_: int) -> Any:
 
 @_compiled()
 def _mask(number: int) -> int:
-    """The least number of all ones that is not below it."""
+    """The least number of the form 2**k - 1 that is at least `number`."""
     for shift in (1, 2, 4, 8, 16, 32):
         number |= number >> shift
     return number
@@ -142,7 +142,7 @@ def split(heads: Array, nodes: Array, rows: int, more: int) -> None:
 
 @_compiled("void(i4[::1], i8[:, ::1], i8, i8[::1], i8[::1])")
 def link(heads: Array, nodes: Array, rows: int, ids: Array, slots: Array) -> None:
-    """Enter new ids at free slots. `rows` counts them already."""
+    """Add new ids to the index, at free slots. `rows` already includes them."""
     count, mask = len(ids), _mask(2 * rows)
     for i in range(count):
         _prefetch(heads, _bucket(ids[min(i + _AHEAD, count - 1)], rows, mask))
@@ -216,7 +216,7 @@ def oldest(order: Array, clock: int, slots: Array) -> int:
 
 @_compiled("void(i8[::1], i8[::1], i4[::1])")
 def first_positions(ids: Array, firsts: Array, seen: Array) -> None:
-    """Where each id first occurs. `seen` is zeros: a power of two of them, and more than ids."""
+    """Where each id first occurs. `seen` is zeros; its length is a power of two above len(ids)."""
     mask = len(seen) - 1
     for i in range(len(ids)):
         cell = _hash(ids[i]) & mask

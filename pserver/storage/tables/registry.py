@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Tables:
-    """Reading takes no lock. Once threads share it, only the journal calls `add` and `remove`."""
+    """Reads take no lock. Once the shard serves, only the journal calls `add` and `remove`."""
 
     def __init__(self, place: Place, budget: Budget) -> None:
         self._place, self._budget = place, budget
@@ -35,7 +35,7 @@ class Tables:
         return {table.spec.name: len(table.rows) for table in self}
 
     def build(self, spec: TableSpec) -> "Table":
-        """An empty table, to `add`. The first takes seconds, since it loads the kernels."""
+        """An empty table to pass to `add`. The first call takes seconds to load the kernels."""
         from pserver.storage.tables.table import Table
 
         return Table(spec, self._place, self._budget)

@@ -27,8 +27,8 @@ def rows_in_a_chunk(shape: tuple[int, int]) -> int:
 class Snapshot:
     """Gives out each row once, in no fixed order. The store's lock must be held.
 
-    A sweep copies the rows a chunk at a time. A row that is about to change jumps the queue: it is
-    copied first, and waits in a backlog. So the cost in memory is the backlog and a byte a row.
+    A sweep copies the rows a chunk at a time. A row that is about to change is copied at once, and
+    the copy waits in a backlog. So the cost in memory is the backlog and a byte a row.
     """
 
     def __init__(self, rows: int, shape: tuple[int, int], copy: Callable[[Array], Chunk]) -> None:

@@ -40,8 +40,8 @@ class RowStore:
         self, what: str, shape: tuple[int, int], fill: Fill, limit: int | None, budget: Budget
     ) -> None:
         self.shape, self.limit = shape, limit
-        self.clock = 0  # the time of the latest use; it may be put forward
-        self.snapshots: list[Snapshot] = []  # each gets a row before that changes
+        self.clock = 0  # the time of the latest use; the table may advance it
+        self.snapshots: list[Snapshot] = []  # each copies a row before the row changes
         self._what, self._fill, self._budget = what, fill, budget
         self._row_bytes = Layout(shape, evicts=limit is not None).row_bytes
         self._start_empty()
@@ -62,7 +62,7 @@ class RowStore:
 
     @property
     def records(self) -> Array:
-        """By slot. Change only those that `use` has returned, and keep no view across it."""
+        """The records by slot. Change only slots from `use`, and keep no view across a `use`."""
         return self._records.array
 
     def clear(self) -> None:
@@ -78,8 +78,8 @@ class RowStore:
     def use(self, ids: Array, admitted: Array | None = None) -> tuple[Array, int]:
         """`find`, after creating the absent ids, or only those that are `admitted`.
 
-        No row that it returns is evicted by it, so of more ids than the limit some stay absent.
-        If memory is full, it raises and creates none.
+        A call never evicts a row that it returns, so with more ids than the limit some stay absent.
+        If memory is full, it raises and creates no row.
         """
         before = self.clock
         slots, absent = self.find(ids)

@@ -22,9 +22,9 @@ from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
 
 _NO_IDS = np.empty(0, INT64)
-# Each step puts the clock this far forward, so that times of use compare across shards.
+# Each step advances the clock by this much, so that times of use compare across shards.
 _TICKS_IN_A_STEP = 1 << 20
-# The least numbers of unadmitted ids whose pushes a shard counts, without and with max_rows.
+# A shard counts pushes for at least this many ids that have no row: without and with max_rows.
 _CANDIDATES, _CAPPED_CANDIDATES = 1 << 20, 1 << 16
 
 
@@ -113,7 +113,7 @@ class Table:
         kernels.scatter(self.rows.records, slots, values)
 
     def apply(self, update: Update) -> None:
-        """Each gradient in `update` is a RowGradient, whose values are used up."""
+        """Each gradient in `update` is a RowGradient, whose values this may overwrite."""
         assert self.spec.optimizer
         shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
@@ -134,7 +134,7 @@ class Table:
     def _admit(self, pushes: Sequence[Array]) -> Array | None:
         """Count the pushes of ids that have no row, and return those that now get one.
 
-        Counts are exact, but the longest unused are forgotten. So admission is never early.
+        Counts are exact, but the least recently used are evicted, so an id may be admitted late.
         """
         counts = self.stores.get("counts")
         if counts is None:
@@ -151,18 +151,18 @@ class Table:
         return admitted
 
     def _reset_counts(self, admitted: Array) -> None:
-        """Once evicted, an id starts anew. `_admit` has used them, so snapshots have copies."""
+        """Make an id count from 0 if its row is evicted. Snapshots copied these in `_admit`."""
         counts = self.stores["counts"]
         slots, _ = counts.find(admitted)
         counts.records[slots[slots >= 0]] = 0
 
     def _fit_counts(self) -> None:
-        """A larger table has more ids waiting to enter it."""
+        """Let the counts grow with the table, since a larger table has more ids waiting."""
         if (counts := self.stores.get("counts")) is not None:
             counts.limit = max(counts.limit or 0, len(self.rows))
 
     def load(self, store: str, chunks: Iterable[Chunk], last_uses: Array | None) -> None:
-        """Fill one of a new table's stores. They must come in their order."""
+        """Fill one of a new table's stores. Load them in the order of `stores`."""
         with self._lock:
             self.stores[store].load(chunks, last_uses)
             self._fit_counts()
@@ -177,7 +177,7 @@ class Table:
 
     @contextmanager
     def snapshots(self) -> Iterator[dict[str, Snapshot]]:
-        """Of all stores, as they are now. Keep calling `take`, or changes will come to wait."""
+        """A snapshot of each store. Keep calling `take`, or changes to the table will block."""
         with self._lock:
             opened = {key: Snapshot(len(s), s.shape, s.copy) for key, s in self.stores.items()}
             for key, snapshot in opened.items():
