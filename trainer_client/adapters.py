@@ -1,4 +1,4 @@
-"""What the adapters share: a look at what a job holds, and its comparison with a model."""
+"""What the framework adapters share: reading what a job holds, and comparing it with a model."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,7 +16,7 @@ Specs = Mapping[str, ParameterSpec]
 
 
 def held_specs(client: Client, *, wait: bool = True) -> Specs:
-    """Before initialisation ends, either wait or raise StateError."""
+    """The job's parameters. Until it is initialised, wait, or without `wait` raise StateError."""
     if not isinstance(client, Client):
         raise InvalidArgumentError(f"client must be a Client, not {type(client).__name__}")
     return (client._catalog() if wait else client._shards.catalog(wait=False)).specs
@@ -30,8 +30,8 @@ def held_table(client: Client, name: str) -> TableSpec | None:
 def ensure_table(
     client: Client, name: str, dim: int, rule: Optimizer | None, options: Mapping[str, Any]
 ) -> None:
-    """Like `init_table`, but the table may exist with other numbers in its rule, since pushes
-    replace those. With no rule, any that it has will do."""
+    """Like `init_table`, but an existing table's rule may differ in numeric settings, since pushes
+    replace those. If `rule` is None, an existing table may have any rule."""
     try:
         client.init_table(name, dim, rule, **options)
     except InvalidArgumentError:

@@ -98,7 +98,7 @@ def _key_name(key: Any) -> str:
 
 
 def _spec(name: str, leaf: Any, optimizer: Optimizer | None = None) -> ParameterSpec:
-    """With the type that JAX computes in: float32 for float64, unless x64 is on."""
+    """A leaf's spec, in the type that JAX computes in: float32 for float64, unless x64 is on."""
     try:
         dtype = np.dtype(jax.dtypes.result_type(leaf))
     except (TypeError, ValueError):
@@ -107,7 +107,7 @@ def _spec(name: str, leaf: Any, optimizer: Optimizer | None = None) -> Parameter
 
 
 def _spread(optimizer: Optimizer | Tree, params: Tree) -> list[Optimizer | None]:
-    """One for each leaf."""
+    """The optimizer of each leaf of `params`."""
     branches: Any
     rules, branches = jax.tree.flatten(optimizer, is_leaf=lambda node: node is None)
     if strays := [rule for rule in rules if not isinstance(rule, Optimizer | None)]:

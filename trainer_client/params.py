@@ -25,7 +25,7 @@ class Params(dict[str, Any]):
 
 
 class Destinations:
-    """Where a pull lands: the caller's arrays in `out`, and new ones for other names.
+    """The arrays that a pull fills: the caller's arrays in `out`, and new ones for other names.
 
     A loop passes the same arrays step after step, so one object may serve many pulls.
     """
@@ -48,7 +48,7 @@ class Destinations:
                 self.flats[name] = array.reshape(-1)
         self.names = tuple(self.flats)
         self.footprint = Footprint(given)
-        # Another library's array may move to new memory, and a NumPy array with views cannot.
+        # Reuse needs NumPy arrays: those cannot move while viewed, but another library's can.
         self.is_reusable = len(given) == len(self.names) > 0 and all(
             map(operator.is_, given.values(), self._arrays.values())
         )

@@ -1,4 +1,4 @@
-"""Ids and rows as people have them: checked, dealt out to the shards, and put into payloads."""
+"""Users' ids and rows: checked, divided among the shards, and put into payloads."""
 
 import functools
 import itertools
@@ -61,13 +61,13 @@ def as_rows(
 
 
 class Share(NamedTuple):
-    """Some of a call's ids, and where they stand in it."""
+    """Some of a call's ids, and their positions among all of its ids."""
 
     ids: Array
     positions: Array | slice
 
     def cut(self, size: int) -> list["Share"]:
-        """Into even pieces of about `size` ids, and at most half more; none if it is empty."""
+        """Cut into even pieces of about `size` ids, and at most half more; none if it is empty."""
         pieces, count = [], max(1, round(len(self.ids) / size))
         even_size = max(1, math.ceil(len(self.ids) / count))
         for start in range(0, len(self.ids), even_size):

@@ -1,5 +1,5 @@
-"""Weights arrive while gradients are still leaving, and a retry sends those again. So the two
-must not share memory."""
+"""The check that `out` shares no memory with the gradients. Weights arrive while gradients are
+still being sent, and a retry sends the gradients again."""
 
 import bisect
 import ctypes
@@ -16,7 +16,7 @@ class Footprint:
     """The memory of the arrays in `out`."""
 
     def __init__(self, outs: Mapping[str, Array]) -> None:
-        # Any others are written only when the push is over.
+        # Arrays that are not contiguous are written only after the push, so they may overlap.
         self._outs = {
             name: out for name, out in outs.items() if out.size and out.flags.c_contiguous
         }
@@ -33,7 +33,7 @@ class Footprint:
         return starts, ends
 
     def refuse_overlap(self, gradients: Mapping[str, Array]) -> None:
-        """The gradients are contiguous."""
+        """Raise if a gradient overlaps an array in `out`. The gradients must be contiguous."""
         if not self._outs:
             return
         if self._owners is not None:
@@ -58,7 +58,7 @@ def _address(array: Array) -> int:
 
 
 def _owners(arrays: Iterable[Array]) -> set[int] | None:
-    """The arrays that own this memory, if NumPy owns all of it. Far cheaper than addresses."""
+    """The ids of the arrays' owners, or None if one is unknown. Far cheaper than addresses."""
     owners = set()
     for array in arrays:
         owner = array.base

@@ -1,4 +1,4 @@
-"""Arrays as people have them, turned into the flat and contiguous ones that lanes move."""
+"""Converting users' arrays to the flat, contiguous ones that lanes move."""
 
 import operator
 from collections.abc import Callable, Collection

@@ -30,7 +30,7 @@ def upload(address: int, host: Array) -> None:
 
 @contextmanager
 def _context_of(address: int) -> Iterator[None]:
-    """Enter the GPU that holds `address`, once all of its streams have finished their work."""
+    """Make the GPU that holds `address` current, and wait for all of its streams."""
     ordinal, device, context = c_int(), c_int(), c_void_p()
     _call("cuPointerGetAttribute", byref(ordinal), c_int(_DEVICE_ORDINAL), c_uint64(address))
     _call("cuDeviceGet", byref(device), ordinal)
@@ -56,7 +56,7 @@ def _call(function: str, *arguments: Any) -> None:
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    """Whoever made the array has initialised it."""
+    """NVIDIA's driver. The library that made the array has already initialised it."""
     try:
         return ctypes.CDLL(_LIBRARY)
     except OSError as error:

@@ -11,7 +11,7 @@ from trainer_client.arrays.dlpack import Layout
 
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_PINNED)
 _ON_CUDA = (dlpack.CUDA, dlpack.CUDA_MANAGED)
-_IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their exports do not always say so
+_IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their exports are not always marked read-only
 
 
 def is_foreign(value: Any) -> bool:
@@ -40,7 +40,7 @@ def read(value: Any) -> Array:
 
 
 def destination(value: Any) -> tuple[Array, Callable[[Array], None] | None]:
-    """A foreign array's own memory; or a stand-in like it, and a function that assigns to both."""
+    """A host array's memory and None; for a GPU array, a host buffer and its upload function."""
     value = _detached(value)
     if _is_lazily_negated(value):
         raise ValueError("it is a negated view of another tensor")
@@ -98,7 +98,7 @@ def _view(layout: Layout) -> Array:
 
 
 class _Mirror:
-    """Host memory that is laid out as a GPU's array is, gaps and all."""
+    """Host memory with the layout of a GPU array, including the gaps between its elements."""
 
     def __init__(self, layout: Layout) -> None:
         self._owner = layout.owner
@@ -118,7 +118,7 @@ class _Mirror:
 
     def assign(self, values: Array) -> None:
         if self._extent.nbytes != self.array.nbytes:
-            self.download()  # the gaps are another array's, and must come back as they are now
+            self.download()  # the gaps belong to another array, so the upload must preserve them
         if not np.may_share_memory(values, self._extent):
             np.copyto(self.array, values)
         if self._extent.size:

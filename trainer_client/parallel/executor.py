@@ -50,8 +50,8 @@ class ParallelExecutor:
     def step(self, *batch: Any) -> float:
         """Train on one batch, and return its mean loss. Its arrays are cut along their first axis.
 
-        If a replica raises, so does this, with nothing pushed. An empty batch sits the round out,
-        and its loss is NaN.
+        If a replica raises, so does this, with nothing pushed. An empty batch takes part in the
+        round with weight 0, and its loss is NaN.
         """
         with self._lock:
             if self._pool is None:
@@ -107,7 +107,7 @@ class ParallelExecutor:
 
 
 class _Tree:
-    """Of two neighbours, the later to finish adds them up and moves on, so nobody waits.
+    """Sums gradients in pairs. The later replica of a pair does the adding, so no thread waits.
 
     The pairs are fixed, so the rounding does not depend on who finishes first.
     """
@@ -151,7 +151,7 @@ def _count_rows(batch: Batch) -> int:
 
 
 def _split(batch: Batch, rows: int, replicas: int) -> list[tuple[Batch, int]]:
-    """Views with their sizes, which differ by one at most. None is empty."""
+    """Views of the batch, with their sizes, which differ by one at most. No part is empty."""
     size, longer = divmod(rows, replicas)
     parts, start = [], 0
     for replica in range(min(rows, replicas)):

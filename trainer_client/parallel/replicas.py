@@ -56,7 +56,7 @@ def require_gpus(count: int, available: int) -> int:
 
 
 class ArrayReplicas:
-    """On the CPU all read one copy of the weights. With `use_cuda` each GPU has one, in CuPy."""
+    """CPU replicas share one copy of the weights. With `use_cuda` each GPU has a copy, in CuPy."""
 
     def __init__(
         self, client: Client, function: Callable[..., Any], count: int, use_cuda: bool
@@ -80,7 +80,7 @@ class ArrayReplicas:
             return 0
 
     def prepare(self) -> None:
-        """Each replica takes the weights in its own thread."""
+        """Nothing to do: each replica reads the weights in `compute`."""
 
     def compute(self, replica: int, part: Batch, share: float) -> tuple[float, Gradients]:
         cupy, params = self._cupy, dict(self._shared)
@@ -102,7 +102,7 @@ class ArrayReplicas:
         return array if isinstance(array, list) else self._cupy.asarray(array)
 
     def _scale(self, name: str, grad: Any, share: float) -> Any:
-        """A copy, since the function may return one array twice, or use it again."""
+        """A scaled copy, since the function may return one array twice, or use it again."""
         if isinstance(grad, Rows):
             return self._scale_rows(name, grad, share)
         if name not in self._specs:

@@ -1,4 +1,4 @@
-"""A model's place in a job: joining it, pushing to it, and who may overwrite what it holds."""
+"""Binds a model to a job: joining, pushing, and deciding when a trainer may overwrite the job."""
 
 import warnings
 import zlib
@@ -21,7 +21,7 @@ _SMALL = 1 << 16  # values
 
 
 class ModelBinding:
-    """The server updates the `trained` entries. All others are carried there when they change.
+    """The server updates the `trained` entries. The trainer sends the others when they change.
 
     Until its first push, a trainer may overwrite only a job that has had no update: a replacement
     that runs the same script must not take the others back to the checkpoint that it loads.
@@ -36,7 +36,7 @@ class ModelBinding:
         self._version = 0
         self._earlier = 0  # updates before these shards, in a job that was resumed from files
         self._has_pushed = False
-        self._handed_out: int | None = None  # the digest of the state last read, while it stands
+        self._handed_out: int | None = None  # digest of the state last read, until the next change
 
     @property
     def updates(self) -> int:
@@ -56,7 +56,7 @@ class ModelBinding:
             self._earlier = max(0, count - self._version)
 
     def _read_count(self) -> int:
-        """From the small parameters, since a count comes with the rest of the state."""
+        """The highest update count of the small parameters, which are cheap to read with state."""
         sizes = {entry.name: self.specs[entry.name].size for entry in self.trained}
         limit = max(_SMALL, min(sizes.values(), default=0))
         return _count_of(self.client.get_state([n for n, size in sizes.items() if size <= limit]))
@@ -68,7 +68,7 @@ class ModelBinding:
         self._mirror.mark(entries)
 
     def note_pull(self, pulled: Sequence[Entry]) -> None:
-        """What came from the job is no edit. Sent back, it would undo the updates since."""
+        """Mark pulled tensors as unedited. Sending them back would undo the job's later updates."""
         tensors = {id(entry.tensor) for entry in pulled}
         self._mirror.mark(entry for entry in self._mirror.entries if id(entry.tensor) in tensors)
 

@@ -54,8 +54,8 @@ class Lookup(nn.Module):
         self._is_trained = False
 
     def _join(self, client: Client, rule: Optimizer | None) -> None:
-        """Create the table if it is absent. Without its group's rule, no gradient is kept."""
-        if self._own_rule:  # no push replaces its numbers, so they must be the table's
+        """Create the table if it is absent. If `rule` is None, the table is not trained here."""
+        if self._own_rule:  # pushes will not replace its settings, so they must match the table's
             client.init_table(self.name, self.embedding_dim, self._own_rule, **self._options)
         else:
             adapters.ensure_table(client, self.name, self.embedding_dim, rule, self._options)
@@ -72,7 +72,7 @@ class Lookup(nn.Module):
 
     @never_compiled
     def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-        """A small table of the distinct ids: `ids` as indices, its rows, the padding's index."""
+        """Fetch the distinct ids' rows. Returns `ids` as indices, the rows, the padding's index."""
         if self._client is None:
             raise StateError(
                 f"table {self.name} has no client yet: "
@@ -110,7 +110,7 @@ class Lookup(nn.Module):
 
 
 def gather_gradients(lookups: Iterable[Lookup]) -> dict[str, Rows]:
-    """By table, with one row for each id."""
+    """The lookups' gradients by table, with one row for each id."""
     parts: dict[str, list[Rows]] = {}
     for lookup in lookups:
         for rows in lookup.handle.gradients():

@@ -17,9 +17,9 @@ _autograd_grad: Any = torch.Tensor.grad
 class Handle(nn.Parameter):
     """Keeps the rows' gradients. Its `.grad` is _UNIT while there are some, or NaN on overflow.
 
-    Whatever Python code does to that (zero_grad, a GradScaler, clipping) shows as a factor, which
-    is passed on to the rows. Autograd and DDP see another gradient, since DDP's mean must not look
-    like a factor. That one carries only the news of an overflow, which DDP spreads to all ranks.
+    If Python code scales `.grad` (zero_grad, a GradScaler, clipping), the rows' gradients get the
+    same factor. Autograd and DDP see a separate gradient, so that DDP's mean is not taken for such
+    a factor. That gradient is 0, or NaN after an overflow, which DDP thus spreads to all ranks.
     """
 
     _gauge: torch.Tensor | None = None

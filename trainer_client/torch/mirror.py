@@ -31,7 +31,7 @@ class Entry:
         self._marked: torch.Tensor | None = None  # kept, so that its address is not used again
         self._checksum: int | None = None
         self._staging: torch.Tensor | None = None
-        self._edited_unseen = False  # whether only a checksum has ever shown an edit
+        self._edited_unseen = False  # whether a checksum ever found an unversioned edit
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -49,7 +49,7 @@ class Entry:
         return ParameterSpec(self.name, dtype, tuple(self.tensor.shape), optimizer)
 
     def destination(self) -> Array:
-        """Where a pull lands: the tensor itself, or host memory that `receive` copies from."""
+        """The array for a pull to fill: the tensor, or host memory that `receive` copies from."""
         tensor = self.tensor
         if tensor.is_cpu and tensor.is_contiguous():
             self._staging = None
@@ -65,7 +65,7 @@ class Entry:
             self.tensor.data.copy_(self._staging)
 
     def mark(self, *, audit: bool) -> None:
-        """The tensor now agrees with the server."""
+        """Record that the tensor now equals the server's value."""
         tensor = self._marked = self.tensor
         self._mark = _mark_of(tensor)
         self._checksum = checksum(tensor) if audit or self._edited_unseen else None

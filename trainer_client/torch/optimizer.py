@@ -88,7 +88,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         _bindings[self.client] = self._binding
 
     def _share_hooks(self, *, of_step: bool) -> None:
-        """A wrapped optimizer that takes steps itself also runs its own hooks for them."""
+        """Share the wrapped optimizer's hooks; step hooks only if it takes no steps itself."""
         self.__setstate__({})  # the base class's hooks; its __init__ would rebuild the groups
         for name, hooks in vars(self._wrapped).items():
             if name.endswith("_hooks") and (of_step or "_step_" not in name):
@@ -105,7 +105,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         `weight` is this trainer's share of a sync mean. Give the batch size where sizes differ.
         """
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # its scheduler checks this
+        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # schedulers check this
         overflowed = bool(getattr(self, "found_inf", False))
         if (scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
             self._scale_grads(1 / float(scale))
@@ -130,7 +130,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return total.detach().float()
 
     def _scale_grads(self, factor: float) -> None:
-        """Rows follow their handles."""
+        """This scales the rows' gradients too, through their handles."""
         with torch.no_grad():
             for grad in self._grads():
                 grad.mul_(factor)

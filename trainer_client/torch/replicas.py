@@ -17,7 +17,7 @@ from trainer_client.torch.optimizer import DistributedOptimizer
 class ModelReplicas:
     """Replica 0 is the model itself. The others share its parameters, or on GPUs copy them.
 
-    Each has its own buffers, and only those of replica 0 last.
+    Each has its own buffers, and only changes to those of replica 0 are kept.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class ModelReplicas:
 
 
 def _unshared(grads: Mapping[str, torch.Tensor | None]) -> Gradients:
-    """Each in memory of its own: autograd may return one tensor twice, or an expanded one."""
+    """Give each gradient its own memory: autograd may return one twice, or an expanded one."""
     result, seen = {}, set()
     for name, grad in grads.items():
         if grad is not None:
@@ -95,7 +95,7 @@ def _tensors(model: nn.Module) -> list[torch.Tensor]:
 
 
 def _replicate(model: nn.Module, lookups: list[Lookup], device: torch.device) -> nn.Module:
-    """deepcopy takes whatever its memo holds as copied already."""
+    """A copy of the model on `device`. deepcopy uses what is in `memo` in place of copying it."""
     memo: dict[int, Any] = {id(lookup): lookup for lookup in lookups}
     for tensor in model.parameters():
         moved = nn.Parameter(tensor.detach().to(device), tensor.requires_grad)

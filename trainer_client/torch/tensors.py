@@ -34,7 +34,7 @@ def numpy_type(tensor: torch.Tensor, name: str) -> DType:
 
 
 def require_apart(tensors: Mapping[str, torch.Tensor]) -> None:
-    """Torch applies both updates to memory that two parameters share. A pull would keep one."""
+    """Refuse parameters that share memory: torch applies both updates, but a pull keeps one."""
     spans = sorted(
         (str(tensor.device), tensor.data_ptr(), tensor.nbytes, name)
         for name, tensor in tensors.items()

@@ -43,7 +43,7 @@ class Names:
             for lookup in mirror.lookups
             if id(lookup.handle) in self._of_optimizer
         }
-        """Those that the optimizer trains, by the id of their handles."""
+        """The lookups that the optimizer trains, by the id of their handles."""
         for lookup in mirror.lookups:
             handle = lookup.handle
             if lookup._own_rule and handle.requires_grad and id(handle) not in self.lookups:
@@ -65,7 +65,7 @@ class Names:
 
 
 class ServerUpdates:
-    """Gradients go up at every step. The wrapped optimizer only holds the groups."""
+    """Gradients are pushed at every step. The wrapped optimizer only holds the groups."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, names: Names) -> None:
         self._optimizer, self._names = optimizer, names
@@ -85,7 +85,7 @@ class ServerUpdates:
         require_apart(dense)
         if isinstance(optimizer, torch.optim.SparseAdam) and self.rules:
             raise InvalidArgumentError(
-                f"the server runs SparseAdam only on tables, and {next(iter(self.rules))} is none"
+                f"the server runs SparseAdam only on tables, but {next(iter(self.rules))} is dense"
             )
         self._checked: list[tuple[list[str], dict[str, bool]]] = []
 
@@ -167,7 +167,7 @@ class ServerUpdates:
 
 
 class LocalUpdates:
-    """The wrapped optimizer takes a window of steps. The change over it goes up as a gradient."""
+    """The wrapped optimizer takes a window of steps. Their total change is pushed as a gradient."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, names: Names, length: int, outer: Optimizer | None
@@ -189,11 +189,11 @@ class LocalUpdates:
         self._weight = 0.0
 
     def _trained_names(self) -> list[str]:
-        """Refuses a group that came later."""
+        """Raises if a group has a tensor that was added after wrapping."""
         return [name for group in self._optimizer.param_groups for name in self._names.of(group)]
 
     def resume(self, binding: ModelBinding) -> None:
-        """The state stays where it is."""
+        """Nothing to do: the wrapped optimizer keeps its state."""
 
     def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
         if not self._taken:

@@ -22,7 +22,7 @@ def test_what_the_server_cannot_run_is_refused_by_name(wrap):
         (optim.LBFGS(tensors), {}, "LBFGS.*local_steps"),
         (optim.NAdam(tensors), {}, "NAdam"),
         (Tweaked(tensors), {}, "Tweaked"),
-        (optim.SparseAdam(tensors), {}, "SparseAdam only on tables, and 0.weight"),
+        (optim.SparseAdam(tensors), {}, "SparseAdam only on tables, but 0.weight"),
         (optim.Adam(tensors, differentiable=True), {}, "differentiable=True"),
         (optim.SGD([*tensors, torch.ones(7)]), {}, r"shape \(7,\) that is not in the model"),
         (optim.SGD(tensors), {"outer": SGD()}, "outer needs local_steps"),
