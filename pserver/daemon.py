@@ -57,27 +57,24 @@ class _Daemon:
         self._server = RpcServer(settings)
         cleanup.callback(self._server.stop)
         host = self._server.address.host
-        encrypted = settings.tls_cert is not None  # then only gRPC may cross a network
-        self._lanes = LaneServer(
-            None if encrypted else listen_tcp(Address(host, settings.lane_port))
-        )
+        # Under TLS, only gRPC may cross a network.
+        tcp = None if settings.tls_cert else listen_tcp(Address(host, settings.lane_port))
+        self._lanes = LaneServer(tcp)
         cleanup.callback(self._lanes.close)
         self._metrics: Metrics | None = None
         if settings.metrics_port is not None:
             from pserver.monitoring import metrics
 
-            self._metrics = metrics.Metrics(
-                Address(host, settings.metrics_port), lambda: self._server.denied
-            )
+            address = Address(host, settings.metrics_port)
+            self._metrics = metrics.Metrics(address, lambda: self._server.denied)
             log.info("metrics are at http://%s/metrics", self._metrics.address)
         try:
             self._device = open_device(settings.device)
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from None
-        self._directory = (
-            CheckpointDir(settings.checkpoint_dir) if settings.checkpoint_dir else None
-        )
-        if self._directory:
+        self._directory: CheckpointDir | None = None
+        if settings.checkpoint_dir:
+            self._directory = CheckpointDir(settings.checkpoint_dir)
             with disk_errors(f"cannot use {self._directory.root} for checkpoints"):
                 self._directory.root.mkdir(parents=True, exist_ok=True)
 
@@ -87,12 +84,11 @@ class _Daemon:
             log.warning("--insecure: anyone who reaches %s can use this job", self._server.address)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: self._signals.append(number))
-            # Or one that came while Python winds down would replace the exit status.
+            # Ignore signals while Python exits, or one would replace the exit status.
             self._cleanup.callback(signal.signal, number, signal.SIG_IGN)
         if not settings.etcd:
-            return self._serve(
-                Place(settings.index or 0, settings.shards or 1), secrets.token_hex(8)
-            )
+            place = Place(settings.index or 0, settings.shards or 1)
+            return self._serve(place, secrets.token_hex(8))
 
         from pserver.discovery.registration import Registration
 
@@ -167,14 +163,8 @@ class _Daemon:
     def _open_shard(self, place: Place, boot_id: str) -> Shard:
         settings, directory = self._settings, self._directory
         budget = Budget(settings.max_memory or default_limit(snapshots=directory is not None))
-        shard = Shard(
-            place,
-            self._device,
-            budget,
-            boot_id=boot_id,
-            lease=settings.lease,
-            cluster=settings.label,
-        )
+        lease, cluster = settings.lease, settings.label
+        shard = Shard(place, self._device, budget, boot_id=boot_id, lease=lease, cluster=cluster)
         if directory:
             name = settings.restore
             if name and self._registration and self._registration.was_spare:
@@ -188,20 +178,20 @@ class _Daemon:
 
     def _peers(self, shard: Shard) -> list[Peer]:
         """All shards by index."""
-        if not self._registration:
-            addresses = shard.peers.best(shard.job.report().job_id, self._settings.credentials)
-            if not addresses:
-                raise StateError("no client has told this shard the other shards' addresses yet")
+        if self._registration:
+            return list(self._registration.all_claims())
+        if addresses := self._addresses(shard):
             return [(address, "") for address in addresses]
-        return list(self._registration.all_claims())
+        raise StateError("no client has told this shard the other shards' addresses yet")
+
+    def _addresses(self, shard: Shard) -> list[Address]:
+        return shard.peers.best(shard.job.report().job_id, self._settings.credentials)
 
     def _end_when_done(self, ending: ExitWhenDone, shard: Shard, stopping: threading.Event) -> None:
         while not ending.is_due():
             if stopping.wait(_TICK_SECONDS):
                 return
-        others = dict(
-            enumerate(shard.peers.best(shard.job.report().job_id, self._settings.credentials))
-        )
+        others = dict(enumerate(self._addresses(shard)))
         if self._registration:
             claims = self._registration.claims.items()
             others = {i: claim.address for i, claim in claims if i < shard.place.shards}

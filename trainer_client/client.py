@@ -1,4 +1,4 @@
-"""The client's public face. It checks arguments, and leaves the work to the modules beside it."""
+"""The client's public API. It checks arguments, and leaves the work to operations/."""
 
 import atexit
 import os
@@ -15,16 +15,8 @@ from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_k
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import BFLOAT16, FLOAT16, Array
 from pserver_proto.net.credentials import TLS, Credentials
-from trainer_client.arrays.arguments import (
-    Names,
-    chosen_names,
-    default_name,
-    file_path,
-    finite_number,
-    require_mapping,
-    trainer_count,
-    whole_number,
-)
+from trainer_client.arrays import arguments
+from trainer_client.arrays.arguments import Names, chosen_names, file_path, whole_number
 from trainer_client.arrays.conversion import as_values
 from trainer_client.cluster import forks
 from trainer_client.cluster.shards import Shards
@@ -79,9 +71,9 @@ class Client:
             )
         if not isinstance(address, str | Iterable):
             raise InvalidArgumentError(f'address must be such as "host:7164", not {address!r}')
-        if (timeout := finite_number(timeout, "timeout")) <= 0:
+        if (timeout := arguments.finite_number(timeout, "timeout")) <= 0:
             raise InvalidArgumentError(f"timeout must be a number of seconds, not {timeout!r}")
-        self._name = check_name(default_name() if name is None else name)
+        self._name = check_name(arguments.default_name() if name is None else name)
         self._compression = _COMPRESSIONS[compression]
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -107,7 +99,7 @@ class Client:
         A sync job's first round waits until `trainers` (default: $WORLD_SIZE, else 1) have joined.
         """
         staleness = None if staleness is None else whole_number(staleness, "staleness")
-        policy, count = Policy(mode, staleness), trainer_count(trainers)
+        policy, count = Policy(mode, staleness), arguments.trainer_count(trainers)
         with self._turn():
             if self._trainer and self._trainer.policy != policy:
                 raise InvalidArgumentError(
@@ -225,7 +217,7 @@ class Client:
 
     def set_params(self, values: Mapping[str, Any]) -> None:
         """Replace weights, and leave optimizer state as it is. The last writer wins."""
-        require_mapping(values, "values")
+        arguments.require_mapping(values, "values")
         with self._turn():
             catalog = self._shards.catalog(wait=False)
             flats = {s.name: as_values(values[s.name], s, WEIGHTS) for s in catalog.lookup(values)}
@@ -235,10 +227,9 @@ class Client:
         """Optimizer state by parameter: "step", its count of updates, and arrays under torch's
         names, such as "exp_avg". A half type also has "master", its float32 weights."""
         catalog = self._catalog()
+        specs = catalog.lookup(chosen_names(names, None, catalog.specs))
         with self._turn():
-            return optimizer_state.read(
-                catalog, catalog.lookup(chosen_names(names, None, catalog.specs)), self._run
-            )
+            return optimizer_state.read(catalog, specs, self._run)
 
     def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace all or part of what `get_state` returns. The last writer wins."""
@@ -313,9 +304,8 @@ class Client:
             check_name(name)
         self._catalog()
         request = pb.SaveRequest(name=name, addresses=self._shards.addresses)
-        return str(
-            self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True).name
-        )
+        reply = self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True)
+        return str(reply.name)
 
     def status(self) -> dict[str, Any]:
         """What `pserver status --json` prints. It does not wait for a step in another thread."""

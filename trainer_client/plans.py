@@ -8,17 +8,10 @@ from typing import NamedTuple
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import StateError, unknown_parameter
+from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block, Place, homes_of
 from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
-from pserver_proto.model.tensors import (
-    FLOAT32,
-    FLOATS,
-    HALVES,
-    SCAN_VALUES,
-    Array,
-    DType,
-    dtype_code,
-)
+from pserver_proto.model.tensors import FLOAT32, FLOATS, HALVES, SCAN_VALUES, Array, DType
 from pserver_proto.service_pb2 import ShardInfo
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.conversion import Form
@@ -26,6 +19,7 @@ from trainer_client.transport.payload import NOTHING, Call, Payload
 
 # (name, start, stop) -> those values of the flattened array
 Fetch = Callable[[str, int, int], Array]
+Groups = dict[int, int]  # a block's position in its slab -> its number among the push's settings
 
 
 class PayloadLayout(NamedTuple):
@@ -128,26 +122,20 @@ class Catalog:
         for home in sorted(sent.keys() | received.keys()):
             shard, slab = home
             blocks = self._slabs[shard][slab]
-            request, layout_out, layout_in = pb.Request(), None, None
+            request, out, back = pb.Request(), None, None
             dtype_out, dtype_in = _wire_types(blocks[0].spec, key)
             if home in sent:
                 field = request.gradient if key.gradients else request.write
-                layout_out = _describe(field, slab, blocks, sent[home], dtype_out, key.slot)
+                out = _describe(field, slab, blocks, sent[home], dtype_out, key.slot)
             if home in received:
-                layout_in = _describe(
-                    request.read, slab, blocks, received[home], dtype_in, key.slot
-                )
-            requests[shard].append(
-                SlabRequest(slab, request.SerializeToString(), layout_out, layout_in)
-            )
+                back = _describe(request.read, slab, blocks, received[home], dtype_in, key.slot)
+            requests[shard].append(SlabRequest(slab, request.SerializeToString(), out, back))
         slabs = [[request.slab for request in own if request.sent] for own in requests]
         return Plan(requests, [announcement(slabs=own) for own in slabs])
 
-    def _select(
-        self, names: tuple[str, ...], groups: tuple[int, ...]
-    ) -> dict[tuple[int, int], dict[int, int]]:
-        """(shard, slab) -> position -> group."""
-        selected: dict[tuple[int, int], dict[int, int]] = {}
+    def _select(self, names: Sequence[str], groups: Sequence[int]) -> dict[tuple[int, int], Groups]:
+        """The blocks of these parameters, by shard and slab."""
+        selected: dict[tuple[int, int], Groups] = {}
         for name, group in itertools.zip_longest(names, groups, fillvalue=0):
             for shard, slab, position in self._homes[str(name)]:
                 selected.setdefault((shard, slab), {})[position] = group
@@ -167,15 +155,10 @@ def _wire_types(spec: ParameterSpec, key: PlanKey) -> tuple[DType, DType]:
 
 
 def _describe(
-    field: pb.Blocks,
-    slab: int,
-    blocks: list[Block],
-    groups: dict[int, int],
-    dtype: DType,
-    slot: str,
+    field: pb.Blocks, slab: int, blocks: list[Block], groups: Groups, dtype: DType, slot: str
 ) -> PayloadLayout:
     """Fill in a request's Blocks, and return the payload that goes with it."""
-    field.slab, field.dtype, field.slot = slab, dtype_code(dtype), slot
+    field.slab, field.dtype, field.slot = slab, tensors.dtype_code(dtype), slot
     pieces: list[tuple[str, int, int]] = []
     for position, group in sorted(groups.items()):
         if field.spans and (field.spans[-1].end, field.spans[-1].settings) == (position, group):
@@ -188,9 +171,8 @@ def _describe(
         if pieces and (pieces[-1][0], pieces[-1][2]) == (spec.name, start):
             start = pieces.pop()[1]
         pieces.append((spec.name, start, stop))
-    return PayloadLayout(
-        pieces, dtype, sum(stop - start for _, start, stop in pieces) * dtype.itemsize
-    )
+    count = sum(stop - start for _, start, stop in pieces)
+    return PayloadLayout(pieces, dtype, count * dtype.itemsize)
 
 
 def slices_of(flats: dict[str, Array]) -> Fetch:

@@ -32,7 +32,7 @@ _TRAINED_POLL_SECONDS = 0.05
 _WRITE_SECONDS = 3600.0  # pings notice a dead shard long before
 
 Caller = Callable[[str, Message, float], Any]
-Peer = tuple[Address, str]  # with the boot that etcd has for it, if any
+Peer = tuple[Address, str]  # a shard's address, and its boot if etcd names one
 
 
 class Checkpointer:
@@ -75,11 +75,11 @@ class Checkpointer:
             )
             with self._channel(peers[0]) as channel:
                 return str(channel.call("Save", request, _WRITE_SECONDS).name)
-        except UnavailableError as error:  # the caller's retries would hide which shard it is
+        except UnavailableError as error:  # as a StateError, or the caller would retry in silence
             raise StateError(f"the checkpoint needs every shard, and {error}") from None
 
     def save_first(self) -> None:
-        """So that a shard that dies from now on has something to come back with."""
+        """Save once after initialisation, so that a shard that dies has a model to restore."""
         with self._lock:  # a regular save that is under way may be the first
             if self._leads and not self.saves:
                 self._save_or_log(if_changed=False)
@@ -170,13 +170,8 @@ class Checkpointer:
         hold, job = secrets.token_hex(8), self._shard.job.report().job_id
         with self._callers() as callers, ThreadPoolExecutor(len(callers)) as pool:
 
-            def ask_all(
-                method: str, request: Callable[[int], Message], timeout: float
-            ) -> list[Any]:
-                futures = [
-                    pool.submit(call, method, request(index), timeout)
-                    for index, call in enumerate(callers)
-                ]
+            def ask_all(method: str, request: Callable[[int], Message], wait: float) -> list[Any]:
+                futures = [pool.submit(c, method, request(i), wait) for i, c in enumerate(callers)]
                 return [future.result() for future in futures]
 
             try:

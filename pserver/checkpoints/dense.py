@@ -1,21 +1,14 @@
 """A shard's parameters in a checkpoint: copying, writing and reading them."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from pserver.checkpoints.directory import Checkpoint
-from pserver.checkpoints.manifest import DamagedError
 from pserver.storage.model import Model
 from pserver.storage.slab import Slab
-from pserver_proto.files.tensor_files import (
-    Shapes,
-    TensorFile,
-    create_tensor_file,
-    open_tensor_file,
-)
+from pserver_proto.files.tensor_files import Shapes, create_tensor_file
 from pserver_proto.model.placement import Block, Place, shard_of
 from pserver_proto.model.specs import STEP, ParameterSpec
 from pserver_proto.model.tensors import BYTE, Array
@@ -75,8 +68,12 @@ class DenseCopy:
 class DenseReader:
     """Reads any block of a checkpoint, however many shards wrote it."""
 
-    def __init__(self, files: list[TensorFile]) -> None:
-        self._files = files
+    def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
+        specs, entries = checkpoint.manifest.parameters, checkpoint.manifest.shards
+        self._files = [
+            checkpoint.open(entry.dense, _shapes(specs, Place(index, len(entries))), stack)
+            for index, entry in enumerate(entries)
+        ]
 
     def read(self, block: Block, slot: str) -> Array:
         shards = len(self._files)
@@ -88,17 +85,3 @@ class DenseReader:
         for slot in slab.spec.slots:  # the master copy comes after the weights, and so wins
             values = np.concatenate([self.read(block, slot) for block in slab.blocks])
             slab.write(slab.whole, values, slot)
-
-
-@contextmanager
-def open_dense(checkpoint: Checkpoint) -> Iterator[DenseReader]:
-    manifest = checkpoint.manifest
-    with ExitStack() as stack:
-        files = []
-        for index, entry in enumerate(manifest.shards):
-            path = checkpoint.folder / entry.dense.name
-            file = stack.enter_context(open_tensor_file(path))
-            if file.shapes != _shapes(manifest.parameters, Place(index, len(manifest.shards))):
-                raise DamagedError(f"{path} does not hold the tensors that the manifest lists")
-            files.append(file)
-        yield DenseReader(files)

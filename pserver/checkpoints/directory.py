@@ -4,14 +4,14 @@ import logging
 import re
 import secrets
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pserver.checkpoints.manifest import DamagedError, Manifest
+from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.etcd.revisions import revision_of
-from pserver_proto.files.tensor_files import sync_folder
+from pserver_proto.files.tensor_files import Shapes, TensorFile, open_tensor_file, sync_folder
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,14 @@ class FencedError(StateError):
 class Checkpoint(NamedTuple):
     folder: Path
     manifest: Manifest
+
+    def open(self, record: FileRecord, shapes: Shapes, stack: ExitStack) -> TensorFile:
+        """One of its files, which must hold just these tensors. `stack` closes it."""
+        path = self.folder / record.name
+        file = stack.enter_context(open_tensor_file(path))
+        if file.shapes != shapes:
+            raise DamagedError(f"{path} does not hold the tensors that the manifest lists")
+        return file
 
 
 class _Listed(NamedTuple):

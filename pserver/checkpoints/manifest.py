@@ -39,9 +39,8 @@ class FileRecord:
     @classmethod
     def of(cls, path: Path) -> Self:
         with path.open("rb") as file:
-            return cls(
-                path.name, path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()
-            )
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(path.name, path.stat().st_size, digest)
 
     def verify(self, folder: Path) -> None:
         path = folder / self.name
@@ -106,12 +105,9 @@ class ShardEntry:
             for trainer, (round, rest) in fields["cursors"].items()
         }
         tables = tuple(map(TableEntry.from_json, fields.get("tables", ())))
-        dense, rows = (
-            FileRecord(**fields["dense"]),
-            FileRecord(**fields["rows"]) if tables else None,
-        )
+        dense, rows = FileRecord(**fields["dense"]), tables and FileRecord(**fields["rows"])
         version, lost = _count(fields["version"]), _count(fields["lost"])
-        return cls(fields["boot"], version, lost, cursors, dense, tables, rows)
+        return cls(fields["boot"], version, lost, cursors, dense, tables, rows or None)
 
 
 @dataclass(frozen=True)
@@ -196,9 +192,8 @@ _MALFORMED = (
 
 
 def checksum(body: Any) -> str:
-    return hashlib.sha256(
-        json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
-    ).hexdigest()
+    canonical = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def _as_json(message: Message) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
-from pserver.checkpoints.dense import open_dense
+from pserver.checkpoints.dense import DenseReader
 from pserver.checkpoints.directory import Checkpoint, CheckpointDir, verified
 from pserver.checkpoints.manifest import MANIFEST
-from pserver.checkpoints.tables import TablesReader, open_tables
+from pserver.checkpoints.tables import TablesReader
 from pserver.shard.shard import Shard
 from pserver.storage.model import Model, stored_bytes
 from pserver_optimizers.weights import prepare
@@ -26,7 +27,8 @@ _EVERYWHERE = Place(0, 1)
 def restore(shard: Shard, checkpoint: Checkpoint) -> None:
     manifest, place = checkpoint.manifest, shard.place
     specs = manifest.parameters.values()
-    with open_dense(checkpoint) as reader:
+    with ExitStack() as files:
+        reader = DenseReader(checkpoint, files)
         shard.budget.claim(sum(stored_bytes(spec, place) for spec in specs), "the checkpoint")
         for spec in specs:
             prepare(shard.device, spec.dtype, spec.optimizer)
@@ -36,7 +38,8 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
             raise ExhaustedError(f"the checkpoint does not fit {shard.device.name}") from None
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None
     steps = manifest.table_steps() | {t.spec: t.steps for t in (own.tables if own else ())}
-    with open_tables(checkpoint) as rows:
+    with ExitStack() as files:
+        rows = TablesReader(checkpoint, files)
         for table, count in steps.items():
             _restore_table(shard, table, count, rows)
     version = own.version if own else manifest.version
@@ -56,13 +59,13 @@ def _restore_table(shard: Shard, spec: TableSpec, steps: int, reader: TablesRead
 
 def export(source: Path, target: Path) -> Checkpoint:
     """`source` is one checkpoint's folder, or a --checkpoint-dir, whose newest is taken."""
-    checkpoint = (
-        verified(source) if (source / MANIFEST).exists() else CheckpointDir(source).choose()
-    )
+    is_checkpoint = (source / MANIFEST).exists()
+    checkpoint = verified(source) if is_checkpoint else CheckpointDir(source).choose()
     if checkpoint is None:
         raise InvalidArgumentError(f"{source} holds no checkpoint")
     specs = checkpoint.manifest.parameters.values()
-    with open_dense(checkpoint) as dense, open_tables(checkpoint) as tables:
+    with ExitStack() as files:
+        dense, tables = DenseReader(checkpoint, files), TablesReader(checkpoint, files)
         rows = {table: tables.count(table) for table in checkpoint.manifest.table_steps()}
         blocks = (block for spec in specs for block in _EVERYWHERE.blocks(spec))
         pieces = ((block.spec.name, block.start, dense.read(block, WEIGHTS)) for block in blocks)

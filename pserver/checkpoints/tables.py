@@ -2,21 +2,16 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pserver.checkpoints.directory import Checkpoint
-from pserver.checkpoints.manifest import DamagedError, TableEntry
+from pserver.checkpoints.manifest import TableEntry
 from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
-from pserver_proto.files.tensor_files import (
-    Shapes,
-    TensorFile,
-    create_tensor_file,
-    open_tensor_file,
-)
+from pserver_proto.files.tensor_files import Shapes, TensorFile, create_tensor_file
 from pserver_proto.model.placement import Place, shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array, DType
@@ -85,8 +80,11 @@ def _write(file: TensorFile, table: "Table", store: str, snapshot: Snapshot) -> 
 class TablesReader:
     """Reads the rows of any shard from a checkpoint, however many shards wrote it."""
 
-    def __init__(self, files: list[TensorFile | None]) -> None:
-        self._files = files
+    def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
+        self._files = [
+            checkpoint.open(entry.rows, _shapes(entry.tables), stack) if entry.rows else None
+            for entry in checkpoint.manifest.shards
+        ]
 
     def count(self, spec: TableSpec) -> int:
         name = _tensor_name(spec.name, "rows", "ids")
@@ -134,19 +132,3 @@ class _Piece(NamedTuple):
         name = _tensor_name(self.table, self.store, column)
         width = math.prod(self.file.entries[name].shape[1:])
         return self.file.read(name, self.start * width, self.stop * width)
-
-
-@contextmanager
-def open_tables(checkpoint: Checkpoint) -> Iterator[TablesReader]:
-    with ExitStack() as stack:
-        files: list[TensorFile | None] = []
-        for entry in checkpoint.manifest.shards:
-            if entry.rows is None:
-                files.append(None)
-                continue
-            path = checkpoint.folder / entry.rows.name
-            file = stack.enter_context(open_tensor_file(path))
-            if file.shapes != _shapes(entry.tables):
-                raise DamagedError(f"{path} does not hold the tensors that the manifest lists")
-            files.append(file)
-        yield TablesReader(files)

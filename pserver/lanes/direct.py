@@ -117,7 +117,7 @@ class _Lane:
             connection.sendall(b"\1")
 
     def _share_ring(self) -> None:
-        """A memfd has no name to leak. Sealed, it cannot be shrunk under the shard's feet."""
+        """A memfd has no name to leak. The seals keep a client from shrinking it."""
         import fcntl
 
         descriptor = os.memfd_create("pserver-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)

@@ -75,10 +75,8 @@ class ParsedRequest:
 
     @cached_property
     def wanted(self) -> Selection | None:
-        request = self.message
-        return (
-            select(self._shard.model, request.read, "reply") if request.HasField("read") else None
-        )
+        reads = self.message.HasField("read")
+        return select(self._shard.model, self.message.read, "reply") if reads else None
 
 
 class RequestCache(dict[bytes, ParsedRequest]):

@@ -7,16 +7,9 @@ from pserver.storage.model import Model
 from pserver.storage.slab import Slab, Span
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block
-from pserver_proto.model.tensors import (
-    FLOAT64,
-    Array,
-    DType,
-    all_finite,
-    decode,
-    dtype_from_code,
-    require_finite,
-)
+from pserver_proto.model.tensors import FLOAT64, Array, DType, all_finite, decode, require_finite
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +60,7 @@ class Selection:
 
 
 def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) -> Selection:
-    number, slot, dtype = blocks.slab, blocks.slot, dtype_from_code(blocks.dtype)
+    number, slot, dtype = blocks.slab, blocks.slot, tensors.dtype_from_code(blocks.dtype)
     slab, spans = model.slab(number), [(span.first, span.end) for span in blocks.spans]
     if not spans:
         raise InvalidArgumentError(f"a request names no block of slab {number}")

@@ -1,30 +1,28 @@
 """What a lane's requests mean, whatever transport they came by."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
 from pserver.lanes import table_calls
 from pserver.lanes.requests import ParsedRequest, PushHeader, RequestCache
 from pserver.lanes.selection import Selection
+from pserver.lanes.table_calls import ReplyBuffer
 from pserver.logic.members import Member
 from pserver.logic.round import Unit
 from pserver.monitoring.traffic import Meter, Traffic
 from pserver.shard.shard import Shard
 from pserver.shard.shared_job import OpenPush
 from pserver.storage.slab import Gradient
+from pserver_proto import errors
 from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import (
-    InvalidArgumentError,
-    PServerError,
-    StateError,
-    UnavailableError,
-    for_caller,
-)
+from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.model.specs import ParameterSpec, require_one_kind
 from pserver_proto.model.tensors import FLOAT16, Array, all_finite
 from pserver_proto.wire.frames import NO_BYTES
 from pserver_proto.wire.messages import encode_error, encode_outcome, split_round
+
+Frame = tuple[bytes, Array]  # a message and its payload
 
 
 class Sessions:
@@ -52,9 +50,7 @@ class Session:
         self._turn = -1  # of the open push's latest gradient
         self._version: int | None = None  # when the pull began
 
-    def serve(
-        self, frames: Iterator[tuple[bytes, Array]], reply_buffer: Callable[[int], Array]
-    ) -> Iterator[tuple[bytes, Array]]:
+    def serve(self, frames: Iterator[Frame], reply_buffer: ReplyBuffer) -> Iterator[Frame]:
         """A reply for each frame, up to the first error. The transport must then discard frames
         until the client closes the lane."""
         meter = self.meter
@@ -68,9 +64,7 @@ class Session:
                 if self._failed:
                     return
 
-    def answer(
-        self, message: bytes, payload: Array, reply_buffer: Callable[[int], Array]
-    ) -> tuple[bytes, Array]:
+    def answer(self, message: bytes, payload: Array, reply_buffer: ReplyBuffer) -> Frame:
         """The reply's message, and its payload: a `reply_buffer`, or else `payload` written over.
 
         `payload` is aligned and writable, and a `reply_buffer` may overlay it. It must stay
@@ -80,16 +74,12 @@ class Session:
             request, round = self._parse(message)
             if request.has_header:
                 self._begin(request, round)
-            data = (
-                self._act(request, payload, reply_buffer)
-                if request.kind or request.wanted
-                else NO_BYTES
-            )
+            data = self._act(request, payload, reply_buffer)
             return self._end() if request.last else b"", data
         except DecodeError:
             return self.refuse(InvalidArgumentError("a frame's message is malformed")), NO_BYTES
         except Exception as error:
-            return self.refuse(for_caller(error)), NO_BYTES
+            return self.refuse(errors.for_caller(error)), NO_BYTES
 
     def _parse(self, message: bytes) -> tuple[ParsedRequest, int]:
         """The request and its round. One that starts with a round names this lane's trainer, so
@@ -99,10 +89,7 @@ class Session:
             request = (self._shared if leading is None else self._own)[rest]
         else:
             request = ParsedRequest(rest, self._shard)
-        return (
-            request,
-            request.round or leading or 0,
-        )  # of a repeated field, protobuf takes the last
+        return request, request.round or leading or 0  # protobuf takes a field's last value
 
     def refuse(self, error: PServerError) -> bytes:
         """End the session with this reply."""
@@ -132,9 +119,7 @@ class Session:
         self._member = self._push = self._header = self._version = None
         return encode_outcome(version, trainers, lost)
 
-    def _act(
-        self, request: ParsedRequest, payload: Array, reply_buffer: Callable[[int], Array]
-    ) -> Array:
+    def _act(self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer) -> Array:
         kind, wanted, data = request.kind, request.wanted, NO_BYTES
         if kind == "gradient":
             if self._gradient(request.given, payload, wanted):
@@ -168,13 +153,11 @@ class Session:
         self._job.contribute(push, given.number, gradient, given.slab.apply)
         return gradient.echoed
 
-    def _table_call(
-        self, call: pb.TableCall, payload: Array, reply_buffer: Callable[[int], Array]
-    ) -> Array:
+    def _table_call(self, call: pb.TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
         if call.action != pb.TableCall.GRADIENT:
             data = table_calls.answer(self._shard, call, payload, reply_buffer)
             if self._member:
-                self._member.require_present()  # or later rounds may have got into the reply
+                self._member.require_present()  # once it is dropped, later rounds can change rows
             return data
         push, header = self._take_turn(call.table.name)
         table = self._shard.table(call.table)
@@ -199,7 +182,7 @@ class Session:
             else:
                 staging.fill(spec, init.block, payload)
 
-    def _read(self, wanted: Selection, reply_buffer: Callable[[int], Array]) -> Array:
+    def _read(self, wanted: Selection, reply_buffer: ReplyBuffer) -> Array:
         if self._push:
             self._job.await_unit(self._push, wanted.number)
         if self._version is None:
@@ -207,7 +190,7 @@ class Session:
         data = reply_buffer(wanted.size * wanted.dtype.itemsize)
         wanted.slab.read(wanted.spans, data.view(wanted.dtype), wanted.slot)
         if self._member:
-            self._member.require_present()  # or later rounds may have got into the copy
+            self._member.require_present()  # once it is dropped, later rounds can change the slab
         return self._checked_reply(wanted, data)
 
     def _checked_reply(self, wanted: Selection, data: Array) -> Array:

@@ -9,15 +9,8 @@ import numpy as np
 from pserver.shard.shard import Shard
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import TableCall, TableList
-from pserver_proto.model.tensors import (
-    BYTE,
-    FLOAT32,
-    HALVES,
-    INT64,
-    Array,
-    dtype_from_code,
-    require_finite,
-)
+from pserver_proto.model import tensors
+from pserver_proto.model.tensors import BYTE, FLOAT32, HALVES, INT64, Array, require_finite
 from pserver_proto.wire.frames import NO_BYTES, check_frame_size
 
 if TYPE_CHECKING:
@@ -82,7 +75,7 @@ def decode_rows(table: "Table", call: TableCall, payload: Array) -> tuple[Array,
     """Checked ids, and their gradients or new values as a view of the payload."""
     is_gradient = call.action == TableCall.GRADIENT
     what = f"the {'gradient' if is_gradient else 'new values'} of table {table.spec.name}"
-    dtype = dtype_from_code(call.dtype) if is_gradient else FLOAT32
+    dtype = tensors.dtype_from_code(call.dtype) if is_gradient else FLOAT32
     if dtype != FLOAT32 and dtype not in HALVES:
         raise InvalidArgumentError(f"{what} cannot be {dtype}")
     ids = _decode_ids(table, payload, table.spec.dim * dtype.itemsize)

@@ -1,4 +1,4 @@
-"""Whether a job's trainers are through with it."""
+"""Whether a job's trainers have all finished."""
 
 import math
 
@@ -27,11 +27,11 @@ class Completion:
             self._restarted_at = now
 
     def leave(self, *, finished: bool, remaining: int) -> None:
-        """Those that vanish need not be reported: they were among the `remaining`."""
+        """Call it only for a trainer that says goodbye. One that dies cannot finish a job."""
         self._last_finished = finished and not remaining
 
     def is_done(self, now: float) -> bool:
         since = -math.inf if self._restarted_at is None else now - self._restarted_at
-        if 0 <= since < RETURN_SECONDS:  # more may be on their way back
+        if 0 <= since < RETURN_SECONDS:  # more trainers may still return
             return False
         return self._last_finished and (since >= 0 or len(self._clients) >= self._expected)

@@ -1,4 +1,4 @@
-"""A job as one shard sees it: members, leases, rounds, and the way back from a rollback."""
+"""A job as one shard sees it: members, leases, rounds, and resuming after a rollback."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -31,7 +31,7 @@ class Pacing(Protocol):
         """A unit of the member's push has been updated."""
 
     def laggards(self) -> list[Member]:
-        """Whom others wait for."""
+        """The members that others wait for."""
 
 
 def _complete(member: Member) -> None:

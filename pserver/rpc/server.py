@@ -61,7 +61,7 @@ class RpcServer(grpc.ServerInterceptor):
         )
 
     def _bind(self, listen: Address) -> Address:
-        listen_tcp(listen).close()  # gRPC would not say why it cannot
+        listen_tcp(listen).close()  # unlike gRPC, this says why an address cannot be bound
         settings, target = self._settings, str(listen)
         try:
             if not settings.tls_cert:
@@ -71,10 +71,9 @@ class RpcServer(grpc.ServerInterceptor):
             secrets = grpc.ssl_server_credentials([pair], authority, bool(authority))
             return Address(listen.host, self._server.add_secure_port(target, secrets))
         except RuntimeError:
-            hint = f": is {settings.tls_key} the key of {settings.tls_cert}?"
-            raise PServerError(
-                f"cannot listen on {listen}{hint * bool(settings.tls_cert)}"
-            ) from None
+            key, cert = settings.tls_key, settings.tls_cert
+            hint = f": is {key} the key of {cert}?" if cert else ""
+            raise PServerError(f"cannot listen on {listen}{hint}") from None
 
     def start(self) -> None:
         if not self._started:
@@ -96,19 +95,14 @@ class RpcServer(grpc.ServerInterceptor):
         self.job_ended.set()
         return pb.EndResponse()
 
-    def intercept_service(
-        self, continuation: Callable[[Any], Any], handler_call_details: Any
-    ) -> Any:
-        method, metadata = (
-            handler_call_details.method,
-            dict(handler_call_details.invocation_metadata),
-        )
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        method, metadata = details.method, dict(details.invocation_metadata)
         if self._bearer and method != _OPEN_TO_ALL:
             shown = str(metadata.get(TOKEN_KEY, "")).encode(errors="replace")
             if not hmac.compare_digest(shown, self._bearer):
                 return refusal(partial(self._denial, "a wrong token" if shown else "no token"))
         if not method.startswith(f"/{SERVICE}/"):
-            return continuation(handler_call_details)
+            return continuation(details)
         boot_id, handlers = self._serving
         # The address of a claim may have passed to another daemon since the caller read it.
         if boot_id and metadata.get(BOOT_KEY, boot_id) != boot_id:

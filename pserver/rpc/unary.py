@@ -15,26 +15,17 @@ from pserver_proto.errors import ExhaustedError, InvalidArgumentError, StateErro
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.model.placement import Block, block_count
 from pserver_proto.model.specs import ParameterSpec, optimizer_for_push
-from pserver_proto.model.tensors import (
-    dtype_code,
-    dtype_from_code,
-    require_finite,
-)
+from pserver_proto.model.tensors import dtype_code, dtype_from_code, require_finite
 
 
 def init_param(shard: Shard, request: pb.InitParamRequest) -> None:
-    tensor = request.value
+    tensor, optimizer = request.value, request.optimizer if request.HasField("optimizer") else None
+    parameter = model_pb2.Parameter(
+        name=tensor.name, dtype=tensor.dtype, shape=tensor.shape, optimizer=optimizer
+    )
     with shard.staging(request.attempt) as staging:
-        spec = ParameterSpec.from_proto(
-            model_pb2.Parameter(
-                name=tensor.name,
-                dtype=tensor.dtype,
-                shape=tensor.shape,
-                optimizer=request.optimizer if request.HasField("optimizer") else None,
-                position=staging.position_of(tensor.name),
-            )
-        )
-        staging.fill(spec, _block_number(tensor), tensor.content)
+        parameter.position = staging.position_of(tensor.name)
+        staging.fill(ParameterSpec.from_proto(parameter), _block_number(tensor), tensor.content)
 
 
 def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:

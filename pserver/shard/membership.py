@@ -47,9 +47,7 @@ class MemberStream:
 
 def _applicant(hello: pb.Heartbeat) -> Applicant:
     if hello.trainers > MAX_TRAINERS:
-        raise InvalidArgumentError(
-            f"{hello.trainers} trainers are past the limit of {MAX_TRAINERS}"
-        )
+        raise InvalidArgumentError(f"trainers={hello.trainers} is past the limit of {MAX_TRAINERS}")
     return Applicant(
         trainer=check_name(hello.trainer),
         client=check_name(hello.client or hello.trainer),
@@ -60,7 +58,6 @@ def _applicant(hello: pb.Heartbeat) -> Applicant:
 
 
 def read_confirmation(seat: pb.SeatRequest) -> Confirmation:
-    progress = Progress(seat.progress.version, seat.progress.trainers)
-    return Confirmation(
-        seat.job, seat.round, seat.seniority, progress if seat.HasField("progress") else None
-    )
+    started = seat.HasField("progress")
+    progress = Progress(seat.progress.version, seat.progress.trainers) if started else None
+    return Confirmation(seat.job, seat.round, seat.seniority, progress)

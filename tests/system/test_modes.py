@@ -71,7 +71,7 @@ def test_timeouts_name_who_was_missing(start_cluster, connect):
     join(connect(cluster), {}, trainers=3).close()
     with timing_out(r"waits for the leader\n.*cut short.*all .* or none"):
         hasty.send_grads(ONE)
-    with timing_out("after version 0"):
+    with timing_out("still at version 0"):
         hasty.get_params(newer_than=0)
     leader.close()
     assert (hasty.step(ONE)["count"] == 1).all()

@@ -112,7 +112,7 @@ def test_mutual_tls(start_cluster, connect, tmp_path):
     owner = join_counting(connect(cluster, tls=trainer), mode="async")
     for transport in ("shm", "grpc"):
         connect(cluster, tls=trainer, transport=transport).step(ONES)
-    with pytest.raises(PServerError, match="with TLS, all that crosses a network takes gRPC"):
+    with pytest.raises(PServerError, match="under TLS, only gRPC may cross a network"):
         connect(cluster, tls=trainer, transport="tcp").get_params()
     assert owner.save_checkpoint()
     for daemon in cluster.shards:

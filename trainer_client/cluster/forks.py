@@ -28,7 +28,7 @@ def note_close() -> None:
 
 
 def _let_grpc_wind_down() -> None:
-    """Its threads end some milliseconds after its last channel. A child forked before then would
+    """gRPC's threads end some milliseconds after its last channel. A child forked before then would
     hang in a Client of its own."""
     time.sleep(max(0, _last_close + _WIND_DOWN_SECONDS - time.monotonic()))
 
@@ -41,7 +41,7 @@ def require_usable_grpc() -> None:
         )
 
 
-def _let_go() -> None:
+def _close_in_child() -> None:
     """Close the child's copies of the sockets, or shards would not see the parent die."""
     global _inherited_grpc
     ports = set()
@@ -64,7 +64,7 @@ def _let_go() -> None:
 def _blank_connections_to(ports: set[int]) -> None:
     """gRPC does not say which descriptors are its own, so they are found by the port they lead to.
 
-    Their numbers stay taken, since gRPC still believes in them.
+    Their numbers stay taken, since gRPC still holds them.
     """
     with open(os.devnull, "rb") as null:
         for descriptor in map(int, os.listdir("/dev/fd")):
@@ -84,4 +84,4 @@ def _peer_port(descriptor: int) -> int | None:
 # gRPC would restart its threads in each forked child, where they can abort the process. It reads
 # this when the first channel opens.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-os.register_at_fork(before=_let_grpc_wind_down, after_in_child=_let_go)
+os.register_at_fork(before=_let_grpc_wind_down, after_in_child=_close_in_child)

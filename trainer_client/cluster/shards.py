@@ -104,7 +104,7 @@ class Shards:
                     break
                 self.describe(deadline)
                 if not deadline.remaining():
-                    raise link.timed_out(deadline, f"an update after version {info.version}")
+                    raise link.timed_out(deadline, f"is still at version {info.version}")
 
     def run_as_reader(self, calls: Sequence[list[Call]]) -> int:
         """Run one list of calls on each shard, waiting for no round. Returns the version."""

@@ -14,8 +14,8 @@ from pserver_proto.net.deadline import Deadline
 from trainer_client.transport.link import RETRY_SECONDS, Link
 
 _BEATS_PER_LEASE = 10
-_LEAVE_SECONDS = 1.0  # a closed stream says as much
-_FINISH_SECONDS = 5.0  # but only Leave ends a job under --exit-when-done
+_LEAVE_SECONDS = 1.0  # short: closing the stream also drops the trainer
+_FINISH_SECONDS = 5.0  # longer: only Leave ends a job under --exit-when-done
 
 
 class Heartbeater:
@@ -24,9 +24,9 @@ class Heartbeater:
 
     def __init__(self, link: Link, hello: pb.Heartbeat) -> None:
         self.link = link
-        self.boot_id = ""  # that last accepted this identity
-        self.header = b""  # a serialised Request that names both
-        self.failure: PServerError | None = None  # final
+        self.boot_id = ""  # of the daemon that last accepted this identity
+        self.header = b""  # a serialised Request that names the identity and that boot
+        self.failure: PServerError | None = None  # once set, this identity is over
         self.confirmation: pb.SeatRequest | None = None
         self.round = 0  # the next to be pushed to this shard
         self.progress: tuple[int, int] | None = None  # the latest version, and count of trainers
@@ -42,7 +42,7 @@ class Heartbeater:
     def wait_until_joined(self, deadline: Deadline) -> pb.Attendance:
         while not self._answered.wait(deadline.remaining(RETRY_SECONDS)):
             if not deadline.remaining():
-                raise self.link.timed_out(deadline, "nobody, yet it did not let this trainer join")
+                raise self.link.timed_out(deadline, "is waiting for no trainer, but let none join")
         self.require_alive()
         assert self._first
         return self._first
@@ -56,11 +56,10 @@ class Heartbeater:
 
     def leave(self, *, finished: bool) -> None:
         self._leaving.set()
+        request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
+        seconds = _FINISH_SECONDS if finished else _LEAVE_SECONDS
         with suppress(PServerError):
-            request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
-            self.link.channel.call(
-                "Leave", request, _FINISH_SECONDS if finished else _LEAVE_SECONDS
-            )
+            self.link.channel.call("Leave", request, seconds)
         self._has_left = True
         if self._stream:
             self._stream.cancel()

@@ -32,9 +32,7 @@ class Trainer:
         self._confirmed = False
         self._round = 0
         self._rollbacks = Rollbacks()
-        self._remembered: dict[
-            int, tuple[int, int]
-        ] = {}  # earlier identities' Heartbeater.progress
+        self._remembered: dict[int, tuple[int, int]] = {}  # by shard: progress as last seen
 
     def begin(self) -> int:
         """Join. Returns the attempt under which to initialise, or 0 once another has."""
@@ -91,13 +89,12 @@ class Trainer:
         link = self._shards.links[0]
         while True:
             wait = deadline.remaining(POLL_SECONDS)
-            reply = link.call(
-                "Elect", pb.ElectRequest(trainer=self._identity, wait_seconds=wait), deadline
-            )
+            request = pb.ElectRequest(trainer=self._identity, wait_seconds=wait)
+            reply = link.call("Elect", request, deadline)
             if reply.attempt or reply.initialized:
                 return int(reply.attempt)
             if not deadline.remaining():
-                raise link.timed_out(deadline, "the initialiser")
+                raise link.timed_out(deadline, "waits for the initialiser")
 
     def _confirm_round(self) -> None:
         """Join if need be, and agree with all shards on the first round."""
@@ -153,17 +150,10 @@ class Trainer:
         try:
             for heartbeater in self._heartbeaters:
                 heartbeater.require_alive()
-            parts = [
-                ShardExchange(
-                    heartbeater.link,
-                    shard_calls,
-                    partial(self._header, heartbeater, push),
-                    partial(self._acknowledged, heartbeater),
-                )
-                for heartbeater, shard_calls, push in zip(
-                    self._heartbeaters, calls, pushes, strict=True
-                )
-            ]
+            for heartbeater, own, push in zip(self._heartbeaters, calls, pushes, strict=True):
+                header = partial(self._header, heartbeater, push)
+                acknowledged = partial(self._acknowledged, heartbeater)
+                parts.append(ShardExchange(heartbeater.link, own, header, acknowledged))
             version = exchange(parts, self._shards.deadline())
             self._round += 1
         except EvictedError as error:
@@ -184,11 +174,9 @@ class Trainer:
             if not self._confirmed:
                 self.ensure_joined()
             parts = [
-                ShardExchange(
-                    heartbeater.link, shard_calls, partial(self._header, heartbeater, b"")
-                )
-                for heartbeater, shard_calls in zip(self._heartbeaters, calls, strict=True)
-                if shard_calls or (heartbeater.link.index == 0 and not any(calls))
+                ShardExchange(heartbeater.link, own, partial(self._header, heartbeater, b""))
+                for heartbeater, own in zip(self._heartbeaters, calls, strict=True)
+                if own or (heartbeater.link.index == 0 and not any(calls))
             ]
             try:
                 version = exchange(parts, self._shards.deadline())

@@ -7,12 +7,12 @@ from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import ExhaustedError, PServerError
-from pserver_proto.model.placement import Place
+from pserver_proto.model.placement import Block, Place
 from pserver_proto.model.specs import ParameterSpec, Policy, check_name
 from trainer_client.arrays.conversion import as_array
 from trainer_client.cluster.shards import Shards
 from trainer_client.plans import Fetch, slices_of
-from trainer_client.transport.payload import Call, payload_of
+from trainer_client.transport.payload import NOTHING, Call, Payload, payload_of
 
 _BATCH_BLOCKS = 32  # for each shard; bounds the memory of values that come from a file
 
@@ -35,40 +35,30 @@ class Initialiser:
             self.upload(spec, slices_of({name: flat}))
         except ExhaustedError:
             self.specs.pop(name, None)
+            discard = [self._call(spec, discard=True)]
             with suppress(PServerError):  # other shards may have taken their part
-                self._shards.run_as_reader(
-                    [[self._call(spec, discard=True)]] * len(self._shards.links)
-                )
+                self._shards.run_as_reader([discard] * len(self._shards.links))
             raise
         self.specs[name] = spec
 
     def upload(self, spec: ParameterSpec, fetch: Fetch) -> None:
         count = len(self._shards.links)
         blocks = [Place(shard, count).blocks(spec) for shard in range(count)]
-        # Every shard hears of it, since one that gets no block may hold an earlier value.
-        opening = [self._call(spec)]
-        for first in range(0, max(map(len, blocks)), _BATCH_BLOCKS):
-            self._shards.run_as_reader(
-                [
-                    opening
-                    + [
-                        self._call(spec, block=number)._replace(
-                            sent=payload_of(fetch(spec.name, start, stop))
-                        )
-                        for _, number, start, stop in own[first : first + _BATCH_BLOCKS]
-                    ]
-                    for own in blocks
-                ]
-            )
-            opening = []
+        # Every shard gets the declaration, since one that gets no block may hold an earlier value.
+        declaration = [self._call(spec)]
 
-    def _call(
-        self, spec: ParameterSpec, *, block: int | None = None, discard: bool = False
-    ) -> Call:
-        init = lane_pb2.Init(
-            attempt=self.attempt, parameter=spec.to_proto(), block=block, discard=discard
-        )
-        return Call(lane_pb2.Request(init=init).SerializeToString())
+        def fill(block: Block) -> Call:
+            values = fetch(spec.name, block.start, block.stop)
+            return self._call(spec, payload_of(values), block=block.number)
+
+        for first in range(0, max(map(len, blocks)), _BATCH_BLOCKS):
+            batches = [own[first : first + _BATCH_BLOCKS] for own in blocks]
+            self._shards.run_as_reader([[*declaration, *map(fill, batch)] for batch in batches])
+            declaration = []
+
+    def _call(self, spec: ParameterSpec, sent: Payload = NOTHING, **fields: Any) -> Call:
+        init = lane_pb2.Init(attempt=self.attempt, parameter=spec.to_proto(), **fields)
+        return Call(lane_pb2.Request(init=init).SerializeToString(), sent)
 
     def finish(self, policy: Policy) -> None:
         shards, deadline = self._shards, self._shards.deadline()

@@ -52,18 +52,14 @@ class Push:
         if group.forms and compression is None:
             flats = plain_gradients(grads.values(), group.forms)
         if flats is None:
-            pairs = list(zip(grads.values(), group.specs, strict=True))
+            pairs = zip(grads.values(), group.specs, strict=True)
             flats = [as_gradient(value, spec, compression) for value, spec in pairs]
-            widened = any(
-                flat.dtype != spec.dtype for flat, (_, spec) in zip(flats, pairs, strict=True)
-            )
+            widened = any(f.dtype != s.dtype for f, s in zip(flats, group.specs, strict=True))
         self._flats = dict(zip(names, flats, strict=True))
         groups = tuple([chosen.get(name, 0) for name in names]) if chosen else ()
         pulled.footprint.refuse_overlap(self._flats)
-        self._plan = catalog.plan(
-            PlanKey(names, pulled.names, WEIGHTS, True, groups, compression, widened)
-        )
-        self._pulled = pulled
+        key = PlanKey(names, pulled.names, WEIGHTS, True, groups, compression, widened)
+        self._plan, self._pulled = catalog.plan(key), pulled
 
     def _group(self, names: tuple[str, ...]) -> Group:
         try:
@@ -97,14 +93,10 @@ class Push:
         fetch = slices_of(self._flats)
         calls = [
             [
-                Call(
-                    request.message, request.sent.load(fetch) if request.sent else NOTHING, received
-                )
-                for request, received in zip(requests, payloads, strict=True)
+                Call(message, sent.load(fetch) if sent else NOTHING, received)
+                for (_, message, sent, _), received in zip(*own, strict=True)
             ]
-            for requests, payloads in zip(
-                self._plan.requests, self._pulled.payloads(self._plan), strict=True
-            )
+            for own in zip(self._plan.requests, self._pulled.payloads(self._plan), strict=True)
         ]
         for name, rows in self._rows.items():
             for array in (rows.ids, rows.values):

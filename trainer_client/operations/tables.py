@@ -13,7 +13,7 @@ from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
 from trainer_client.cluster.shards import Shards
 from trainer_client.cluster.status import read_status
-from trainer_client.rows import RowPayload, as_ids, as_rows, deal, table_message
+from trainer_client.rows import RowPayload, Share, as_ids, as_rows, deal, table_message
 from trainer_client.transport.payload import NOTHING, Call, Inbox, payload_of
 
 _FRAME_BYTES = 512 << 10  # of rows; the shard gathers one frame while the client takes another
@@ -85,29 +85,22 @@ class Tables:
         out = np.empty((*ids.shape, spec.dim), FLOAT32)
         rows, size = out.reshape(-1, spec.dim), _rows_in_a_frame(spec, creates=create)
         message = table_message(spec, pb.TableCall.USE if create else pb.TableCall.READ)
-        self._run(
-            [
-                [
-                    Call(message, payload_of(piece.ids), RowPayload(piece, rows, with_ids=False))
-                    for piece in share.cut(size)
-                ]
-                for share in deal(ids.reshape(-1), self._count)
-            ]
-        )
+
+        def call(piece: Share) -> Call:
+            return Call(message, payload_of(piece.ids), RowPayload(piece, rows, with_ids=False))
+
+        self._run([[*map(call, share.cut(size))] for share in deal(ids.reshape(-1), self._count)])
         return out
 
     def write(self, spec: TableSpec, ids: Any, values: Any) -> None:
         ids, values = as_rows(ids, values, spec, "new values")
         message = table_message(spec, pb.TableCall.WRITE, attempt=self._attempt())
-        self._run(
-            [
-                [
-                    Call(message, RowPayload(piece, values, with_ids=True))
-                    for piece in share.cut(_rows_in_a_frame(spec, creates=True))
-                ]
-                for share in deal(ids, self._count)
-            ]
-        )
+        size = _rows_in_a_frame(spec, creates=True)
+
+        def call(piece: Share) -> Call:
+            return Call(message, RowPayload(piece, values, with_ids=True))
+
+        self._run([[*map(call, share.cut(size))] for share in deal(ids, self._count)])
 
     def require_room(self, contents: Mapping[TableSpec, Iterable[Array]]) -> None:
         """Raise unless each shard's memory would hold these ids in place of the tables' own."""

@@ -82,9 +82,7 @@ class ShardExchange:
         except StateError:  # the shard has lost its model, and with it all that was sent
             self.has_sent = False
             raise
-        if (
-            self._boot_id != self.link.lane_boot_id
-        ):  # a restarted shard has none of what it had taken
+        if self._boot_id != self.link.lane_boot_id:  # a restarted shard needs all calls again
             self._boot_id, self._answered = self.link.lane_boot_id, 0
         self._sent, self.descriptor = self._answered, lane.socket.fileno()
         return lane
@@ -128,7 +126,7 @@ def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
             ready = waiter.wait(poller, timeout)
             if not timeout and not ready:
                 stuck = next(iter(laneless or watched.values()))
-                raise stuck.link.timed_out(deadline, "nobody, yet its lane has stalled")
+                raise stuck.link.timed_out(deadline, "is waiting for no trainer, but sent no reply")
             due = laneless
             for descriptor, events in ready:
                 poller.unregister(descriptor)

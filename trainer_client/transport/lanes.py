@@ -106,7 +106,7 @@ class SocketLane:
             if connection.recv(1) != b"\1":
                 raise ConnectionResetError("the ticket was refused")
             on_failure.pop_all()
-        # Enough to fill the link. Any more frames would only grow cold in the kernel's buffers.
+        # Enough to fill the link. More frames would fall out of the CPU's cache while they wait.
         in_transit = int((time.perf_counter() - started) * _BYTES_A_SECOND)
         return cls(connection, [], 2 * SLAB_BYTES + in_transit)
 
@@ -191,7 +191,7 @@ class SocketLane:
 
 
 class GrpcLane:
-    """The Exchange stream. A thread reads it, and rings a socket once for each reply."""
+    """The Exchange stream. A thread reads it, and writes a byte to a socket for each reply."""
 
     def __init__(self, channel: Channel) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -199,17 +199,17 @@ class GrpcLane:
         self.unsent = self._unanswered = 0
         self._staged = frames.Scratch()
         self._call = channel.exchange(iter(self._requests.get, None))
-        self.socket, self._bell = socket.socketpair()
+        self.socket, self._signal = socket.socketpair()
         self.socket.setblocking(False)
         threading.Thread(target=self._read, args=(channel,), daemon=True).start()
 
     def _read(self, channel: Channel) -> None:
         failure: PServerError | OSError = ConnectionResetError(_CLOSED)
-        with self._bell, contextlib.suppress(OSError):
+        with self._signal, contextlib.suppress(OSError):
             try:
                 for frame in self._call:
                     self._replies.append(frame)
-                    self._bell.send(b"\1", socket.MSG_NOSIGNAL)
+                    self._signal.send(b"\1", socket.MSG_NOSIGNAL)
             except grpc.RpcError as error:
                 failure = channel.translate(error)
             self._replies.append(failure)

@@ -86,19 +86,17 @@ class Link:
         return persist(attempt, deadline, RETRY_SECONDS)
 
     def timed_out(self, deadline: Deadline, otherwise: str) -> DeadlineError:
-        """An error that says whom this shard waits for."""
+        """An error that says whom this shard waits for, or `otherwise` what it does."""
         try:
             missing = self.channel.call("Status", StatusRequest(), _QUESTION_SECONDS).waiting_for
-            cause = f"{self} waits for {', '.join(missing) or otherwise}"
+            cause = f"{self} waits for {', '.join(missing)}" if missing else f"{self} {otherwise}"
         except PServerError as error:
             cause = str(error)
         return DeadlineError(f"gave up after {deadline.seconds:g} s: {cause}")
 
     def require_same_job(self, info: pb.ShardInfo) -> None:
         if info.index != self.index:
-            raise StateError(
-                f"{self.address} was shard {self.index}, but is now shard {info.index}"
-            )
+            raise StateError(f"{self.address} was shard {self.index}, but is now {info.index}")
         if self.job is not None:
             require_same_job(self, info.job if info.initialized else None, self.job)
 
@@ -125,11 +123,8 @@ class Link:
                 if channel is not self.channel:
                     lane.close()
                     raise UnavailableError(f"{self} was replaced while its lane was opened")
-                self.lane, self.lane_boot_id, self.transport_in_use = (
-                    lane,
-                    offer.shard.boot,
-                    transport,
-                )
+                self.lane, self.lane_boot_id = lane, offer.shard.boot
+                self.transport_in_use = transport
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")
 
@@ -139,11 +134,8 @@ class Link:
         return ["shm", "grpc"] if self._encrypted else ["shm", "tcp", "grpc"]
 
     def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
-        offer: pb.LaneOffer = self.channel.call(
-            "OpenLane",
-            pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses),
-            min(timeout, _QUESTION_SECONDS),
-        )
+        asked = pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses)
+        offer: pb.LaneOffer = self.channel.call("OpenLane", asked, min(timeout, _QUESTION_SECONDS))
         self.require_same_job(offer.shard)
         return offer
 
@@ -155,10 +147,9 @@ class Link:
                 raise OSError("the shard offers no shared memory")
             return SocketLane.over_shared_memory(offer.unix_name, offer.ticket, timeout)
         if self._encrypted or not offer.tcp_port:
-            raise OSError("with TLS, all that crosses a network takes gRPC")
-        return SocketLane.over_tcp(
-            Address(self.address.host, offer.tcp_port), offer.ticket, timeout
-        )
+            raise OSError("under TLS, only gRPC may cross a network")
+        address = Address(self.address.host, offer.tcp_port)
+        return SocketLane.over_tcp(address, offer.ticket, timeout)
 
     def close_lane(self) -> None:
         with self._lock:
