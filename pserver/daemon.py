@@ -27,6 +27,7 @@ from pserver_optimizers.devices import open_device
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address, listen_tcp
+from pserver_proto.net.deadline import logging_long_wait
 
 if TYPE_CHECKING:
     from pserver.discovery.registration import Registration
@@ -154,7 +155,8 @@ class _Daemon:
             log.error("fenced: another daemon has taken over %s, so this one stops", place)
             return FENCED
         log.info("stopping %s", self._reason_to_stop())
-        saved = checkpointer.save_last() if self._signals else checkpointer.is_saved()
+        with logging_long_wait(log, "all shards to write the last checkpoint"):
+            saved = checkpointer.save_last() if self._signals else checkpointer.is_saved()
         return 0 if saved else 1
 
     def _is_replaced(self, checkpointer: Checkpointer) -> bool:

@@ -13,6 +13,7 @@ from typing import Self
 from pserver.flags import flag_name
 from pserver.launch.processes import ProcessGroup
 from pserver_proto.errors import DeadlineError, InvalidArgumentError, PServerError
+from pserver_proto.net.deadline import logging_long_wait
 
 log = logging.getLogger("pserver.cluster")
 
@@ -102,8 +103,9 @@ class LocalCluster:
         self._group, self._owner = ProcessGroup(), os.getpid()
         try:
             self._shards = [self._start(index) for index in range(self._count)]
-            for shard in self._shards:
-                shard.wait_until_ready()
+            for index, shard in enumerate(self._shards):
+                with logging_long_wait(log, f"shard {index} to start"):
+                    shard.wait_until_ready()
         except BaseException:
             self._group.kill()
             raise
@@ -125,7 +127,8 @@ class LocalCluster:
         try:
             for shard in running:
                 shard.process.terminate()
-            failed = [shard for shard in running if shard.process.wait(_STOP_SECONDS)]
+            with logging_long_wait(log, "the shards to save and stop"):
+                failed = [shard for shard in running if shard.process.wait(_STOP_SECONDS)]
         except subprocess.TimeoutExpired:
             raise DeadlineError(f"a shard did not stop within {_STOP_SECONDS:.0f} s") from None
         finally:

@@ -14,6 +14,7 @@ from typing import Any, Self
 from pserver.spark import keeper
 from pserver_proto.errors import DeadlineError, PServerError
 from pserver_proto.net.addresses import Address
+from pserver_proto.net.deadline import logging_long_wait
 
 log = logging.getLogger("pserver.spark")
 
@@ -87,11 +88,13 @@ class ExecutorShards:
 
     def __enter__(self) -> Self:
         try:
-            for index, lifeline in enumerate(self._launch_keepers()):
-                self._shards.append(RemoteShard(index, lifeline))
-                self._shards[-1].start(self._flags)
+            with logging_long_wait(log, "Spark to run a task for each shard"):
+                for index, lifeline in enumerate(self._launch_keepers()):
+                    self._shards.append(RemoteShard(index, lifeline))
+                    self._shards[-1].start(self._flags)
             for shard in self._shards:
-                shard.settled.wait()  # the keeper has the deadline
+                with logging_long_wait(log, f"{shard} to start"):
+                    shard.settled.wait()  # the keeper has the deadline
                 self.require_alive()
         except BaseException as error:
             self.__exit__(type(error))
@@ -142,8 +145,9 @@ class ExecutorShards:
             for shard in running:
                 shard.hang_up()
             for shard in running:
-                if not shard.ended.wait(keeper.STOP_SECONDS + _ACCEPT_SECONDS):
-                    raise DeadlineError(f"{shard} did not stop")
+                with logging_long_wait(log, f"{shard} to save and stop"):
+                    if not shard.ended.wait(keeper.STOP_SECONDS + _ACCEPT_SECONDS):
+                        raise DeadlineError(f"{shard} did not stop")
         if kind is None and (failed := [shard for shard in running if shard.status != 0]):
             raise failed[0].failure()
 

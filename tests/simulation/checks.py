@@ -166,4 +166,5 @@ def _holds(model, shard, push):
 
 
 def _stopped(shard, start, end=math.inf):
-    return any(start < stop < end for stop in shard.stops)
+    """After SIGTERM a shard serves until it exits, so a push may begin in between."""
+    return any(start < stop < end for stop in shard.stops + shard.exits)

@@ -56,7 +56,7 @@ class Shard:
     def __init__(self, job, index):
         self.job, self.index, self.address = job, index, Address("127.0.0.1", 7000 + index)
         self.count, self.mean = (self._own_name(kind) for kind in _KINDS)
-        self.stops, self.restarts = [], []  # their times
+        self.stops, self.exits, self.restarts = [], [], []  # their times
         self.process = self._start()
 
     def __repr__(self):
@@ -76,6 +76,7 @@ class Shard:
         own = {"listen": self.address, "index": self.index, "shards": job.size}
         status = serve(Settings(**own | job.flags))
         job.world.note(f"exits with {status}")
+        self.exits.append(job.world.now)
         if status == 0:
             job.promises.append(Promise(job.checkpoints()[-1], job.world.now, self))
         process.kill()

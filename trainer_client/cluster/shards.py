@@ -103,8 +103,7 @@ class Shards:
                 if info.initialized and (newer_than is None or info.version > newer_than):
                     break
                 self.describe(deadline)
-                if not deadline.remaining():
-                    raise link.timed_out(deadline, f"is still at version {info.version}")
+                link.check_wait(deadline, f"is still at version {info.version}")
 
     def run_as_reader(self, calls: Sequence[list[Call]]) -> int:
         """Run one list of calls on each shard, waiting for no round. Returns the version."""

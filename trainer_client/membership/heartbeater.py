@@ -41,8 +41,7 @@ class Heartbeater:
 
     def wait_until_joined(self, deadline: Deadline) -> pb.Attendance:
         while not self._answered.wait(deadline.remaining(RETRY_SECONDS)):
-            if not deadline.remaining():
-                raise self.link.timed_out(deadline, "is waiting for no trainer, but let none join")
+            self.link.check_wait(deadline, "is waiting for no trainer, but let none join")
         self.require_alive()
         assert self._first
         return self._first

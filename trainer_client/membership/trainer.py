@@ -93,8 +93,7 @@ class Trainer:
             reply = link.call("Elect", request, deadline)
             if reply.attempt or reply.initialized:
                 return int(reply.attempt)
-            if not deadline.remaining():
-                raise link.timed_out(deadline, "waits for the initialiser")
+            link.check_wait(deadline, "waits for the initialiser")
 
     def _confirm_round(self) -> None:
         """Join if need be, and agree with all shards on the first round."""

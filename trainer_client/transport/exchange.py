@@ -124,9 +124,9 @@ def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
                 return min(versions)
             timeout = deadline.remaining(RETRY_SECONDS if laneless else _IDLE_SECONDS)
             ready = waiter.wait(poller, timeout)
-            if not timeout and not ready:
+            if not ready:
                 stuck = next(iter(laneless or watched.values()))
-                raise stuck.link.timed_out(deadline, "is waiting for no trainer, but sent no reply")
+                stuck.link.check_wait(deadline, "is waiting for no trainer, but sent no reply")
             due = laneless
             for descriptor, events in ready:
                 poller.unregister(descriptor)

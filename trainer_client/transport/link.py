@@ -3,18 +3,18 @@
 import logging
 import socket
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from google.protobuf.message import Message
 
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import DeadlineError, PServerError, StateError, UnavailableError
+from pserver_proto.errors import PServerError, StateError, UnavailableError
 from pserver_proto.model.specs import require_same_job
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
-from pserver_proto.net.deadline import Deadline, persist
+from pserver_proto.net.deadline import Deadline, logging_long_wait, persist
 from pserver_proto.status_pb2 import StatusRequest
 from pserver_proto.wire.waiting import Waiter
 from trainer_client.transport.lanes import GrpcLane, Lane, SocketLane
@@ -83,16 +83,19 @@ class Link:
                     error.add_note(f"from the shard at {self.address}")
                 raise
 
-        return persist(attempt, deadline, RETRY_SECONDS)
+        with logging_long_wait(log, f"{self} to finish {method}") if slow else nullcontext():
+            return persist(attempt, deadline, RETRY_SECONDS)
 
-    def timed_out(self, deadline: Deadline, otherwise: str) -> DeadlineError:
-        """An error that says whom this shard waits for, or `otherwise` what it does."""
+    def check_wait(self, deadline: Deadline, otherwise: str) -> None:
+        """`deadline.check`. The cause is whom this shard waits for, or `otherwise` what it does."""
+        deadline.check(lambda: self._cause_of_wait(otherwise))
+
+    def _cause_of_wait(self, otherwise: str) -> str:
         try:
             missing = self.channel.call("Status", StatusRequest(), _QUESTION_SECONDS).waiting_for
-            cause = f"{self} waits for {', '.join(missing)}" if missing else f"{self} {otherwise}"
         except PServerError as error:
-            cause = str(error)
-        return DeadlineError(f"gave up after {deadline.seconds:g} s: {cause}")
+            return str(error)
+        return f"{self} waits for {', '.join(missing)}" if missing else f"{self} {otherwise}"
 
     def require_same_job(self, info: pb.ShardInfo) -> None:
         if info.index != self.index:
