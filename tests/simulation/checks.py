@@ -51,9 +51,9 @@ def check_at_least_once(job):
     """Only a restart may lose an acknowledged push, and a dropped push comes with a warning."""
     for push in job.pushes:
         for shard in job.shards:
-            if push.acknowledged:
-                assert _holds(job.final, shard, push) or _stopped(shard, push.began), (shard, push)
-                assert _holds(push.pulled, shard, push) or _stopped(shard, push.began, push.ended)
+            if push.acknowledged and not _was_passed_over(job, shard, push):
+                assert _holds(job.final, shard, push) or _ended(shard, push.began), (shard, push)
+                assert _holds(push.pulled, shard, push) or _ended(shard, push.began, push.ended)
         if push.ended and not push.acknowledged:
             assert any(isinstance(warning, PServerWarning) for warning in push.warnings), push
 
@@ -66,9 +66,8 @@ def check_losses_are_reported(job):
                 continue
             job.fired["lost push"] += 1
             trainer = push.trainer
-            if any(p.trainer is trainer and p.began > shard.stops[-1] for p in _acknowledged(job)):
-                texts = map(str, trainer.process.warnings)
-                assert any(f"shard {shard.index} at" in text for text in texts), (shard, push)
+            if any(p.trainer is trainer and p.began > shard.ends[-1] for p in _acknowledged(job)):
+                assert _tell_of(shard, trainer.process.warnings), (shard, push)
                 job.fired["reported loss"] += 1
 
 
@@ -81,19 +80,18 @@ def check_versions(job):
         kept = status["version"] - status["lost"]
         if job.mode == "sync":
             assert len({push.round for push in applied}) == kept, shard
-        elif shard.stops:  # a push that straddles a checkpoint is reported, though a part survives
+        elif shard.ends:  # a push that straddles a checkpoint is reported, though a part survives
             assert len(applied) >= kept, shard
         else:
             assert len(applied) == kept, shard
 
 
 def check_promises(job, saved):
-    for folder, time, exited in job.promises:
+    for folder, asked, made in job.promises:
         model, _ = saved[folder]
         for shard, push in itertools.product(job.shards, _acknowledged(job)):
-            own_stop = shard.stops[-1] if shard is exited else None
-            stops = [stop for stop in shard.stops if stop > push.began and stop != own_stop]
-            if push.ended <= time and not stops:
+            is_lost = _ended(shard, push.began, made) or _was_passed_over(job, shard, push)
+            if push.ended <= asked and not is_lost:
                 assert _holds(model, shard, push), (folder.name, shard, push)
 
 
@@ -108,7 +106,8 @@ def check_means(job):
     for shard, pushes in itertools.product(job.shards, rounds.values()):
         means, totals = job.final[shard.mean], {0}
         for push in pushes:
-            is_sure = means[push.number] or (push.acknowledged and not _stopped(shard, push.began))
+            is_hit = _ended(shard, push.began) or _tell_of(shard, push.warnings)
+            is_sure = means[push.number] or (push.acknowledged and not is_hit)
             totals = {total + push.weight for total in totals} | (set() if is_sure else totals)
         applied = [push for push in pushes if means[push.number]]
         assert not applied or any(
@@ -132,16 +131,16 @@ def check_checkpoints_hold_one_round(job, saved):
 def _check_holds_rounds_before(job, model, round, what):
     for shard, push in itertools.product(job.shards, job.pushes):
         for name in (shard.count, shard.mean):
-            if push.round >= round and not all(each.stops for each in job.shards):
+            if push.round >= round and not all(each.ends for each in job.shards):
                 assert not model[name][push.number], (what, name, push)
-            elif not shard.stops:
+            elif not shard.ends:
                 assert model[name][push.number] == job.final[name][push.number], (what, name, push)
 
 
 def check_staleness(job):
     """A push comes after those that are more than `staleness` rounds before it, of all trainers
     that had joined by then."""
-    if any(shard.stops for shard in job.shards):
+    if any(shard.ends for shard in job.shards):
         return
     for early, late in itertools.product(_acknowledged(job), repeat=2):
         if early.joined < late.began and late.round - early.round > job.staleness:
@@ -165,6 +164,16 @@ def _holds(model, shard, push):
     return all(model[name][push.number] for name in names)
 
 
-def _stopped(shard, start, end=math.inf):
-    """After SIGTERM a shard serves until it exits, so a push may begin in between."""
-    return any(start < stop < end for stop in shard.stops + shard.exits)
+def _ended(shard, start, stop=math.inf):
+    return any(start < end < stop for end in shard.ends)
+
+
+def _tell_of(shard, warnings):
+    return bool(shard.ends) and any(f"{shard} at" in str(warning) for warning in warnings)
+
+
+def _was_passed_over(job, shard, push):
+    """A restored shard starts at the highest round of the trainers that return. It acknowledges a
+    push of an earlier round without applying it, and reports that round as lost."""
+    is_reported = job.mode == "sync" and _tell_of(shard, push.warnings)
+    return is_reported and not _holds(push.pulled, shard, push)

@@ -4,7 +4,7 @@ The network's faults are in network.py.
 """
 
 from pserver_proto.errors import PServerError
-from tests.simulation.job import LEASE, Promise
+from tests.simulation.job import LEASE, Promise, Shard
 from tests.simulation.scheduler import sleep
 
 _PATIENCE_SECONDS = 4 * LEASE
@@ -52,12 +52,12 @@ def checkpoint(job):
 
 
 def shard_death(job):
-    _stop_shards(job, lambda shard: shard.process.kill(), "shard death")
+    _stop_shards(job, Shard.kill, "shard death")
 
 
 def shard_termination(job):
     """SIGTERM. A daemon that exits with 0 promises that no acknowledged push is lost."""
-    _stop_shards(job, lambda shard: shard.terminate(), "shard termination")
+    _stop_shards(job, Shard.terminate, "shard termination")
 
 
 FAULTS = [
@@ -102,12 +102,13 @@ def _save(job):
     with job.connect("saver") as client:
         asked = job.world.now
         try:
-            job.promises.append(Promise(job.folder / client.save_checkpoint(), asked))
+            folder = job.folder / client.save_checkpoint()
+            job.promises.append(Promise(folder, asked, job.world.now))
             job.fired["checkpoint during training"] += bool(job.working())
         except PServerError as error:
             job.world.note(repr(error))
             job.fired["failed checkpoint"] += 1
-            assert job.world.network.loss or any(shard.stops for shard in job.shards), error
+            assert job.world.network.loss or any(s.ends or s.is_stopping for s in job.shards), error
 
 
 def _stop_shards(job, stop, name):
@@ -118,14 +119,13 @@ def _stop_shards(job, stop, name):
     running = [shard for shard in job.shards if shard.is_serving()]
     shards = job.random.sample(running, min(len(running), job.random.choice([1, 1, job.size])))
     for shard in shards:
-        job.world.note(f"stops shard {shard.index}")
-        shard.stops.append(job.world.now)
+        job.world.note(f"stops {shard}")
         stop(shard)
     job.fired[name] += bool(shards and job.working())
     job.until(lambda: not any(shard.process.alive for shard in shards))
     sleep(job.random.random() * job.random.choice([0.2, 2]) * LEASE)
     for shard in shards:
-        shard.restart()
+        shard.start()
     _fill_the_quorum(job)
 
 

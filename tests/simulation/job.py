@@ -27,6 +27,17 @@ LEASE = 1.5
 SIZE = 160  # one value for each push, and the last for the initialiser's number
 _KINDS = {"count": (np.int64, Sum(), 1), "mean": (np.float64, SGD(lr=1.0), -1)}
 _TIMEOUT = 30
+_TRAITS = {
+    "size": [1, 2, 3],  # shards
+    "quorum": [1, 2, 3, 4],  # trainers at the start
+    "staleness": [0, 1, 2],
+    "sparsity": [0, 0.4],  # the chance that a push leaves a parameter out
+    "transport": ["auto", "grpc"],  # "auto" comes to TCP, since no two processes share a host
+    "preemption": [0, 0.02, 0.1],
+    "loss": [0, 0.01, 0.04],
+    "delay": [0, 0.02],
+    "checkpoint_every": [0, 0, 0.3],
+}
 
 
 @dataclass(eq=False)
@@ -45,19 +56,19 @@ class Push:
 
 
 class Promise(NamedTuple):
-    """This checkpoint should hold every push that was acknowledged by `time`."""
+    """This checkpoint should hold every push that was acknowledged when it was `asked` for."""
 
     folder: Path
-    time: float
-    exited: "Shard | None" = None
+    asked: float
+    made: float
 
 
 class Shard:
     def __init__(self, job, index):
         self.job, self.index, self.address = job, index, Address("127.0.0.1", 7000 + index)
         self.count, self.mean = (self._own_name(kind) for kind in _KINDS)
-        self.stops, self.exits, self.restarts = [], [], []  # their times
-        self.process = self._start()
+        self.ends = []  # when each of its daemons ended
+        self.start()
 
     def __repr__(self):
         return f"shard {self.index}"
@@ -66,32 +77,31 @@ class Shard:
         names = (f"{kind}{number}" for number in itertools.count())
         return next(name for name in names if shard_of(name, 0, self.job.size) == self.index)
 
-    def _start(self):
-        process = self.job.world.process(f"shard {self.index}")
-        process.spawn(self._serve, process)
-        return process
+    def start(self):
+        self.process, self.is_stopping = self.job.world.process(repr(self)), False
+        self.process.spawn(self._serve)
 
-    def _serve(self, process):
+    def _serve(self):
         job = self.job
         own = {"listen": self.address, "index": self.index, "shards": job.size}
         status = serve(Settings(**own | job.flags))
         job.world.note(f"exits with {status}")
-        self.exits.append(job.world.now)
         if status == 0:
-            job.promises.append(Promise(job.checkpoints()[-1], job.world.now, self))
-        process.kill()
-        job.changed.notify()
+            job.fired["clean exit"] += 1
+            job.promises.append(Promise(job.checkpoints()[-1], job.world.now, job.world.now))
+        self.kill()
 
     def is_serving(self):
-        listens = self.address.port in self.job.world.network.listeners
-        return listens and len(self.stops) == len(self.restarts)
+        return self.address.port in self.job.world.network.listeners and not self.is_stopping
 
     def terminate(self):
+        self.is_stopping = True
         self.process.signal_handlers[signal.SIGTERM](signal.SIGTERM, None)
 
-    def restart(self):
-        self.restarts.append(self.job.world.now)
-        self.process = self._start()
+    def kill(self):
+        self.ends.append(self.job.world.now)
+        self.process.kill()
+        self.job.changed.notify()
 
 
 class Trainer:
@@ -180,30 +190,31 @@ class Trainer:
 
 
 class Job:
-    """The seed picks its size, its transport and how bad its network is.
+    """Each fault is a function of the job, and runs in a thread of its own from the start.
 
-    Each fault is a function of the job, and runs in a thread of its own from the start.
+    The seed picks every trait that is not `fixed`. `flags` go to each daemon, and `step_options`
+    to each step.
     """
 
-    def __init__(self, seed, mode, folder, faults, *, flags=None, step_options=None):
+    def __init__(self, seed, mode, folder, faults, *, flags=None, step_options=None, **fixed):
         self.world, self.mode, self.folder = World(seed), mode, folder
-        self.random = choose = random.Random(f"job {seed}")
+        self.random = random.Random(f"job {seed} {mode}")
         self.fired, self.changed = self.world.fired, Signal()
-        self.size, self.quorum = choose.randint(1, 3), choose.randint(1, 4)
-        self.staleness = choose.randint(0, 2) if mode == "ssp" else None
+        assert fixed.keys() <= _TRAITS.keys()
+        traits = {name: self.random.choice(values) for name, values in _TRAITS.items()} | fixed
+        self.size, self.quorum, self.sparsity = traits["size"], traits["quorum"], traits["sparsity"]
+        self.transport = traits["transport"]
+        self.staleness = traits["staleness"] if mode == "ssp" else None
         self.policy = {"mode": mode, "staleness": self.staleness}
-        self.sparsity = choose.choice([0, 0.4])  # the chance that a push leaves a parameter out
-        self.transport = choose.choice(["auto", "grpc"])  # "auto" comes to TCP here
-        self.world.scheduler.preemption = choose.choice([0, 0.02, 0.1])
-        self.world.network.loss = choose.choice([0, 0.01, 0.04])
-        self.world.network.delay = choose.choice([0, 0.02])
+        self.world.scheduler.preemption = traits["preemption"]
+        self.world.network.loss, self.world.network.delay = traits["loss"], traits["delay"]
         self.step_options = step_options or {}
         self.flags = {
             "device": "cpu",
             "lease": LEASE,
             "max_memory": 1 << 20,
             "checkpoint_dir": folder,
-            "checkpoint_every": choose.choice([0, 0, 0.3]),
+            "checkpoint_every": traits["checkpoint_every"],
             "keep": 1000,
         } | (flags or {})
         self.shards, self.trainers, self.pushes, self.promises = [], [], [], []

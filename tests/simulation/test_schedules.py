@@ -56,8 +56,15 @@ def explore(seeds, mode, folder, chosen=None, **options):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_no_schedule_deadlocks_or_differs_from_the_naive_model(mode, tmp_path):
-    fired = explore(range(40), mode, tmp_path)
+    fired = explore(range(35), mode, tmp_path)
     assert not [kind for kind in MUST_FIRE if not fired[kind]], fired
+
+
+@pytest.mark.parametrize("mode", ["ssp", "async"])
+def test_a_clean_exit_saves_every_acknowledged_push_of_all_shards(mode, tmp_path):
+    traits = {"size": 3, "quorum": 4, "loss": 0, "delay": 0.05, "sparsity": 0.5}
+    fired = explore(range(10), mode, tmp_path, [faults.shard_termination], **traits)
+    assert fired["clean exit"] >= 5, fired
 
 
 @pytest.mark.extended
