@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from pserver.checkpoints.coordinator import Checkpointer, Peer
 from pserver.checkpoints.directory import CheckpointDir
+from pserver.checkpoints.markers import Marker
 from pserver.checkpoints.participant import disk_errors
-from pserver.checkpoints.restore import restore
+from pserver.checkpoints.restore import start_from
 from pserver.exit_when_done import ExitWhenDone, tell_of_the_end
 from pserver.flags import Settings
 from pserver.lanes.direct import LaneServer
@@ -74,10 +75,11 @@ class _Daemon:
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from None
         self._directory: CheckpointDir | None = None
+        self._marker: Marker | None = None
         if settings.checkpoint_dir:
             self._directory = CheckpointDir(settings.checkpoint_dir)
             with disk_errors(f"cannot use {self._directory.root} for checkpoints"):
-                self._directory.root.mkdir(parents=True, exist_ok=True)
+                self._directory.create()
 
     def run(self) -> int:
         settings = self._settings
@@ -137,8 +139,6 @@ class _Daemon:
         _in_background(_tick, shard, reporter, stopped)
         if settings.checkpoint_every:
             _in_background(checkpointer.save_regularly, settings.checkpoint_every, stopping)
-        if settings.restore:
-            _in_background(checkpointer.save_once_trained, stopping)
         if settings.exit_when_done:
             ending = ExitWhenDone(shard, checkpointer)
             _in_background(self._end_when_done, ending, shard, stopping)
@@ -156,7 +156,9 @@ class _Daemon:
             return FENCED
         log.info("stopping %s", self._reason_to_stop())
         with logging_long_wait(log, "all shards to write the last checkpoint"):
-            saved = checkpointer.save_last() if self._signals else checkpointer.is_saved()
+            saved = checkpointer.save_last() if self._signals else checkpointer.finish()
+        if self._marker and saved and not shard.has_unreported_loss:
+            self._marker.remove()
         return 0 if saved else 1
 
     def _is_replaced(self, checkpointer: Checkpointer) -> bool:
@@ -173,9 +175,7 @@ class _Daemon:
                 log.warning("a spare goes on from the newest checkpoint, and not from %r", name)
                 name = None
             with disk_errors(f"cannot use {directory.root} for checkpoints"):
-                directory.take_over(place.shard, boot_id)
-                if checkpoint := directory.choose(name):
-                    restore(shard, checkpoint)
+                self._marker = start_from(directory, name, shard, self._cleanup)
         return shard
 
     def _peers(self, shard: Shard) -> list[Peer]:

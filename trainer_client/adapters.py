@@ -1,6 +1,7 @@
 """What the framework adapters share: reading what a job holds, and comparing it with a model."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,9 @@ from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
 from trainer_client.client import Client
+from trainer_client.operations.initialiser import RestartedError
+
+log = logging.getLogger(__name__)
 
 _MAX_DIFFERENCES = 12
 
@@ -44,7 +48,7 @@ def ensure_table(
 def join(
     client: Client,
     specs: Specs,
-    values: Iterable[object],
+    value_of: Callable[[str], object],
     *,
     mode: str,
     trainers: int | None,
@@ -54,13 +58,17 @@ def join(
     # Compare before joining, or a running job would wait for a trainer that is then refused.
     with suppress(StateError):
         require_same(specs, held_specs(client, wait=False), optimizers=True)
-    if not client.begin_init_params(mode=mode, trainers=trainers, staleness=staleness):
-        require_same(specs, held_specs(client), optimizers=True)
-        return False
-    for spec, value in zip(specs.values(), values, strict=True):
-        client.init_param(spec.name, value, spec.optimizer)
-    client.finish_init_params()
-    return True
+    while client.begin_init_params(mode=mode, trainers=trainers, staleness=staleness):
+        try:
+            for spec in specs.values():
+                client.init_param(spec.name, value_of(spec.name), spec.optimizer)
+            client.finish_init_params()
+        except RestartedError as error:
+            log.warning("%s", error)
+        else:
+            return True
+    require_same(specs, held_specs(client), optimizers=True)
+    return False
 
 
 def require_same(own: Specs, held: Specs, *, optimizers: bool = False) -> None:

@@ -3,7 +3,8 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from trainer_client.cluster.status import read_status
 from trainer_client.membership.trainer import Trainer
 from trainer_client.operations import model_files
 from trainer_client.operations import state as optimizer_state
-from trainer_client.operations.initialiser import Initialiser
+from trainer_client.operations.initialiser import Initialiser, RestartedError
 from trainer_client.operations.pushes import Push
 from trainer_client.operations.tables import Tables
 from trainer_client.params import Destinations, Params
@@ -115,12 +116,12 @@ class Client:
     def init_param(self, name: str, value: Any, optimizer: Optimizer | None = None) -> None:
         """Create a parameter of `value`'s type and shape. With no optimizer, only `set_params`
         changes it."""
-        with self._turn():
+        with self._changing():
             self._initialiser.add(name, value, optimizer)
 
     def finish_init_params(self) -> None:
         """End initialisation, which lets the other trainers go on."""
-        with self._turn():
+        with self._changing():
             self._initialiser.finish(self._trainer.policy if self._trainer else Policy())
             self._initialiser = Initialiser(self._shards)
             if self._trainer:
@@ -218,7 +219,7 @@ class Client:
     def set_params(self, values: Mapping[str, Any]) -> None:
         """Replace weights, and leave optimizer state as it is. The last writer wins."""
         arguments.require_mapping(values, "values")
-        with self._turn():
+        with self._changing():
             catalog = self._shards.catalog(wait=False)
             flats = {s.name: as_values(values[s.name], s, WEIGHTS) for s in catalog.lookup(values)}
             self._run(calls_for(catalog.plan(PlanKey(sent=tuple(flats))), flats, {}))
@@ -233,7 +234,7 @@ class Client:
 
     def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace all or part of what `get_state` returns. The last writer wins."""
-        with self._turn():
+        with self._changing():
             optimizer_state.write(self._shards.catalog(wait=False), state, self._run)
 
     def init_table(
@@ -256,7 +257,7 @@ class Client:
         """
         seed = fnv1a(check_name(name)) if seed is None else seed
         spec = TableSpec(name, dim, optimizer, init_std, seed, max_rows, min_count)
-        with self._turn():
+        with self._changing():
             require_one_kind(name, spec.kind, self._initialiser.specs)
             self._tables.declare(spec)
 
@@ -271,14 +272,15 @@ class Client:
 
     def set_rows(self, name: str, ids: Any, values: Any) -> None:
         """Create or replace rows, and leave optimizer state as it is. The last writer wins."""
-        with self._turn():
+        with self._changing():
             self._tables.write(self._tables.spec(name), ids, values)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write all weights and rows to one safetensors file here, whole or not at all."""
-        catalog = self._catalog()
+        catalog, file = self._catalog(), file_path(path)
         with self._turn():
-            model_files.save(catalog, self._tables, file_path(path), self._run)
+            save = partial(model_files.save, catalog, self._tables, file, self._run)
+            self._shards.between_restarts(save, str(file))
 
     def load_model(self, path: str | os.PathLike[str]) -> None:
         """Replace all weights and rows with those of a file such as `save_model` writes.
@@ -286,14 +288,16 @@ class Client:
         The initialiser may call it before `finish_init_params`, so that nobody sees other values.
         """
         file = file_path(path)
-        with self._turn():
+        with self._changing():
             initialiser = self._initialiser
             if initialiser.specs or initialiser.attempt:
-                specs, upload = initialiser.specs, partial(model_files.stage, initialiser)
-            else:
-                catalog = self._shards.catalog(wait=False)
-                specs, upload = catalog.specs, partial(model_files.replace, catalog, self._run)
-            model_files.load(specs, self._tables, file, upload)
+                upload = partial(model_files.stage, initialiser)
+                model_files.load(initialiser.specs, self._tables, file, upload)
+                return
+            catalog = self._shards.catalog(wait=False)
+            upload = partial(model_files.replace, catalog, self._run)
+            load = partial(model_files.load, catalog.specs, self._tables, file, upload)
+            self._shards.between_restarts(load, f"the load of {file}")
 
     def save_checkpoint(self, name: str | None = None) -> str:
         """Have the shards write their whole state, and return its folder within --checkpoint-dir.
@@ -305,6 +309,7 @@ class Client:
         self._catalog()
         request = pb.SaveRequest(name=name, addresses=self._shards.addresses)
         reply = self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True)
+        self._shards.report_restarts()  # the checkpoint lacks what those lost
         return str(reply.name)
 
     def status(self) -> dict[str, Any]:
@@ -343,6 +348,25 @@ class Client:
         if self._shards.closed.is_set():
             raise StateError("the client is closed")
         return self._lock
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """`_turn`, for a call that changes the job. If it fails for an initialiser because a shard
+        has restarted, this says so, and lets another be elected."""
+        with self._turn():
+            try:
+                yield
+            except StateError:
+                try:
+                    self._initialiser.require_no_restart()
+                except RestartedError as error:
+                    self._initialiser = Initialiser(self._shards)
+                    self._shards.losses.is_author = False  # the error reports this loss
+                    if self._trainer:
+                        self._trainer.resign()
+                    raise error from None
+                raise
+            self._shards.losses.is_author = True
 
     def _catalog(self) -> Catalog:
         """Waits for initialisation without the lock, which the initialising thread may need."""

@@ -36,8 +36,11 @@ def init(
         name: _spec(name, leaf, rule)
         for (name, leaf), rule in zip(leaves.items(), _spread(optimizer, params), strict=True)
     }
-    values = (np.asarray(leaf, specs[name].dtype) for name, leaf in leaves.items())
-    adapters.join(client, specs, values, mode=mode, trainers=trainers, staleness=staleness)
+
+    def value_of(name: str) -> Any:
+        return np.asarray(leaves[name], specs[name].dtype)
+
+    adapters.join(client, specs, value_of, mode=mode, trainers=trainers, staleness=staleness)
     return _rebuild(params, client.get_params(leaves))
 
 

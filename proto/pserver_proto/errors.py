@@ -77,5 +77,5 @@ def from_wire(code: int, message: str) -> PServerError:
     return _BY_CODE.get(code, PServerError)(message)
 
 
-def wire_message(error: Exception) -> str:
+def wire_message(error: Exception | str) -> str:
     return str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")

@@ -24,18 +24,22 @@ class InitParamResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class FinishInitParamsRequest(_message.Message):
-    __slots__ = ("attempt", "policy", "job", "addresses", "parameters")
+    __slots__ = ("attempt", "policy", "job", "addresses", "parameters", "provisional", "boot")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     policy: _model_pb2.Policy
     job: str
     addresses: _containers.RepeatedScalarFieldContainer[str]
     parameters: int
-    def __init__(self, attempt: _Optional[int] = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., job: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., parameters: _Optional[int] = ...) -> None: ...
+    provisional: bool
+    boot: str
+    def __init__(self, attempt: _Optional[int] = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., job: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., parameters: _Optional[int] = ..., provisional: bool = ..., boot: _Optional[str] = ...) -> None: ...
 
 class FinishInitParamsResponse(_message.Message):
     __slots__ = ()
@@ -109,7 +113,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., newer_than: _Optional[int] = ..., list_parameters: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release")
+    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +124,8 @@ class ShardInfo(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+    LOST_BEFORE_RESTART_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     cluster: str
@@ -130,7 +136,9 @@ class ShardInfo(_message.Message):
     version: int
     parameters: _containers.RepeatedCompositeFieldContainer[_model_pb2.Parameter]
     release: _status_pb2.Release
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ...) -> None: ...
+    provisional: bool
+    lost_before_restart: int
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat")
@@ -241,14 +249,16 @@ class LaneOffer(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., unix_name: _Optional[str] = ..., shard: _Optional[_Union[ShardInfo, _Mapping]] = ...) -> None: ...
 
 class HoldRequest(_message.Message):
-    __slots__ = ("hold", "job", "index")
+    __slots__ = ("hold", "job", "index", "shards")
     HOLD_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     hold: str
     job: str
     index: int
-    def __init__(self, hold: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+    shards: int
+    def __init__(self, hold: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class HoldResponse(_message.Message):
     __slots__ = ("round", "changed", "acknowledged")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -19,7 +20,7 @@ from pserver.checkpoints.manifest import Manifest
 from pserver.checkpoints.participant import Participant, disk_errors
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import PServerError, StateError, UnavailableError
+from pserver_proto.errors import ExhaustedError, PServerError, StateError, UnavailableError
 from pserver_proto.model.specs import in_order
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
@@ -28,7 +29,7 @@ from pserver_proto.net.credentials import Credentials
 log = logging.getLogger(__name__)
 
 _HOLD_SECONDS = 5.0
-_TRAINED_POLL_SECONDS = 0.05
+_FAILURES_TO_WARN = 2  # in a row; one is usual when a shard restarts
 _WRITE_SECONDS = 3600.0  # pings notice a dead shard long before
 
 Caller = Callable[[str, Message, float], Any]
@@ -57,6 +58,8 @@ class Checkpointer:
         # Shards report changes since their last snapshot, which a failure or an earlier boot of
         # this shard may have left out of any checkpoint.
         self._last_succeeded = shard.place.shards == 1
+        self._failures_in_a_row = 0
+        self._was_full = False  # a quota does not show as a lack of free space
 
     def check_request(self, name: str) -> None:
         check_checkpoint_name(name)
@@ -78,23 +81,18 @@ class Checkpointer:
         except UnavailableError as error:  # as a StateError, or the caller would retry in silence
             raise StateError(f"the checkpoint needs every shard, and {error}") from None
 
-    def save_first(self) -> None:
-        """Save once after initialisation, so that a shard that dies has a model to restore."""
+    def save_first(self) -> bool:
+        """Save once after initialisation, so that a shard that dies has a model to restore.
+        Returns whether there is such a checkpoint."""
         with self._lock:  # a regular save that is under way may be the first
             if self._leads and not self.saves:
                 self._save_or_log(if_changed=False)
+            return self.saves > 0
 
     def save_regularly(self, seconds: float, stopped: threading.Event) -> None:
         while self._leads and not stopped.wait(seconds):
             if self._shard.job.initialized and self._knows_peers():
                 self._save_or_log(if_changed=True)
-
-    def save_once_trained(self, stopped: threading.Event) -> None:
-        """After --restore, save early, or a restart would load the abandoned run's checkpoint."""
-        while self._leads and not stopped.wait(_TRAINED_POLL_SECONDS):
-            if self._shard.journal.count:
-                self.save_first()
-                return
 
     def _knows_peers(self) -> bool:
         with suppress(PServerError):
@@ -105,8 +103,9 @@ class Checkpointer:
         if self._enabled and self._shard.job.initialized:
             self.save(if_changed=True)
 
-    def is_saved(self) -> bool:
-        """Whether a checkpoint holds all that this shard acknowledged, if it is meant to."""
+    def finish(self) -> bool:
+        """Acknowledge no more changes. Whether a checkpoint holds all so far, if it is meant to."""
+        self._shard.job.pause()
         return not self._enabled or not self._shard.job.initialized or self.participant.is_saved()
 
     def _save_or_log(self, *, if_changed: bool) -> None:
@@ -128,7 +127,7 @@ class Checkpointer:
             self.save(final=True)
         except PServerError as error:
             # When all shards stop at once, the first to ask gets the checkpoint for all.
-            if not self.participant.is_saved():
+            if not self.finish():
                 log.error("the last checkpoint failed, and the previous one stands: %s", error)
                 return False
         return True
@@ -142,12 +141,21 @@ class Checkpointer:
         try:
             folder = self._write(name, final=final, skippable=skippable)
         except Exception as error:
-            self._last_succeeded = False
-            self.failures += 1
-            self.fenced |= isinstance(error, FencedError) and error.index == 0
+            self._note_failure(error)
             raise
-        self._last_succeeded = True
+        self._last_succeeded, self._failures_in_a_row = True, 0
+        self._shard.warnings.withdraw("checkpoints")
         return folder
+
+    def _note_failure(self, error: Exception) -> None:
+        self._last_succeeded = False
+        self.failures += 1
+        self._failures_in_a_row += 1
+        self.fenced |= isinstance(error, FencedError) and error.index == 0
+        self._was_full |= isinstance(error, ExhaustedError)
+        if self._failures_in_a_row >= _FAILURES_TO_WARN:
+            risk = "checkpoints keep failing, so a restart would lose all work since the last"
+            self._shard.warnings.post("checkpoints", f"{risk}: {error}")
 
     def _write(self, name: str, *, final: bool, skippable: bool) -> str:
         directory, started = self.participant.directory, time.monotonic()
@@ -175,11 +183,12 @@ class Checkpointer:
                 return [future.result() for future in futures]
 
             try:
-                holds = ask_all(
-                    "Hold", lambda i: pb.HoldRequest(hold=hold, job=job, index=i), _HOLD_SECONDS
-                )
+                asked = partial(pb.HoldRequest, hold=hold, job=job, shards=len(callers))
+                holds = ask_all("Hold", lambda index: asked(index=index), _HOLD_SECONDS)
                 if skippable and not any(held.changed for held in holds):
                     return None
+                if self._was_full or not self.participant.directory.has_room():
+                    self.participant.directory.make_room(self._keep)
                 snapshot = pb.SnapshotRequest(
                     hold=hold,
                     round=max(held.round for held in holds),

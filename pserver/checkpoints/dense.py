@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pserver.checkpoints.directory import Checkpoint
+from pserver.checkpoints.directory import Checkpoint, DivergedError
 from pserver.storage.model import Model
 from pserver.storage.slab import Slab
 from pserver_proto.files.tensor_files import Shapes, create_tensor_file
 from pserver_proto.model.placement import Block, Place, shard_of
 from pserver_proto.model.specs import STEP, ParameterSpec
-from pserver_proto.model.tensors import BYTE, Array
+from pserver_proto.model.tensors import BYTE, Array, all_finite
 
 
 def _tensor_name(spec: ParameterSpec, slot: str) -> str:
@@ -61,8 +61,10 @@ class DenseCopy:
             for slab, slot, values in self._copies:
                 for block in slab.blocks:
                     start, stop = _extent(block, slot, self._place)
-                    file.write(_tensor_name(block.spec, slot), start, values[: stop - start])
-                    values = values[stop - start :]
+                    part, values = values[: stop - start], values[stop - start :]
+                    if block.spec.optimizer and not all_finite(part):
+                        raise DivergedError(f"the {slot or 'value'} of parameter {block.spec.name}")
+                    file.write(_tensor_name(block.spec, slot), start, part)
 
 
 class DenseReader:

@@ -4,14 +4,21 @@ import logging
 import re
 import secrets
 import shutil
+import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest
+from pserver.checkpoints.manifest import MANIFEST, DamagedError, FileRecord, Manifest
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.etcd.revisions import revision_of
-from pserver_proto.files.tensor_files import Shapes, TensorFile, open_tensor_file, sync_folder
+from pserver_proto.files.tensor_files import (
+    Shapes,
+    TensorFile,
+    open_tensor_file,
+    replace_durably,
+    sync_folder,
+)
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +26,24 @@ _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _COMPLETE = re.compile(rf"checkpoint-(?P<number>[0-9]{{6,}})(?:-(?P<name>{_NAME}))?")
 _PARTIAL = re.compile(r"partial-[0-9a-f]{16}")
 _CLAIMS = "claims"  # a folder with an empty file, INDEX-REVISION, for each shard that etcd placed
+_GROWTH = 1.05  # from one checkpoint to the next
+# Files that name a checkpoint's folder.
+_RESTORED = "restored"  # then the highest number at that time; it is the newest until a higher one
+_BEFORE_ROLLBACK = "before-rollback"  # the one that the latest unsaved shard went back to
 
 
 class FencedError(StateError):
     def __init__(self, index: int) -> None:
         super().__init__(f"another daemon has taken over shard {index}")
         self.index = index
+
+
+class DivergedError(StateError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} has NaN or infinity, which must not displace the last good checkpoint; "
+            "restart the shards to go back to that one"
+        )
 
 
 class Checkpoint(NamedTuple):
@@ -73,6 +92,17 @@ class CheckpointDir:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._whole: Path | None = None  # the latest that this daemon has checked or written
+
+    def create(self) -> None:
+        """Raises unless checkpoints can be written here."""
+        if (self.root / MANIFEST).exists():
+            raise InvalidArgumentError(
+                f"{self.root} is one checkpoint: pass its parent as --checkpoint-dir, "
+                f"and --restore {self.root.name}"
+            )
+        self.root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.root).close()
 
     def _listed(self) -> list[_Listed]:
         """Newest first."""
@@ -80,7 +110,28 @@ class CheckpointDir:
         listed = [
             _Listed(int(match["number"]), match["name"], path) for match, path in matches if match
         ]
-        return sorted(listed, key=lambda item: item.number, reverse=True)
+        restored, _, highest = self._read(_RESTORED).partition(" ")
+        stands = highest == str(max((item.number for item in listed), default=0))
+        return sorted(listed, key=lambda i: (not stands or i.folder.name != restored, -i.number))
+
+    def _highest_number(self) -> int:
+        return max((item.number for item in self._listed()), default=0)
+
+    def _read(self, name: str) -> str:
+        with suppress(FileNotFoundError):
+            return (self.root / name).read_text()
+        return ""
+
+    def _write(self, name: str, text: str) -> None:
+        with replace_durably(self.root / name) as file:
+            file.write(text.encode())
+
+    def make_newest(self, checkpoint: Checkpoint) -> None:
+        """After --restore, so that a shard that restarts does not return to the abandoned run."""
+        self._write(_RESTORED, f"{checkpoint.folder.name} {self._highest_number()}")
+
+    def note_rollback(self, checkpoint: Checkpoint) -> None:
+        self._write(_BEFORE_ROLLBACK, checkpoint.folder.name)
 
     def newest_manifest(self) -> Manifest | None:
         listed = self._listed()
@@ -93,15 +144,22 @@ class CheckpointDir:
 
     def choose(self, name: str | None = None) -> Checkpoint | None:
         """The one of that name, or else the newest that is whole. None if there never was one."""
+        checkpoint = verified(self._named(name)) if name else self._newest_whole()
+        self._whole = checkpoint and checkpoint.folder
+        return checkpoint
+
+    def _named(self, name: str) -> Path:
         listed = self._listed()
-        if name:
+        for wanted in (name, self._read(name) if name == _BEFORE_ROLLBACK else name):
             for item in listed:
-                if name in (item.name, item.folder.name):
-                    return verified(item.folder)
-            known = ", ".join(item.name or item.folder.name for item in listed) or "none"
-            raise InvalidArgumentError(f"{self.root} has no checkpoint {name!r}; it has {known}")
+                if wanted in (item.name, item.folder.name):
+                    return item.folder
+        known = ", ".join(item.name or item.folder.name for item in listed) or "none"
+        raise InvalidArgumentError(f"{self.root} has no checkpoint {name!r}; it has {known}")
+
+    def _newest_whole(self) -> Checkpoint | None:
         problems = []
-        for item in listed:
+        for item in self._listed():
             try:
                 return verified(item.folder)
             except DamagedError as error:
@@ -126,7 +184,7 @@ class CheckpointDir:
             for earlier, path in self._records(index).items():
                 if earlier < revision:
                     path.unlink(missing_ok=True)
-            self._sweep(index, boot_id)
+        self._sweep(index, boot_id)
 
     def _require_current(self, index: int, boot_id: str) -> None:
         if 0 < revision_of(boot_id) < self.latest_revision(index):
@@ -168,15 +226,37 @@ class CheckpointDir:
         manifest.write(partial)
         for index, entry in enumerate(manifest.shards):
             self._require_current(index, entry.boot)
-        number = max((item.number for item in self._listed()), default=0) + 1
-        folder = partial.rename(self.root / f"checkpoint-{number:06}{name and '-'}{name}")
+        self._require_job(manifest.job)
+        number = self._highest_number() + 1
+        folder = self._whole = partial.rename(
+            self.root / f"checkpoint-{number:06}{name and '-'}{name}"
+        )
         sync_folder(self.root)
         return folder
 
+    def _require_job(self, job: str) -> None:
+        with suppress(DamagedError):
+            if (newest := self.newest_manifest()) and newest.job != job:
+                raise StateError(
+                    f"{self.root} now holds another job's checkpoints; give each job its own folder"
+                )
+
+    def has_room(self) -> bool:
+        """Whether the disk would take another checkpoint like the newest."""
+        sizes = [path.stat().st_size for i in self._listed()[:1] for path in i.folder.iterdir()]
+        return shutil.disk_usage(self.root).free > sum(sizes) * _GROWTH
+
+    def make_room(self, keep: int) -> None:
+        """Remove now what the next checkpoint would displace, but never the last whole one."""
+        self._prune(max(1, keep - 1), spared=self._whole)
+
     def prune(self, keep: int) -> None:
+        self._prune(keep, spared=self.root / self._read(_BEFORE_ROLLBACK))
+
+    def _prune(self, keep: int, spared: Path | None) -> None:
         """Keep the newest `keep` that have no name, and the newest of each name."""
         seen: dict[str | None, int] = {}
         for item in self._listed():
             seen[item.name] = seen.get(item.name, 0) + 1
-            if seen[item.name] > (1 if item.name else keep):
+            if seen[item.name] > (1 if item.name else keep) and item.folder != spared:
                 self._remove(item.folder)

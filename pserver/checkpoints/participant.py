@@ -30,10 +30,11 @@ def disk_errors(what: str) -> Iterator[None]:
 
 
 class _Instant(NamedTuple):
-    """The job and the journal's count, at the moment of a copy."""
+    """The job and its counts of changes, at the moment of a copy."""
 
     job: Report
     changes: int
+    writes: int
 
 
 class Participant:
@@ -50,12 +51,12 @@ class Participant:
 
     def hold(self, request: pb.HoldRequest) -> pb.HoldResponse:
         shard, _ = self._shard, self.directory
-        if request.index != shard.place.shard:
+        if request.index != shard.place.shard or request.shards not in (0, shard.place.shards):
             raise StateError(f"the address of shard {request.index} leads to {shard.place}")
         if self._frozen:
             raise StateError(f"{shard.place} is shutting down")
         job = self._job.report()
-        require_same_job(shard.place, job.job_id if job.initialized else None, request.job)
+        require_same_job(shard.place, job.job_id if self._job.has_model else None, request.job)
         member = self._job.add_temporary(request.hold, "a checkpoint", self._job.lease)
         cursors = self._job.report().cursors if self._job.stopping else {}
         return pb.HoldResponse(
@@ -105,7 +106,7 @@ class Participant:
         job.await_pushes(request.round, request.acknowledged, _ROUND_SECONDS)
         job.pause()
         try:
-            instant = _Instant(job.report(), self._shard.journal.count)
+            instant = _Instant(job.report(), self._shard.journal.count, job.writes)
             dense.take()
             tables.take(self._shard.tables)
             self._frozen = request.final and job.stopping
@@ -136,5 +137,7 @@ class Participant:
         instant = self._last[0]
         unfinished = 1 if job.policy.mode == "sync" else len(instant.job.trainers)
         return changes == instant.changes or (
-            manifest.final and job.version - instant.job.version <= unfinished
+            manifest.final
+            and self._job.writes == instant.writes
+            and job.version - instant.job.version <= unfinished
         )

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pserver.checkpoints.dense import DenseReader
 from pserver.checkpoints.directory import Checkpoint, CheckpointDir, verified
 from pserver.checkpoints.manifest import MANIFEST
+from pserver.checkpoints.markers import Marker
 from pserver.checkpoints.tables import TablesReader
 from pserver.shard.shard import Shard
 from pserver.storage.model import Model, stored_bytes
@@ -22,6 +23,34 @@ from pserver_proto.model.tensors import Array
 log = logging.getLogger(__name__)
 
 _EVERYWHERE = Place(0, 1)
+
+
+def start_from(
+    directory: CheckpointDir, name: str | None, shard: Shard, stack: ExitStack
+) -> Marker:
+    """Take this shard's place in the folder, and restore the checkpoint `name`, or the newest."""
+    marker = Marker(directory.root, shard, stack)
+    try:
+        marker.require_no_conflict()
+        directory.take_over(shard.place.shard, shard.boot_id)
+        if checkpoint := directory.choose(name):
+            restore(shard, checkpoint)
+            if name and shard.place.shard == 0:
+                directory.make_newest(checkpoint)
+    except BaseException:
+        marker.remove()
+        raise
+    unsaved, newest = marker.predecessors(), directory.newest()
+    has_skipped = checkpoint and newest and checkpoint.folder.name != newest[0]
+    if (unsaved or has_skipped) and not name:
+        log.warning("no usable checkpoint has this shard's latest changes, so any are lost")
+        if checkpoint:
+            shard.lost_before_restart = shard.job.report().lost
+            with suppress(OSError):  # a full disk must not stop a restart
+                directory.note_rollback(checkpoint)
+    for path in unsaved:  # this daemon's marker now stands for them
+        path.unlink(missing_ok=True)
+    return marker
 
 
 def restore(shard: Shard, checkpoint: Checkpoint) -> None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pserver.checkpoints.directory import Checkpoint
+from pserver.checkpoints.directory import Checkpoint, DivergedError
 from pserver.checkpoints.manifest import TableEntry
 from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
 from pserver_proto.files.tensor_files import Shapes, TensorFile, create_tensor_file
 from pserver_proto.model.placement import Place, shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import FLOAT32, INT64, Array, DType
+from pserver_proto.model.tensors import FLOAT32, INT64, Array, DType, all_finite
 
 if TYPE_CHECKING:
     from pserver.storage.tables.table import Table
@@ -69,6 +69,8 @@ def _write(file: TensorFile, table: "Table", store: str, snapshot: Snapshot) -> 
     written = 0
     while chunks := table.take(snapshot):
         for chunk in chunks:
+            if not all_finite(chunk.values.reshape(-1)):
+                raise DivergedError(f"table {table.spec.name}")
             for column, array in chunk._asdict().items():
                 if array is not None:
                     start = written * math.prod(array.shape[1:])

@@ -117,7 +117,7 @@ class Session:
         if not self._push and self._version is not None:
             version = self._version
         self._member = self._push = self._header = self._version = None
-        return encode_outcome(version, trainers, lost)
+        return encode_outcome(version, trainers, lost, self._shard.warnings.texts)
 
     def _act(self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer) -> Array:
         kind, wanted, data = request.kind, request.wanted, NO_BYTES

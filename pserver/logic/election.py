@@ -6,8 +6,8 @@ from pserver_proto.errors import StateError
 class Election:
     """Every shard has one. Only the arbiter's, on shard 0, chooses a leader.
 
-    Attempts rise. The arbiter finishes last, so its finish is the commit, and a finish elsewhere
-    can be undone by a later attempt until the shard is `permanent`. Attempt 0 has no election.
+    Attempts rise. A later attempt undoes a finish until the shard is `permanent`. The arbiter
+    finishes last, and is permanent from the commit on. Attempt 0 has no election.
     """
 
     def __init__(self, *, arbiter: bool) -> None:
@@ -16,19 +16,30 @@ class Election:
         self.attempt = 0
         self.finished = False
         self.permanent = False
+        self.finishing = 0  # calls that may yet commit, although their leader is gone
+
+    @property
+    def announced(self) -> bool:
+        """Whether clients are told that the shard is initialised."""
+        return self.permanent if self._arbiter else self.finished
+
+    @property
+    def provisional(self) -> bool:
+        return self.announced and not self.permanent and self.attempt != 0
 
     def is_open_to(self, trainer: str) -> bool:
         """Whether `elect` has an answer other than "wait"."""
-        return self.finished or self.leader in (None, trainer)
+        return self.announced or self.leader == trainer or not (self.leader or self.finishing)
 
     def elect(self, trainer: str, now_ns: int) -> int:
         """The trainer's attempt if it leads, else 0. Wall time keeps attempts rising over boots."""
         if not self._arbiter:
             raise StateError("only shard 0 holds elections")
-        if self.finished or not self.is_open_to(trainer):
+        if self.announced or not self.is_open_to(trainer):
             return 0
         if self.leader is None:
             self.leader, self.attempt = trainer, max(self.attempt + 1, now_ns)
+            self.finished = False
         return self.attempt
 
     def vacate(self, trainer: str) -> None:
@@ -56,7 +67,11 @@ class Election:
 
     def finish(self, attempt: int) -> None:
         self.admit(attempt)
-        self.finished, self.permanent = True, self._arbiter
+        self.finished = True
+
+    def commit(self) -> None:
+        """Call it on every shard after `finish`. Only the arbiter's counts."""
+        self.permanent |= self._arbiter
 
     def restore(self) -> None:
         self.finished = self.permanent = True

@@ -23,6 +23,7 @@ class Report(NamedTuple):
 
     job_id: str
     initialized: bool
+    provisional: bool
     policy: Policy
     version: int
     lost: int
@@ -120,6 +121,7 @@ class Job:
         elif sync and last.round < self._pacing.first_round():
             raise EvictedError(f"{applicant.name} came back after its round had gone by")
         member = self.join(applicant, now)
+        member.may_repeat = True
         if not sync:
             # The checkpoint may hold a push whose acknowledgement died with the shard.
             member.round, member.rest = self._restored_cursors.pop(member.id, Cursor(last.round))
@@ -220,12 +222,13 @@ class Job:
             self._quorum.start()
             self._first_version = self.version
             self.election.permanent = True
-        if round < member.round - 1:
+        if round < member.round - member.may_repeat:
             raise EvictedError(f"{member.name} pushed round {round} after it had gone by")
         if round < member.round:
             return Round(sealed=True)
         if member.open:
             return member.open
+        member.may_repeat = True
         opened = member.open = self._pacing.round_for(member)
         owed = units if member.rest is None else member.rest
         opened.enter(member.id, member.seniority, weight, owed)
@@ -267,7 +270,8 @@ class Job:
     def report(self) -> Report:
         return Report(
             self.id,
-            self.election.finished,
+            self.election.announced,
+            self.election.provisional,
             self.policy,
             self.version,
             self.lost,
@@ -278,7 +282,7 @@ class Job:
         )
 
     def waiting_for(self) -> list[str]:
-        if not self.election.finished:
+        if not self.election.announced:
             leader = self.members.get(self.election.leader or "")
             return [f"{leader.name if leader else 'a trainer'} to initialise the job"]
         if shortfall := self._quorum.shortfall(self.policy, self.trainer_count):

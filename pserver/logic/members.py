@@ -51,6 +51,7 @@ class Member:
     last_seen: float = 0.0
     expires: float = float("inf")
     connection: int = 0  # counts its Attend streams, so that an old one's end is ignored
+    may_repeat: bool = False  # whether a push of its previous round can be a retry
     open: Round | None = None
     rest: list[Unit] | None = None  # from a restored Cursor
     dropped: str | None = None  # why

@@ -41,7 +41,7 @@ class Reporter:
 
     def status(self) -> ShardStatus:
         shard, job, totals = self._shard, self._shard.job.report(), self.traffic.totals()
-        specs = shard.model.specs.values() if job.initialized else ()
+        specs = shard.parameters() or ()
         slowest, now = min((member.round for member in job.trainers), default=0), time.monotonic()
         return ShardStatus(
             index=shard.place.shard,
@@ -60,6 +60,7 @@ class Reporter:
             sent_bytes=totals.sent_bytes,
             checkpoint=self._newest_checkpoint(),
             waiting_for=job.waiting_for,
+            warnings=shard.warnings.texts,
             step_seconds=StepSeconds(
                 receiving=totals.receiving_seconds,
                 waiting=shard.job.waiting_seconds,

@@ -45,6 +45,7 @@ def status_text(status: dict[str, Any]) -> str:
             notes.append(f"Shard {name}: {shard['error']}")
         elif shard["lost"]:
             notes.append(f"Shard {name} was restored, and lost {shard['lost']} updates.")
+        notes += [f"Shard {name}: {warning}" for warning in shard.get("warnings", ())]
     return "\n".join(map(printable, [*lines, "", *notes])).rstrip()
 
 

@@ -14,7 +14,7 @@ from pserver.shard.membership import MemberStream, read_confirmation
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto import status_pb2
-from pserver_proto.errors import DeadlineError
+from pserver_proto.errors import DeadlineError, StateError
 from pserver_proto.model.specs import check_name
 
 _POLL_SECONDS = 1.0  # how soon a waiting call notices that its caller has gone
@@ -43,8 +43,13 @@ class Service:
     ) -> pb.FinishInitParamsResponse:
         if request.job:
             check_name(request.job)
-        self._shard.finish_init(request)
-        self._checkpointer.save_first()
+        job = self._shard.job
+        with job.finishing():
+            self._shard.finish_init(request)
+            if not (request.provisional and request.attempt):
+                job.commit_init()
+            if self._checkpointer.save_first():  # a restart would restore it
+                job.commit_init()
         return pb.FinishInitParamsResponse()
 
     def SendGrad(self, request: pb.SendGradRequest, _: Context) -> pb.SendGradResponse:
@@ -57,6 +62,8 @@ class Service:
     def Save(self, request: pb.SaveRequest, context: Context) -> pb.SaveResponse:
         self._shard.peers.learn(request.addresses)
         self._checkpointer.check_request(request.name)
+        if request.final and not self._shard.job.initialized:  # its caller cannot wait
+            raise StateError("pserver not fully initialized")
         self._wait_for_model(context)
         name = self._checkpointer.save(
             request.name, final=request.final, if_changed=request.if_changed

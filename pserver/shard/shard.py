@@ -10,6 +10,7 @@ from pserver.discovery.peers import AddressBook
 from pserver.logic.job import Job
 from pserver.shard.journal import Journal
 from pserver.shard.shared_job import SharedJob
+from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
 from pserver.storage.model import Model, Staging
 from pserver.storage.tables.registry import Tables
@@ -18,7 +19,7 @@ from pserver_proto import model_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError
 from pserver_proto.model.placement import Place
-from pserver_proto.model.specs import Policy, require_one_kind
+from pserver_proto.model.specs import ParameterSpec, Policy, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.release import THIS_RELEASE
 
@@ -43,6 +44,8 @@ class Shard:
         self.boot_id = boot_id  # differs each time that a daemon starts
         self.journal = Journal()
         self.job = SharedJob(Job(place, boot_id, lease), self.journal)
+        self.warnings = Warnings()
+        self.lost_before_restart: int | None = None  # set if the last daemon ended without saving
         self.peers = AddressBook(place)
         self.tables = Tables(place, budget)
         self._model: Model | None = None
@@ -57,9 +60,19 @@ class Shard:
     @property
     def model(self) -> Model:
         model = self._model
-        if model is None or not self.job.initialized:
+        if model is None or not self.job.has_model:
             raise StateError("pserver not fully initialized")
         return model
+
+    def parameters(self) -> list[ParameterSpec] | None:
+        """None until the shard is initialised."""
+        model = self._model
+        return list(model.specs.values()) if model and self.job.initialized else None
+
+    @property
+    def has_unreported_loss(self) -> bool:
+        """Whoever makes the first change after a restart is told of it."""
+        return self.lost_before_restart is not None and not self.journal.count
 
     def table(self, message: model_pb2.Table) -> "Table":
         """The table with these settings, which is created if it is absent."""
@@ -88,18 +101,21 @@ class Shard:
 
     def _discard_values(self) -> None:
         self._staging.clear()
-        for table in self.tables:
-            if (name := table.spec.name) in self.staged_tables:
-                self.job.change(self.tables.remove, name)
-            if name in self.staged_tables or name in self.staged_rows:
-                self.job.change(table.clear)
+        created, written = self.staged_tables.copy(), self.staged_rows
         self.staged_tables, self.staged_rows = set(), set()
+        for table in self.tables:
+            if (name := table.spec.name) in created:
+                self.job.change(self.tables.remove, name)
+            if name in created or name in written:
+                self.job.change(table.clear)
         if self._model:
             self.budget.claim(-self._model.stored_bytes, "the model")
             self._model = None
 
     def finish_init(self, request: pb.FinishInitParamsRequest) -> None:
         attempt, policy = request.attempt, Policy.from_proto(request.policy)
+        if request.boot not in ("", self.boot_id):
+            raise StateError(f"{self.place} has restarted since it was given its values")
         with self._init_lock:
             if self.job.has_finished(attempt):
                 return
@@ -127,17 +143,19 @@ class Shard:
         self._model = model
 
     def describe(self, *, list_parameters: bool) -> pb.ShardInfo:
-        report, model = self.job.report(), self._model
-        specs = model.specs.values() if model and list_parameters and report.initialized else ()
+        report = self.job.report()
+        specs = self.parameters() if list_parameters and report.initialized else []
         return pb.ShardInfo(
             index=self.place.shard,
             shards=self.place.shards,
             cluster=self.cluster,
             boot=self.boot_id,
             job=report.job_id,
-            initialized=report.initialized,
+            initialized=report.initialized and specs is not None,
             policy=report.policy.to_proto(),
             version=report.version,
-            parameters=[spec.to_proto() for spec in specs],
+            parameters=[spec.to_proto() for spec in specs or ()],
+            provisional=report.provisional,
+            lost_before_restart=self.lost_before_restart if self.has_unreported_loss else None,
             release=THIS_RELEASE,
         )

@@ -34,6 +34,7 @@ class SharedJob:
     def __init__(self, job: Job, journal: Journal) -> None:
         self.lease, self.stopping = job.lease, False
         self.waiting_seconds = self.updating_seconds = 0.0  # summed over all threads
+        self.writes = 0  # changes that no trainer's push made, which no version counts everywhere
         self._job, self._journal, self._monitor = job, journal, Monitor()
         self._lock = self._monitor.lock
         self._updating = self._pauses = 0
@@ -49,11 +50,16 @@ class SharedJob:
     def close(self) -> None:
         self._monitor.close()
 
-    # Reports. The first three take no lock, since every step reads them.
+    # Reports. The first four take no lock, since every step reads them.
+
+    @property
+    def has_model(self) -> bool:
+        return self._job.election.finished
 
     @property
     def initialized(self) -> bool:
-        return self._job.election.finished
+        """As clients are told. On shard 0 it follows `has_model`, with the commit."""
+        return self._job.election.announced
 
     @property
     def permanent(self) -> bool:
@@ -87,7 +93,7 @@ class SharedJob:
             member, election = job.member(trainer), job.election
             self._monitor.wait(lambda: member.dropped or election.is_open_to(trainer), timeout)
             member.require_present()
-            return election.elect(trainer, time.time_ns()), election.finished
+            return election.elect(trainer, time.time_ns()), election.announced
 
     def admit_attempt(self, attempt: int) -> None:
         with self._editing() as job:
@@ -100,9 +106,24 @@ class SharedJob:
         with self._editing() as job:
             job.finish_init(attempt, job_id, policy)
 
-    def make_permanent(self) -> None:
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """No new initialiser is elected meanwhile."""
         with self._lock:
-            self._job.election.permanent = True
+            self._job.election.finishing += 1
+        try:
+            yield
+        finally:
+            with self._editing() as job:
+                job.election.finishing -= 1
+
+    def commit_init(self) -> None:
+        with self._editing() as job:
+            job.election.commit()
+
+    def make_permanent(self) -> None:
+        with self._editing() as job:
+            job.election.permanent = True
 
     def restore(
         self, job_id: str, policy: Policy, version: int, cursors: Mapping[str, Cursor], lost: int
@@ -191,6 +212,7 @@ class SharedJob:
             member = self._advance(trainer, round)
             self._wait_as(member, lambda: job.may_open(member, round) and not self._pauses)
             push = OpenPush(member, job.open(member, round, weight, units))
+            self.writes += not member.is_trainer
             self._monitor.wake()
             return push
 
@@ -243,6 +265,7 @@ class SharedJob:
         with self._lock:
             self._monitor.wait(lambda: not self._pauses)
             self._updating += 1
+            self.writes += method.__name__ != "use"  # a new row's first values can be drawn again
         try:
             self._journal.apply(method, *arguments)
         finally:

@@ -60,6 +60,21 @@ def shard_termination(job):
     _stop_shards(job, Shard.terminate, "shard termination")
 
 
+def shard_death_during_initialisation(job):
+    if not _trainer(job, "initialising"):
+        return
+    sleep(job.random.random() * 0.04 * job.size)
+    shard = job.random.choice(job.shards)
+    has_finished = any(trainer.has_joined for trainer in job.trainers)
+    if shard.is_serving() and (job.checkpoints() or not (has_finished or job.world.network.loss)):
+        job.fired["shard death during initialisation"] += not has_finished
+        job.world.note(f"stops {shard}")
+        shard.kill()
+        sleep(job.random.random() * job.random.choice([0.01, LEASE]))
+        shard.start()
+        _fill_the_quorum(job)
+
+
 FAULTS = [
     late_join,
     trainer_death,
@@ -68,6 +83,7 @@ FAULTS = [
     trainer_pause,
     checkpoint,
     shard_death,
+    shard_death_during_initialisation,
     shard_termination,
 ]
 

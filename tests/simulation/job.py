@@ -131,8 +131,9 @@ class Trainer:
                 self._train(client)
                 self._enter("leaving")
         except StateError as error:
-            # An initialiser fails if it is evicted, or if a broken lane's frame comes in late.
-            was_disturbed = self.process.paused_until or job.world.network.loss
+            # An initialiser fails if it is evicted, a shard restarts, or a lost frame comes late.
+            was_disturbed = bool(self.process.paused_until or job.world.network.loss)
+            was_disturbed |= "restarted during initialisation" in str(error)
             if self.state != "initialising" or not was_disturbed:
                 raise
             job.world.note(repr(error))

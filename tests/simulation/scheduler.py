@@ -48,6 +48,7 @@ class Process:
         self.scheduler, self.name = scheduler, name
         self.alive, self.paused_until = True, 0.0
         self.resources = {}  # as keys; the system closes them when the process ends
+        self.files = []  # those that it has locked
         self.signal_handlers = {}
         self.warnings = []
 
@@ -61,7 +62,7 @@ class Process:
         """`silently` is a power cut: no peer sees a connection close."""
         self.alive = False
         resources, self.resources = self.resources, {}
-        for resource in () if silently else resources:
+        for resource in [*self.files, *(() if silently else resources)]:
             resource.close()
 
 

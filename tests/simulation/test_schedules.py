@@ -67,6 +67,13 @@ def test_a_clean_exit_saves_every_acknowledged_push_of_all_shards(mode, tmp_path
     assert fired["clean exit"] >= 5, fired
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_restart_during_initialisation_strands_nobody(mode, tmp_path):
+    chosen = [faults.shard_death_during_initialisation]
+    fired = explore(range(20), mode, tmp_path, chosen, loss=0)
+    assert fired["shard death during initialisation"] >= 10 and fired["second election"], fired
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("first", range(1000, 2000, 200))
 @pytest.mark.parametrize("mode", MODES)

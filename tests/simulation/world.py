@@ -5,6 +5,7 @@ Nothing here names a part of the product. Files are real.
 
 import atexit
 import concurrent.futures
+import fcntl
 import gc
 import logging
 import os
@@ -131,6 +132,7 @@ class World:
             signal: but(signal=lambda *pair: this_process().signal_handlers.update([pair])),
             atexit: only(register=_ignore, unregister=_ignore),
             resource: but(setrlimit=_ignore),
+            fcntl: but(flock=_flock),
             gc: but(collect=_ignore),
         }
 
@@ -157,6 +159,12 @@ def _no_collection():
         yield
     finally:
         gc.enable()
+
+
+def _flock(file, operation):
+    """A real lock, which ends with its process. Nothing takes one that would block."""
+    fcntl.flock(file, operation)
+    this_process().files.append(file)
 
 
 def _numeric_address(host, port, **_):

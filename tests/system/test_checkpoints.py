@@ -24,7 +24,7 @@ from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest, SaveRequest
 from tests.support.harness import Cluster, join, random_arrays, shard_status, wait_for
-from trainer_client import PServerError
+from trainer_client import PServerError, PServerWarning
 
 SHAPES = {"big": (700_001,), "rare/重み": (3, 5), "scalar": (), "empty": (0, 2), "half": (200_000,)}
 COUNT = {"count": np.zeros(600_000, np.int64)}
@@ -32,7 +32,7 @@ ONE = {"count": np.ones(600_000, np.int64)}
 
 
 def folders(root):
-    return sorted(path.name for path in root.iterdir())
+    return sorted(path.name for path in root.iterdir() if path.name != ".daemons")
 
 
 def exported(source, tmp_path):
@@ -68,7 +68,8 @@ def test_restoring_on_1_2_and_5_shards_is_bit_for_bit(start_cluster, connect, tm
         n: v.tobytes() for n, v in halfway.items()
     }
     for shards in (1, 2, 5):
-        resumed = connect(start_cluster(shards, checkpoint_dir=tmp_path / "saved"))
+        copy = shutil.copytree(tmp_path / "saved", tmp_path / f"on-{shards}")
+        resumed = connect(start_cluster(shards, checkpoint_dir=copy))
         assert not resumed.begin_init_params()
         params = train(resumed, range(10, 20))
         assert (params.version, list(params)) == (20, list(unbroken))
@@ -120,7 +121,8 @@ def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp
         cluster.kill(index)
     branch = start_cluster(1, checkpoint_dir=root, restore="best")
     assert join(connect(branch), {}).step(ONE).version == 3
-    wait_for(lambda: "saved checkpoint-000008, at version 3" in branch.log(0))
+    assert connect(branch).save_checkpoint() == "checkpoint-000008"
+    branch.kill(0)
     with pytest.raises(PServerError, match="no checkpoint 'worst'"):
         start_cluster(1, checkpoint_dir=root, restore="worst")
 
@@ -223,12 +225,14 @@ def test_damage_is_named_and_the_previous_checkpoint_is_used(start_cluster, conn
         ("manifest.json", lambda path: path.unlink()),
     ]:
         shutil.rmtree(root, ignore_errors=True)
-        shutil.copytree(tmp_path / "whole", root)
+        shutil.copytree(tmp_path / "whole", root, ignore=shutil.ignore_patterns(".daemons"))
         (path,) = (root / newest).glob(pattern)
         damage(path)
         cluster = start_cluster(1, checkpoint_dir=root)
         assert f"WARNING skipping {newest}: {path}" in cluster.log(0)
-        assert (connect(cluster).get_params()["count"] == 0).all()
+        with pytest.warns(PServerWarning, match="may have lost"):
+            assert (connect(cluster).get_params()["count"] == 0).all()
+        cluster.kill(0)
     flip_a_bit(next((root / "checkpoint-000001").glob("shard-0-*")))
     with pytest.raises(PServerError, match=r"no checkpoint in .* is usable.*shard-0-"):
         start_cluster(1, checkpoint_dir=root)

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from pserver_proto import service_pb2 as pb
@@ -10,6 +10,7 @@ from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.net.addresses import is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.net.deadline import Deadline
+from trainer_client.cluster.losses import Losses
 from trainer_client.plans import Catalog
 from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS, Link
@@ -17,6 +18,8 @@ from trainer_client.transport.payload import Call
 
 if TYPE_CHECKING:
     from trainer_client.cluster.discovery import Discovery
+
+_TRIES = 3
 
 
 class Shards:
@@ -27,6 +30,7 @@ class Shards:
     ) -> None:
         self.client_id = secrets.token_hex(8)  # however often it joins, a client counts once
         self.closed = threading.Event()
+        self.losses = Losses()
         self._timeout = timeout
         self._catalog: Catalog | None = None
         self.credentials, self._transport = credentials, transport
@@ -71,7 +75,9 @@ class Shards:
             if first.initialized and first.job and link.job is None:
                 link.job = first.job
             link.require_same_job(info)
-            if info.initialized and info.job not in (first.job, "") and not first.initialized:
+            self.losses.meet(info)
+            is_settled = info.initialized and not info.provisional
+            if is_settled and info.job not in (first.job, "") and not first.initialized:
                 raise StateError(
                     f"{link} holds a model, but {self.links[0]} holds none: it has restarted "
                     "with no checkpoint to restore, or belongs to another job"
@@ -109,7 +115,36 @@ class Shards:
         """Run one list of calls on each shard, waiting for no round. Returns the version."""
         pairs = zip(self.links, calls, strict=True)
         parts = [ShardExchange(link, own) for link, own in pairs if own]
-        return exchange(parts or [ShardExchange(self.links[0], [])], self.deadline())
+        return self.run(parts or [ShardExchange(self.links[0], [])])
+
+    def run(self, parts: Sequence[ShardExchange]) -> int:
+        version = exchange(parts, self.deadline())
+        self.report_losses(parts)
+        return version
+
+    def report_losses(self, parts: Sequence[ShardExchange]) -> None:
+        for part in parts:
+            assert part.reply is not None
+            self.losses.check_reply(part.link, part.reply)
+
+    def report_restarts(self) -> None:
+        """It uses no lane, so it need not wait for a step in another thread."""
+        for link, info in zip(self.links, self.describe(self.deadline()), strict=True):
+            self.losses.check_boot(link, info.boot)
+
+    def _boot_ids(self) -> list[str]:
+        self.run([ShardExchange(link, []) for link in self.links])
+        return [link.lane_boot_id for link in self.links]
+
+    def between_restarts(self, action: Callable[[], None], what: str) -> None:
+        """Repeat an action of many calls until no shard has restarted during it."""
+        after = self._boot_ids()
+        for _ in range(_TRIES):
+            action()
+            before, after = after, self._boot_ids()
+            if before == after:
+                return
+        raise StateError(f"shards restarted during each of {_TRIES} tries, so {what} is incomplete")
 
     def close(self) -> None:
         for link in self.links:

@@ -98,6 +98,7 @@ def _row(index: int | None, channel: Channel | None, answer: ShardStatus | str) 
         "error": None,
         "release": _as_dict(release) | {"capabilities": list(release.capabilities)},
         **{name: getattr(answer, name) for name in _PLAIN_FIELDS},
+        "warnings": list(answer.warnings),
         "table_rows": dict(sorted(answer.table_rows.items())),
         "checkpoint": _as_dict(answer.checkpoint) if answer.HasField("checkpoint") else None,
         "step_seconds": _as_dict(answer.step_seconds),

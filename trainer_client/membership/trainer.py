@@ -2,16 +2,17 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import EvictedError
+from pserver_proto.errors import EvictedError, PServerError
 from pserver_proto.model.specs import Policy
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.wire.messages import Outcome, round_piece
+from trainer_client.cluster.losses import warn
 from trainer_client.cluster.shards import Shards
 from trainer_client.membership.heartbeater import Heartbeater
-from trainer_client.membership.rollbacks import Rollbacks, warn
 from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS
 from trainer_client.transport.payload import Call
@@ -30,8 +31,7 @@ class Trainer:
         self._heartbeaters: list[Heartbeater] = []
         self._confirmation = pb.SeatRequest()
         self._confirmed = False
-        self._round = 0
-        self._rollbacks = Rollbacks()
+        self._round = self._known_version = 0
         self._remembered: dict[int, tuple[int, int]] = {}  # by shard: progress as last seen
 
     def begin(self) -> int:
@@ -78,6 +78,8 @@ class Trainer:
         if self._remembered and not running:  # all have restarted, and only trainers know the rest
             rounds.append(self._round)
             counts = [trainers for _, trainers in self._remembered.values()]
+        # With no other trainer to tell a restored shard the version, the other shards' stands in.
+        self._known_version = min(p.version for p in running) if running and max(counts) == 1 else 0
         self._confirmation = pb.SeatRequest(
             trainer=self._identity,
             round=max(rounds),
@@ -109,14 +111,15 @@ class Trainer:
                 if remembered := self._remembered.get(heartbeater.link.index):
                     heartbeater.note_progress(*remembered)
                 if confirmation.HasField("progress"):
-                    confirmation.progress.version = remembered[0] if remembered else 0
+                    confirmation.progress.version = (
+                        remembered[0] if remembered else self._known_version
+                    )
                 heartbeater.link.call("Seat", confirmation, deadline)
                 heartbeater.round, heartbeater.confirmation = confirmation.round, confirmation
-                self._rollbacks.meet(heartbeater.link, heartbeater.boot_id)
         except BaseException:
             self.leave()
             raise
-        self._confirmed = True
+        self._confirmed = self._shards.losses.is_author = True
 
     def ensure_joined(self) -> None:
         deadline = self._shards.deadline()
@@ -127,6 +130,13 @@ class Trainer:
                 if not deadline.remaining():
                     raise
 
+    def resign(self) -> None:
+        """Let another initialise. A restarted shard must still count this trainer as arrived."""
+        self.leave()
+        with suppress(PServerError):
+            self._join(self._shards.deadline())
+        self.leave()
+
     def leave(self, *, finished: bool = False) -> None:
         heartbeaters, self._heartbeaters, self._confirmed = self._heartbeaters, [], False
         for heartbeater in heartbeaters:
@@ -134,7 +144,7 @@ class Trainer:
             if heartbeater.progress:
                 self._remembered[heartbeater.link.index] = heartbeater.progress
         for heartbeater in heartbeaters if finished else ():
-            self._rollbacks.check_boot(heartbeater.link, heartbeater.boot_id)
+            self._shards.losses.check_boot(heartbeater.link, heartbeater.boot_id)
 
     def push(self, calls: Sequence[list[Call]], pushes: Sequence[bytes]) -> int | None:
         """One call list and one announcement for each shard. Returns the version, or None if the
@@ -164,7 +174,7 @@ class Trainer:
             if any(part.has_sent for part in parts):
                 error.add_note(f"pserver: {_CUT_SHORT}")
             raise
-        self._report_losses(parts)
+        self._shards.report_losses(parts)
         return version
 
     def pull(self, calls: Sequence[list[Call]]) -> int:
@@ -178,13 +188,10 @@ class Trainer:
                 if own or (heartbeater.link.index == 0 and not any(calls))
             ]
             try:
-                version = exchange(parts, self._shards.deadline())
+                return self._shards.run(parts)
             except EvictedError as error:
                 self.stale = True
                 self._rejoin(str(error))
-            else:
-                self._report_losses(parts)
-                return version
 
     def _rejoin(self, news: str) -> None:
         self.leave()
@@ -198,8 +205,3 @@ class Trainer:
     def _acknowledged(self, heartbeater: Heartbeater, reply: Outcome) -> None:
         heartbeater.round = self._round + 1
         heartbeater.note_progress(reply.version, reply.trainers)
-
-    def _report_losses(self, parts: Sequence[ShardExchange]) -> None:
-        for part in parts:
-            assert part.reply is not None
-            self._rollbacks.check_reply(part.link, part.reply)

@@ -6,7 +6,7 @@ from typing import Any
 from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import ExhaustedError, PServerError
+from pserver_proto.errors import ExhaustedError, PServerError, StateError
 from pserver_proto.model.placement import Block, Place
 from pserver_proto.model.specs import ParameterSpec, Policy, check_name
 from trainer_client.arrays.conversion import as_array
@@ -17,11 +17,16 @@ from trainer_client.transport.payload import NOTHING, Call, Payload, payload_of
 _BATCH_BLOCKS = 32  # for each shard; bounds the memory of values that come from a file
 
 
+class RestartedError(StateError):
+    """A shard has lost what this initialiser gave it."""
+
+
 class Initialiser:
     """`attempt` comes from the election, and is 0 without one."""
 
     def __init__(self, shards: Shards, attempt: int = 0) -> None:
         self._shards, self.attempt = shards, attempt
+        self._boot_ids = self._describe_boots() if attempt else []
         self.specs: dict[str, ParameterSpec] = {}
         self._positions: dict[str, int] = {}
 
@@ -31,6 +36,7 @@ class Initialiser:
         spec = ParameterSpec(name, array.dtype, array.shape, optimizer, position)
         flat = array.ravel()
         spec.check_values(flat)
+        self._boot_ids = self._boot_ids or self._describe_boots()
         try:
             self.upload(spec, slices_of({name: flat}))
         except ExhaustedError:
@@ -61,13 +67,42 @@ class Initialiser:
         return Call(lane_pb2.Request(init=init).SerializeToString(), sent)
 
     def finish(self, policy: Policy) -> None:
+        """Shard 0 comes last. It commits with the first checkpoint, or else once it is known that
+        every shard still has its part."""
         shards, deadline = self._shards, self._shards.deadline()
-        request = pb.FinishInitParamsRequest(
-            attempt=self.attempt,
-            policy=policy.to_proto(),
-            job=shards.describe(deadline)[0].job,
-            addresses=shards.addresses,
-            parameters=len(self.specs) if self.attempt else None,
-        )
-        for link in reversed(shards.links):  # shard 0's finish is the commit
-            link.call("FinishInitParams", request, deadline, slow=True)
+        job = shards.describe(deadline)[0].job
+        self._boot_ids = self._boot_ids or self._describe_boots()
+
+        def finish(index: int, *, provisional: bool = False) -> None:
+            request = pb.FinishInitParamsRequest(
+                attempt=self.attempt,
+                policy=policy.to_proto(),
+                job=job,
+                addresses=shards.addresses,
+                parameters=len(self.specs) if self.attempt else None,
+                provisional=provisional,
+                boot=self._boot_ids[index],
+            )
+            shards.links[index].call("FinishInitParams", request, deadline, slow=True)
+
+        for index in reversed(range(1, len(shards.links))):
+            finish(index)
+        self.require_no_restart()
+        finish(0, provisional=True)
+        if not shards.describe(deadline)[0].initialized:
+            self.require_no_restart()
+            finish(0)
+
+    def require_no_restart(self) -> None:
+        if not self._boot_ids:
+            return
+        boots = zip(self._shards.links, self._boot_ids, self._describe_boots(), strict=True)
+        for link, before, now in boots:
+            if before != now:
+                raise RestartedError(
+                    f"{link} restarted during initialisation, and may have lost the values that it "
+                    "was given; initialise again, from the first call on"
+                )
+
+    def _describe_boots(self) -> list[str]:
+        return [info.boot for info in self._shards.describe(self._shards.deadline())]

@@ -74,7 +74,8 @@ class Push:
         require_mapping(settings, "settings")
         groups: dict[str, int] = {}
         seen: dict[tuple[int, int], int] = {}  # callers often share one dict among many names
-        for name, values in settings.items():
+        pairs = list(settings.items())  # kept, or a dict made on demand could reuse another's id
+        for name, values in pairs:
             spec = self._catalog.specs.get(name) or self._tables.find(name)
             if spec is None:
                 raise unknown_parameter(name)

@@ -11,7 +11,7 @@ from pserver_optimizers import Optimizer
 from pserver_proto.model.specs import MASTER, STEP
 from trainer_client import adapters
 from trainer_client.client import Client, SettingsByName
-from trainer_client.membership.rollbacks import PServerWarning
+from trainer_client.cluster.losses import PServerWarning
 from trainer_client.operations.state import State
 from trainer_client.torch.mirror import Entry, Mirror
 from trainer_client.torch.state import Slots, from_torch
@@ -45,8 +45,8 @@ class ModelBinding:
     def join(self, *, resuming: bool, **policy: Any) -> None:
         """A trainer that is `resuming` gives a fresh job its weights, whoever was elected."""
         entries = self._mirror.entries
-        values = (to_array(entry.tensor) for entry in entries)
-        if adapters.join(self.client, self.specs, values, **policy):
+        tensors = {entry.name: entry.tensor for entry in entries}
+        if adapters.join(self.client, self.specs, lambda name: to_array(tensors[name]), **policy):
             self._mirror.mark(entries)
         elif resuming and self.may_overwrite():
             self._send(entries)

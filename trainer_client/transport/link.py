@@ -40,6 +40,7 @@ class Link:
         self.job: str | None = None  # known once the job is initialised
         self.all_addresses: list[str] = []  # shards learn of each other from clients
         self.lane: Lane | None = None
+        self.lane_shard = pb.ShardInfo()  # as it was when the latest lane opened
         self.lane_boot_id = ""
         self.waiter = Waiter()
         self.transport_in_use = ""
@@ -100,6 +101,8 @@ class Link:
     def require_same_job(self, info: pb.ShardInfo) -> None:
         if info.index != self.index:
             raise StateError(f"{self.address} was shard {self.index}, but is now {info.index}")
+        if info.shards != (count := len(self.all_addresses) or info.shards):
+            raise StateError(f"{self} has restarted with --shards {info.shards}, not {count}")
         if self.job is not None:
             require_same_job(self, info.job if info.initialized else None, self.job)
 
@@ -126,7 +129,7 @@ class Link:
                 if channel is not self.channel:
                     lane.close()
                     raise UnavailableError(f"{self} was replaced while its lane was opened")
-                self.lane, self.lane_boot_id = lane, offer.shard.boot
+                self.lane, self.lane_shard, self.lane_boot_id = lane, offer.shard, offer.shard.boot
                 self.transport_in_use = transport
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")

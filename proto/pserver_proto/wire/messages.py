@@ -6,6 +6,7 @@ has a fixed form, which needs no parser.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pserver_proto.errors import PServerError, from_wire, wire_message
@@ -27,6 +28,7 @@ class Outcome(NamedTuple):
     version: int
     trainers: int
     lost: int
+    warnings: tuple[str, ...] = ()
 
 
 def announcement(**fields: Any) -> bytes:
@@ -45,9 +47,10 @@ def split_round(message: bytes) -> tuple[int | None, bytes]:
     return None, message
 
 
-def encode_outcome(version: int, trainers: int, lost: int) -> bytes:
+def encode_outcome(version: int, trainers: int, lost: int, warnings: Sequence[str] = ()) -> bytes:
     """The reply that ends a push or pull. It is never empty, even if all counts are 0."""
-    return _OUTCOME.pack(_VERSION, version, _TRAINERS, trainers, _LOST, lost)
+    counts = _OUTCOME.pack(_VERSION, version, _TRAINERS, trainers, _LOST, lost)
+    return counts + Reply(warnings=warnings).SerializeToString() if warnings else counts
 
 
 def encode_error(error: PServerError) -> bytes:
@@ -57,8 +60,8 @@ def encode_error(error: PServerError) -> bytes:
 def decode_reply(message: bytes) -> Outcome:
     """If the reply holds an error, this raises it."""
     if len(message) == _OUTCOME.size and (fields := _OUTCOME.unpack(message))[::2] == _TAGS:
-        return tuple.__new__(Outcome, fields[1::2])  # spares a Python-level __new__
+        return tuple.__new__(Outcome, (*fields[1::2], ()))  # spares a Python-level __new__
     reply = Reply.FromString(message)
     if reply.HasField("error"):
         raise from_wire(reply.error.code, reply.error.message)
-    return Outcome(reply.version, reply.trainers, reply.lost)
+    return Outcome(reply.version, reply.trainers, reply.lost, tuple(reply.warnings))
