@@ -1,4 +1,7 @@
-"""A real etcd for tests, fetched into .tools/ if the machine has none."""
+"""A real etcd for tests, fetched into .tools/ if the machine has none.
+
+$PSERVER_TEST_ETCD names another program, such as a later release.
+"""
 
 import base64
 import fcntl
@@ -55,7 +58,7 @@ def fetch(folder, sources=(_from_debian, _from_conda_forge)):
 
 @functools.cache
 def _program():
-    return shutil.which("etcd") or fetch(TOOLS / "etcd")
+    return os.environ.get("PSERVER_TEST_ETCD") or shutil.which("etcd") or fetch(TOOLS / "etcd")
 
 
 def program():
@@ -118,6 +121,13 @@ class EtcdServer:
         with closing(connection):
             connection.request("POST", f"/v3/{path}", json.dumps(fields))
             return json.load(connection.getresponse())
+
+    def require_login(self, password):
+        """As root."""
+        self.call("auth/user/add", name="root", password=password)
+        self.call("auth/role/add", name="root")
+        self.call("auth/user/grant", user="root", role="root")
+        assert "header" in self.call("auth/enable")
 
     def entry(self, key):
         return next(iter(self.call("kv/range", key=key).get("kvs", [])), None)

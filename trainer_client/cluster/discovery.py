@@ -44,15 +44,25 @@ class Discovery:
         ).start()
 
     def _follow(self, links: list[Link], closed: threading.Event) -> None:
+        in_touch = True
         while not closed.is_set():
             try:
-                claims = self.refresh().claims
+                claims, in_touch = self.refresh().claims, True
                 for index, link in enumerate(links):
                     claim = claims.get(index)
                     if claim and claim.revision > revision_of(link.channel.boot_id):
                         log.info("shard %d has moved to %s", index, claim.address)
                         link.move(*claim)
-                self._directory.wait_for_change(self.view, _WATCH_SECONDS)
-            except PServerError as error:  # the shards are where they were, so training goes on
-                log.debug("%s", error)
+            except Exception as error:  # the shards are where they were, so training goes on
+                if in_touch:
+                    log.warning("no takeover can be followed until this passes: %s", error)
+                in_touch = False
                 closed.wait(_RETRY_SECONDS)
+            else:
+                self._wait_for_change(closed)
+
+    def _wait_for_change(self, closed: threading.Event) -> None:
+        try:
+            self._directory.wait_for_change(self.view, _WATCH_SECONDS)
+        except PServerError:  # the next read renews the login, or shows what is wrong
+            closed.wait(_RETRY_SECONDS)

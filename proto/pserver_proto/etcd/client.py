@@ -21,6 +21,7 @@ _CALL_SECONDS = 2.0
 _MAX_REPLY_BYTES = 64 << 20
 _REFUSALS = (3, 7, 9, 16)  # the status codes with which etcd refuses a user, a password or a token
 _CUT = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+_NO_LOGINS = "authentication is not enabled"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _BROKEN = (OSError, http.client.HTTPException, *_MALFORMED)
 
@@ -65,7 +66,7 @@ class Etcd:
         self.local_host = ""  # the local address of the last connection to etcd
         self._access = access
         self._context = access.tls and _tls_context(access.tls)
-        self._token = ""
+        self._token, self._has_logged_in = "", False
 
     def read(self, prefix: str) -> tuple[int, dict[str, Entry]]:
         """The store's revision, and every key that starts with `prefix`."""
@@ -131,14 +132,28 @@ class Etcd:
         raise kind("; ".join(problems))
 
     def _call_as_user(self, endpoint: Address, path: str, body: _Json) -> _Json:
+        """A token is dropped after any failure. etcd refuses one that has expired, but never
+        answers one that is newer than its data, as after a restore from a snapshot."""
         if self._token:
-            with suppress(DeniedError):  # tokens expire, also when etcd restarts
+            try:
                 return self._ask(endpoint, path, body)
+            except (DeniedError, *_BROKEN) as error:
+                self._token = ""
+                if not isinstance(error, DeniedError):
+                    raise
         if self._access.user:
-            self._token = ""
-            login = {"name": self._access.user, "password": self._access.password}
-            self._token = self._ask(endpoint, "auth/authenticate", login).get("token", "")
+            self._log_in(endpoint)
         return self._ask(endpoint, path, body)
+
+    def _log_in(self, endpoint: Address) -> None:
+        login = {"name": self._access.user, "password": self._access.password}
+        try:
+            self._token = self._ask(endpoint, "auth/authenticate", login).get("token", "")
+        except DeniedError as error:
+            # At the start this is a wrong setting. Later, etcd has lost its data and its users.
+            if not (self._has_logged_in and _NO_LOGINS in str(error)):
+                raise
+        self._has_logged_in = True
 
     def _ask(self, endpoint: Address, path: str, body: _Json) -> _Json:
         with self._post(endpoint, path, body, _CALL_SECONDS) as response:
