@@ -22,6 +22,7 @@ from trainer_client.arrays.conversion import as_values
 from trainer_client.cluster import forks
 from trainer_client.cluster.shards import Shards
 from trainer_client.cluster.status import read_status
+from trainer_client.membership.script_end import ScriptEnd, is_clean_exit
 from trainer_client.membership.trainer import Trainer
 from trainer_client.operations import model_files
 from trainer_client.operations import state as optimizer_state
@@ -84,7 +85,7 @@ class Client:
         self._initialiser = Initialiser(self._shards)
         self._tables = Tables(self._shards, self._run_on_tables, lambda: self._initialiser.attempt)
         forks.watch(self._shards)
-        atexit.register(self._close, finished=False)
+        atexit.register(self._close_at_exit, ScriptEnd())
         try:
             self._shards.connect()
         except BaseException:
@@ -324,14 +325,17 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(finished=kind is None)
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._close(finished=kind is None or is_clean_exit(*details[:1]))
+
+    def _close_at_exit(self, end: ScriptEnd) -> None:
+        self._close(finished=end.is_success())
 
     def _close(self, *, finished: bool) -> None:
         if os.getpid() != self._pid or self._shards.closed.is_set():
             return
         self._shards.closed.set()
-        atexit.unregister(self._close)
+        atexit.unregister(self._close_at_exit)
         with self._lock:
             if self._trainer:
                 self._trainer.leave(finished=finished)

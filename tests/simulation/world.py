@@ -105,7 +105,9 @@ class World:
             return replaced, True
 
         return {
-            threading: only(threads, "Lock", "RLock", "Event", "Thread"),
+            threading: only(
+                threads, "Lock", "RLock", "Event", "Thread", main_thread=threading.main_thread
+            ),
             queue: only(threads, "SimpleQueue"),
             concurrent.futures: only(threads, "ThreadPoolExecutor"),
             time: only(

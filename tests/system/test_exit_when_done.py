@@ -1,4 +1,7 @@
+import os
+import re
 import signal
+import sys
 import threading
 
 import pytest
@@ -7,7 +10,7 @@ from safetensors.numpy import load_file
 from pserver.checkpoints.directory import CheckpointDir
 from pserver.checkpoints.restore import export
 from tests.support.daemons import ONES, by_role, counts, join_counting
-from tests.support.harness import freeze, in_threads
+from tests.support.harness import freeze, in_threads, wait_for
 from trainer_client import Client, PServerWarning
 
 
@@ -61,3 +64,66 @@ def test_a_successor_does_not_wait_for_trainers_that_have_been(job, connect):
         late.step(ONES)
     late.close()
     assert spare.status == 0
+
+
+SCRIPT = """
+import sys
+from pserver_optimizers import Sum
+from trainer_client import Client
+
+def train(status=None):
+    global ps
+    ps = Client(name="script")
+    if ps.begin_init_params():
+        ps.init_param("n", 0, Sum())
+        ps.finish_init_params()
+    ps.step({"n": 1})
+    return status
+"""
+README_SCRIPT = """
+import torch
+from trainer_client.torch import DistributedOptimizer
+
+model = torch.nn.Linear(2, 1)
+optimizer = DistributedOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
+model(torch.ones(2)).backward()
+optimizer.step()
+"""
+
+
+def run_script(group, cluster, source):
+    output, environment = [], os.environ | {"PSERVER_ADDRESS": cluster.address}
+    return group.start([sys.executable, "-c", source], environment, output.append).wait(90)
+
+
+def rare(*case):
+    return pytest.param(*case, marks=pytest.mark.extended)
+
+
+@pytest.mark.parametrize(
+    ("ending", "succeeds"),
+    [
+        ("train()", True),
+        ("train(); 1 / 0", False),
+        rare("sys.exit(train())", True),
+        rare("train()\nwith ps: sys.exit(0)", True),
+        rare("sys.exit(train(3))", False),
+        rare("raise SystemExit(train(3))", False),
+        rare("train()\ntry: sys.exit()\nfinally: raise KeyboardInterrupt", False),
+    ],
+)
+def test_a_script_that_never_closes_finishes_if_it_succeeds(start_cluster, group, ending, succeeds):
+    cluster = start_cluster(1, exit_when_done=True)
+    assert (run_script(group, cluster, SCRIPT + ending) == 0) == succeeds
+    goodbyes = wait_for(lambda: re.findall("'script' (finished|left)", cluster.log(0)))
+    assert goodbyes == ["finished" if succeeds else "left"]
+    assert not succeeds or cluster.shards[0].process.wait(30) == 0
+
+
+@pytest.mark.extended
+def test_the_script_in_the_readme_ends_the_job(start_cluster, group, tmp_path):
+    cluster = start_cluster(2, exit_when_done=True, checkpoint_dir=tmp_path)
+    assert run_script(group, cluster, README_SCRIPT + "1 / 0") == 1
+    assert run_script(group, cluster, README_SCRIPT) == 0
+    assert [shard.process.wait(30) for shard in cluster.shards] == [0, 0]
+    assert CheckpointDir(tmp_path).choose().manifest.version == 2
