@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import threading
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from pserver.cli import main
 from pserver.flags import Settings
 from pserver_proto import lane_pb2, model_pb2
 from pserver_proto import service_pb2 as pb
+from pserver_proto.errors import DeniedError
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import SERVICE, Channel
 from pserver_proto.net.credentials import Credentials
@@ -124,8 +126,9 @@ def test_mutual_tls(start_cluster, connect, tmp_path):
 
     def refused(number):
         tls = (False, TLS(ca=ours.cert), stranger)[number // 3]
-        with pytest.raises(PServerError, match="wants TLS, or another client certificate"):
-            Client(cluster.address, tls=tls, transport=TRANSPORTS[number % 3], timeout=1)
+        reason = ("wants TLS", "wants a client certificate", "refuses .*theirs-trainer.crt")
+        with pytest.raises(DeniedError, match=reason[number // 3]):  # not a wait that ran out
+            Client(cluster.address, tls=tls, transport=TRANSPORTS[number % 3], timeout=20)
 
     in_threads(refused, 9)
     for address, tls in [
@@ -139,6 +142,22 @@ def test_mutual_tls(start_cluster, connect, tmp_path):
     variables = {f"PSERVER_TLS_{name.upper()}": path for name, path in vars(trainer).items()}
     assert command("health", cluster.shards[0].address, **variables).returncode == 0
     assert command("health", cluster.shards[0].address).returncode == 1
+
+
+def test_a_proxy_with_nothing_behind_it_is_no_refusal(stack, tmp_path):
+    """It hangs up too, as Docker's does while a container restarts."""
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    stack.callback(listener.shutdown, socket.SHUT_RDWR)
+
+    def hang_up():
+        with suppress(OSError):
+            while True:
+                listener.accept()[0].close()
+
+    threading.Thread(target=hang_up, daemon=True).start()
+    for tls in (False, Authority(tmp_path, "ours").issue("trainer")):
+        with pytest.raises(TimeoutError, match="does not answer"):
+            Client(f"127.0.0.1:{listener.getsockname()[1]}", tls=tls, timeout=0.3)
 
 
 def test_pserver_run_passes_on_the_token_and_tls(tmp_path):
@@ -164,10 +183,7 @@ def test_tls_and_a_password_toward_etcd(group, job_on, connect, tmp_path, monkey
     flags = [f"--cert-file={server.cert}", f"--key-file={server.key}", "--bcrypt-cost=4"]
     flags += [f"--trusted-ca-file={ours.cert}", "--client-cert-auth"]
     etcd = EtcdServer(group, tmp_path / "etcd", flags=flags, tls=context).start().wait_until_ready()
-    etcd.call("auth/user/add", name="root", password="hunter2")
-    etcd.call("auth/role/add", name="root")
-    etcd.call("auth/user/grant", user="root", role="root")
-    assert "header" in etcd.call("auth/enable")
+    etcd.require_login("hunter2")
 
     job = job_on(etcd)
     (tmp_path / "password").write_text("hunter2\n")
@@ -177,6 +193,9 @@ def test_tls_and_a_password_toward_etcd(group, job_on, connect, tmp_path, monkey
     )
     with pytest.raises(PServerError, match="CERTIFICATE_VERIFY_FAILED"):
         Client(job.address.replace("etcd:", "etcds:"))
+    stranger = replace(Authority(tmp_path, "theirs").issue("client"), ca=ours.cert)
+    refused = job.serve(**{f"etcd_{name}": path for name, path in vars(stranger).items()})
+    assert refused.status == 1 and refused.says("refuses access")
     for name, path in files.items():
         monkeypatch.setenv(f"PSERVER_{name.upper()}", str(path))
     with pytest.raises(PServerError, match="refuses access"):

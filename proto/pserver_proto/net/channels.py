@@ -45,7 +45,7 @@ class Channel:
     """
 
     def __init__(self, address: Address, credentials: Credentials, boot_id: str = "") -> None:
-        self.address, self.boot_id = address, boot_id
+        self.address, self.boot_id, self._credentials = address, boot_id, credentials
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
         if tls := credentials.tls:
             secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
@@ -56,6 +56,10 @@ class Channel:
         bearer = credentials.token and f"Bearer {credentials.token}"
         metadata = {TOKEN_KEY: bearer, BOOT_KEY: boot_id}
         self._metadata = tuple((key, value) for key, value in metadata.items() if value)
+
+    def duplicate(self) -> "Channel":
+        """One to the same daemon, with a connection of its own."""
+        return Channel(self.address, self._credentials, self.boot_id)
 
     def call(self, method: str, request: Message, timeout: float) -> Any:
         try:
@@ -94,9 +98,13 @@ class Channel:
         code, details = error.code(), error.details() or ""
         if code == grpc.StatusCode.UNAVAILABLE and _TLS_REFUSAL.search(details):
             return DeniedError(f"TLS with {self.address} failed ({details})")
+        if code == grpc.StatusCode.UNAVAILABLE and _HUNG_UP.search(details):
+            from pserver_proto.net.tls_refusals import refusal  # ssl is slow to import
+
+            if reason := refusal(self.address, self._credentials.tls):
+                return DeniedError(f"TLS with {self.address} failed: {reason}")
         if code in _TRANSIENT:
-            hint = _TLS_HINT if _HUNG_UP.search(details) else ""
-            return UnavailableError(f"{self.address} does not answer ({details}){hint}")
+            return UnavailableError(f"{self.address} does not answer ({details})")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return PServerError(f"{self.address} is not a pserver shard ({details})")
         return from_wire(code.value[0], details)
@@ -112,7 +120,6 @@ _TLS_REFUSAL = re.compile(
     "|create security handshaker"
 )
 _HUNG_UP = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
-_TLS_HINT = "; a daemon hangs up like this if it wants TLS, or another client certificate"
 
 # gRPC reports a connection that is cut in mid-message as any of these.
 _TRANSIENT = {
