@@ -24,6 +24,7 @@ from pserver.rpc.server import RpcServer
 from pserver.rpc.service import Service
 from pserver.shard.shard import Shard
 from pserver.storage.memory import Budget, default_limit
+from pserver.threads import ThreadWatch
 from pserver_optimizers.devices import open_device
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.placement import Place
@@ -41,19 +42,19 @@ _TICK_SECONDS = 0.05
 
 
 def serve(settings: Settings) -> int:
-    """Run until a signal, the end of the job, or a takeover. Returns the exit status."""
+    """Run until a signal, the job's end, a takeover or a thread's death. Returns the status."""
     with suppress(ValueError, OSError):  # the usual 1,024 files are too few for 1,024 trainers
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with ExitStack() as cleanup:
-        return _Daemon(settings, cleanup).run()
+    with ThreadWatch() as threads, ExitStack() as cleanup:
+        return _Daemon(settings, threads, cleanup).run()
 
 
 class _Daemon:
     """Whatever a setting can get wrong fails in the constructor, and not when a spare is needed."""
 
-    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
-        self._settings, self._cleanup = settings, cleanup
+    def __init__(self, settings: Settings, threads: ThreadWatch, cleanup: ExitStack) -> None:
+        self._settings, self._threads, self._cleanup = settings, threads, cleanup
         self._signals: list[int] = []  # an Event's lock could be held when the handler runs
         self._registration: Registration | None = None
         self._server = RpcServer(settings)
@@ -120,6 +121,8 @@ class _Daemon:
             return f"on {signal.Signals(self._signals[0]).name}"
         if self._settings.exit_when_done and self._server.job_ended.is_set():
             return "because the job is done"
+        if self._threads.death:
+            return f"because a thread has died of {self._threads.death!r}"
         return None
 
     def _wait(self, condition: Callable[[], object]) -> None:
@@ -156,7 +159,8 @@ class _Daemon:
             return FENCED
         log.info("stopping %s", self._reason_to_stop())
         with logging_long_wait(log, "all shards to write the last checkpoint"):
-            saved = checkpointer.save_last() if self._signals else checkpointer.finish()
+            is_cut_short = self._signals or self._threads.death
+            saved = checkpointer.save_last() if is_cut_short else checkpointer.finish()
         if self._marker and saved and not shard.has_unreported_loss:
             self._marker.remove()
         return 0 if saved else 1

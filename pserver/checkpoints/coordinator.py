@@ -111,8 +111,9 @@ class Checkpointer:
     def _save_or_log(self, *, if_changed: bool) -> None:
         try:
             self.save(if_changed=if_changed)
-        except PServerError as error:
-            log.error("checkpoint failed, and training goes on: %s", error)
+        except Exception as error:
+            is_bug = not isinstance(error, PServerError)
+            log.error("checkpoint failed, and training goes on: %s", error, exc_info=is_bug)
 
     def save_last(self) -> bool:
         """Before shutting down. Whether a checkpoint holds all that this shard acknowledged."""

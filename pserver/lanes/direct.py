@@ -42,6 +42,7 @@ class LaneServer:
         self._lock = threading.Lock()
         self._tickets: dict[bytes, float] = {}  # with their deadlines, oldest first
         self._connections: set[socket.socket] = set()
+        self._lanes: dict[bytes, _Lane] = {}  # by the ticket that opened each
         self._closed = False
 
     def start(self, sessions: Sessions) -> None:
@@ -66,6 +67,17 @@ class LaneServer:
             self._tickets[ticket] = now + _TICKET_SECONDS
         return ticket
 
+    def is_idle(self, ticket: bytes) -> bool:
+        """Whether that ticket's lane is gone, or has no whole request that awaits its answer."""
+        lane = self._lanes.get(ticket)
+        return not (lane and lane.is_answering)
+
+    def end_lane(self, ticket: bytes) -> None:
+        """The client has given the lane up, but a silent network may not have passed that on."""
+        with self._lock, contextlib.suppress(OSError):
+            if lane := self._lanes.get(ticket):
+                lane.end()
+
     def _accept(self, listener: socket.socket, sessions: Sessions) -> None:
         while not self._closed:
             try:
@@ -80,7 +92,12 @@ class LaneServer:
                     connection.close()
                     continue
                 self._connections.add(connection)
-            threading.Thread(target=self._serve, args=(connection, sessions), daemon=True).start()
+            lane = threading.Thread(target=self._serve, args=(connection, sessions), daemon=True)
+            try:
+                lane.start()
+            except RuntimeError as error:  # the client tries again, and the other lanes go on
+                log.warning("cannot serve a lane: %s", error)
+                self._forget(connection)
 
     def _serve(self, connection: socket.socket, sessions: Sessions) -> None:
         try:
@@ -90,17 +107,30 @@ class LaneServer:
                 if self._tickets.pop(ticket, 0) < time.monotonic():
                     return
             connection.settimeout(None)
-            _Lane(connection, sessions.open()).serve()
+            lane = _Lane(connection, sessions.open())
+            with self._lock:
+                self._lanes[ticket] = lane
+            try:
+                lane.serve()
+            finally:
+                with self._lock:
+                    del self._lanes[ticket]
         except (OSError, EOFError):
             pass  # the client reconnects, or its membership ends by other means
+        except Exception:  # it costs only this lane, which the client opens again
+            log.exception("a lane failed")
         finally:
-            with self._lock:
-                self._connections.discard(connection)
-            connection.close()
+            self._forget(connection)
+
+    def _forget(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._connections.discard(connection)
+        connection.close()
 
 
 class _Lane:
     def __init__(self, connection: socket.socket, session: Session) -> None:
+        self.is_answering = False
         self._socket, self._session = connection, session
         self._ring: list[Array] = []
         self._slot: Array | None = None  # of the request at hand
@@ -132,6 +162,7 @@ class _Lane:
     def serve(self) -> None:
         try:
             for reply, data in self._session.serve(self._frames(), self._buffer):
+                self.is_answering = False
                 self._send_frame(reply, data)
         except PServerError as error:  # a malformed head
             self._send_frame(self._session.refuse(error), frames.NO_BYTES)
@@ -139,11 +170,16 @@ class _Lane:
         while self._socket.recv(1 << 16):
             pass
 
+    def end(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)
+
     def _frames(self) -> Iterator[tuple[bytes, Array]]:
         waiter = Waiter(owns_thread=True)
         for slot in itertools.cycle(self._ring or [None]):
             self._slot = slot
-            yield self._receive_frame()
+            frame = self._receive_frame()
+            self.is_answering = True
+            yield frame
             waiter.wait(self._poller, None)
 
     def _buffer(self, size: int) -> Array:

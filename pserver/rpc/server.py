@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _MAX_CALLS = MAX_LANES + 3 * MAX_TRAINERS
 _OPEN_TO_ALL = f"/{health.SERVICE_NAME}/Check"
 _DENIAL_LOG_SECONDS = 10.0
+_STOP_SECONDS = 2.0  # if gRPC's own thread has died, it never reports the stop
 _HEALTH = health_pb2.HealthCheckResponse
 
 
@@ -87,7 +88,7 @@ class RpcServer(grpc.ServerInterceptor):
         self.start()
 
     def stop(self) -> None:
-        self._server.stop(grace=0.1).wait()
+        self._server.stop(grace=0.1).wait(_STOP_SECONDS)
 
     def End(self, request: pb.EndRequest, _: Context) -> pb.EndResponse:
         if request.cluster != self._settings.label:

@@ -118,10 +118,13 @@ class Service:
     def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
         shard, lanes = self._shard, self._lanes
         shard.peers.learn(request.addresses)
+        if request.direct:
+            lanes.end_lane(request.last_ticket)
         return pb.LaneOffer(
             ticket=lanes.issue_ticket() if request.direct else b"",
             tcp_port=lanes.tcp_port,
             unix_name=lanes.unix_name,
+            lane_is_idle=bool(request.last_ticket) and lanes.is_idle(request.last_ticket),
             shard=shard.describe(list_parameters=False),
         )
 

@@ -114,7 +114,7 @@ class Server:
 
     def stop(self, grace):
         self._listener.close()
-        return SimpleNamespace(wait=partial(Event().wait, grace))
+        return SimpleNamespace(wait=lambda _: Event().wait(grace))
 
     def _serve(self, end, details):
         context = Context(end, details.timeout)

@@ -84,6 +84,9 @@ class Socket:
     def setsockopt(self, *_):
         pass
 
+    def getsockopt(self, *_):
+        return b""
+
     def settimeout(self, seconds):
         self._timeout = seconds
 

@@ -130,7 +130,12 @@ class World:
                 insecure_channel=partial(rpc.Channel, self.network),
                 server=partial(rpc.Server, self.network),
             ),
-            os: but(fsync=_ignore, sched_setscheduler=_ignore, sched_yield=partial(sleep, 1e-3)),
+            os: but(
+                _exit=_ignore,
+                fsync=_ignore,
+                sched_setscheduler=_ignore,
+                sched_yield=partial(sleep, 1e-3),
+            ),
             signal: but(signal=lambda *pair: this_process().signal_handlers.update([pair])),
             atexit: only(register=_ignore, unregister=_ignore),
             resource: but(setrlimit=_ignore),

@@ -72,6 +72,9 @@ class Heartbeater:
             except PServerError as error:
                 self.failure = error
                 break
+            except Exception as error:  # as when gRPC cannot start a thread for the stream
+                self.failure = PServerError(f"the heartbeats failed with {error!r}")
+                break
             self._leaving.wait(RETRY_SECONDS)
         self._answered.set()
 

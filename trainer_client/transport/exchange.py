@@ -1,8 +1,9 @@
 """Runs a list of calls on every shard at once, from one thread, through any broken lanes."""
 
+import logging
 import select
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pserver_proto.errors import PServerError, StateError, UnavailableError
 from pserver_proto.net.deadline import Deadline
@@ -10,6 +11,9 @@ from pserver_proto.wire.messages import LAST, Outcome, decode_reply
 from trainer_client.transport.lanes import Lane
 from trainer_client.transport.link import RETRY_SECONDS, Link
 from trainer_client.transport.payload import Call
+from trainer_client.transport.silence import Silence
+
+log = logging.getLogger(__name__)
 
 _NO_CALLS = [Call(b"")]
 _IDLE_SECONDS = 0.1
@@ -109,6 +113,7 @@ def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
     poller, waiter, versions = select.poll(), parts[0].link.waiter, []
     watched: dict[int, ShardExchange] = {}  # by descriptor
     due = dict.fromkeys(parts, 0)  # with their events
+    silences: dict[ShardExchange, Silence] = {}
     try:
         while True:
             laneless = {}
@@ -124,10 +129,13 @@ def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
                 return min(versions)
             timeout = deadline.remaining(RETRY_SECONDS if laneless else _IDLE_SECONDS)
             ready = waiter.wait(poller, timeout)
-            if not ready:
+            due = laneless
+            if ready:
+                silences = {}
+            else:
                 stuck = next(iter(laneless or watched.values()))
                 stuck.link.check_wait(deadline, "is waiting for no trainer, but sent no reply")
-            due = laneless
+                ready = _abandon_broken(watched.values(), silences, deadline)
             for descriptor, events in ready:
                 poller.unregister(descriptor)
                 due[watched.pop(descriptor)] = events
@@ -136,3 +144,17 @@ def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
             if part.reply is None:
                 part.abandon()
         raise
+
+
+def _abandon_broken(
+    waiting: Iterable[ShardExchange], silences: dict[ShardExchange, Silence], deadline: Deadline
+) -> list[tuple[int, int]]:
+    """Returns the descriptors of the lanes that it closed, each with no event."""
+    closed = []
+    for part in waiting:
+        if silences.setdefault(part, Silence(part.link)).lane_is_broken(deadline):
+            log.warning("the lane to %s has fallen silent, so it is opened again", part.link)
+            part.abandon()
+            del silences[part]
+            closed.append((part.descriptor, 0))
+    return closed

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError, UnavailableError
+from pserver_proto.etcd.revisions import revision_of
 from pserver_proto.model.specs import require_same_job
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
@@ -42,6 +43,7 @@ class Link:
         self.lane: Lane | None = None
         self.lane_shard = pb.ShardInfo()  # as it was when the latest lane opened
         self.lane_boot_id = ""
+        self.ticket = b""  # that opened the latest lane; a lane over gRPC has none
         self.waiter = Waiter()
         self.transport_in_use = ""
         self._transport = transport
@@ -58,13 +60,13 @@ class Link:
         return self.channel.address
 
     def move(self, address: Address, boot_id: str) -> None:
-        """Turn to the shard's successor, from any thread.
+        """Turn to the shard's successor, from any thread, and never back to an earlier claim.
 
         Every call, stream and lane to the old daemon breaks at once, also if it is frozen or cut
         off, and whoever used one tries again.
         """
         with self._lock:
-            if self._closed:
+            if self._closed or revision_of(boot_id) < revision_of(self.channel.boot_id):
                 return
             old, self.channel = self.channel, Channel(address, self._credentials, boot_id)
             if isinstance(self.lane, SocketLane):
@@ -130,6 +132,7 @@ class Link:
                     lane.close()
                     raise UnavailableError(f"{self} was replaced while its lane was opened")
                 self.lane, self.lane_shard, self.lane_boot_id = lane, offer.shard, offer.shard.boot
+                self.ticket = offer.ticket
                 self.transport_in_use = transport
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")
@@ -140,7 +143,9 @@ class Link:
         return ["shm", "grpc"] if self._encrypted else ["shm", "tcp", "grpc"]
 
     def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
-        asked = pb.OpenLaneRequest(direct=direct, addresses=self.all_addresses)
+        asked = pb.OpenLaneRequest(
+            direct=direct, addresses=self.all_addresses, last_ticket=self.ticket
+        )
         offer: pb.LaneOffer = self.channel.call("OpenLane", asked, min(timeout, _QUESTION_SECONDS))
         self.require_same_job(offer.shard)
         return offer
