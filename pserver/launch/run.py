@@ -1,6 +1,7 @@
 """`pserver run`: shards and trainers on this machine, with labelled output."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -15,12 +16,15 @@ from typing import Any
 from pserver.launch.cluster import LocalCluster
 from pserver.launch.processes import ProcessGroup
 from pserver_proto.errors import InvalidArgumentError, PServerError
+from pserver_proto.machine.resources import usable_cores
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.status_pb2 import StatusRequest
 
 _POLL_SECONDS = 0.02
+_STATUS_SECONDS = 0.5  # between questions to a shard
+_IN_TRANSIT_SECONDS = 1.0  # for the last heartbeat of a trainer that has ended
 _GRACE_SECONDS = 10.0  # for trainers to end by themselves after a signal
 _output_lock = threading.Lock()
 
@@ -32,8 +36,6 @@ def _say(label: str, line: str | None) -> None:
 
 
 class _LabelledCluster(LocalCluster):
-    _has_started = False
-
     def _report(self, index: int, line: str) -> None:
         _say(f"shard {index}", line)
 
@@ -41,10 +43,13 @@ class _LabelledCluster(LocalCluster):
         dead = (i for i, shard in enumerate(self._shards) if shard.process.poll() is not None)
         return next(dead, None)
 
-    def waits_beyond(self, trainers: int) -> bool:
-        """Whether `trainers` trainers have joined, and the first round still needs more."""
-        if self._has_started:
-            return False
+    def waits_beyond(self, trainers: int, since: float) -> bool:
+        """Whether the first round needs more than the `trainers` that still run, which have joined.
+
+        A shard lists a dead trainer for a while, so only those count that it has heard from after
+        `since`, a time.monotonic(). A process may hold several clients, which share its name.
+        """
+        seconds = time.monotonic() - since
         address = parse_address(self._shards[0].address)
         credentials = Credentials.for_client(None, None)
         try:
@@ -52,9 +57,9 @@ class _LabelledCluster(LocalCluster):
                 status = channel.call("Status", StatusRequest(), 1.0)
         except PServerError:
             return False
-        self._has_started = status.version > 0
         short = any(whom.endswith(" to join") for whom in status.waiting_for)
-        return short and len(status.trainers) == trainers
+        alive = {each.name for each in status.trainers if each.seconds_since_seen < seconds}
+        return short and len(alive) == trainers
 
 
 def run(command: Sequence[str], *, shards: int, trainers: int, flags: dict[str, Any]) -> int:
@@ -88,7 +93,7 @@ def _resolve(command: Sequence[str]) -> list[str]:
 
 def _environment(address: str, rank: int, trainers: int) -> dict[str, str]:
     # By default, each trainer's BLAS would start a thread for every core.
-    threads = max(1, (os.cpu_count() or 1) // trainers)
+    threads = max(1, usable_cores() // trainers)
     return {
         "OMP_NUM_THREADS": str(threads),
         "PYTHONUNBUFFERED": "1",
@@ -102,21 +107,24 @@ def _environment(address: str, rank: int, trainers: int) -> dict[str, str]:
 def _supervise(
     running: dict[int, subprocess.Popen[bytes]], cluster: _LabelledCluster, signals: list[int]
 ) -> int:
-    status, started = 0, len(running)
+    status, last_heartbeat, next_question = 0, math.inf, math.inf
     while running and not signals:
         time.sleep(_POLL_SECONDS)
         for rank, process in list(running.items()):
             if (code := process.poll()) is not None:
                 del running[rank]
+                last_heartbeat = next_question = time.monotonic() + _IN_TRANSIT_SECONDS
                 if code:
                     _say("pserver", f"trainer {rank} ended with status {code}")
                     status = status or (code if code > 0 else 128 - code)
         if (index := cluster.dead_shard()) is not None:
             _say("pserver", f"shard {index} has died, so the job ends")
             return status or 1
-        if 0 < len(running) < started and cluster.waits_beyond(len(running)):
-            _say("pserver", "a trainer ended before it joined, so the first round cannot start")
-            return status or 1
+        if running and time.monotonic() > next_question:
+            if cluster.waits_beyond(len(running), since=last_heartbeat):
+                _say("pserver", "a trainer ended before it joined, so the first round cannot start")
+                return status or 1
+            next_question = time.monotonic() + _STATUS_SECONDS
     if not signals:
         return status
     for process in running.values():

@@ -1,12 +1,9 @@
 """How much memory a shard may use for its values, and how much it does use."""
 
-import os
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from pserver_proto.errors import ExhaustedError
+from pserver_proto.machine.resources import usable_memory
 
 
 class Budget:
@@ -28,21 +25,4 @@ class Budget:
 
 def default_limit(*, snapshots: bool) -> int:
     """A share of the machine's or the container's memory. A snapshot copies all that is stored."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return int(min([machine, *cgroup_limits(Path("/"))]) * (0.4 if snapshots else 0.75))
-
-
-def cgroup_limits(root: Path) -> Iterator[int]:
-    """The memory limits of this process's control groups and their ancestors, version 1 or 2."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # no such group in this mount, or "max"
-                yield int((root / "sys/fs/cgroup" / mount / folder / name).read_text())
+    return int(usable_memory() * (0.4 if snapshots else 0.75))

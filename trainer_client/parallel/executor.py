@@ -1,7 +1,6 @@
 """Several replicas in one trainer: split the batch, sum their gradients, push once."""
 
 import operator
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Self
 
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.machine.resources import usable_cores
 from trainer_client.parallel.replicas import Batch, Gradients, Replicas, map_arrays, replicas_for
 
 
@@ -32,7 +32,7 @@ class ParallelExecutor:
         if not callable(function):
             raise InvalidArgumentError(f"function must be callable, not {type(function).__name__}")
         if replicas is None:
-            replicas = kind.count_gpus() if use_cuda else _count_cores()
+            replicas = kind.count_gpus() if use_cuda else usable_cores()
         elif not hasattr(replicas, "__index__") or replicas < 1:
             raise InvalidArgumentError(f"replicas must be a whole number from 1, not {replicas!r}")
         self._count = operator.index(replicas)
@@ -135,10 +135,6 @@ class _Tree:
         for name, grad in right.items():
             left[name] = self._add(left[name], grad) if name in left else grad
         return left
-
-
-def _count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _count_rows(batch: Batch) -> int:

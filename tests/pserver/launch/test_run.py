@@ -1,5 +1,6 @@
 """`pserver run`, as a user's shell sees it."""
 
+import os
 import re
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from pserver import LocalCluster
 from tests.support.harness import ROOT
+from tests.support.systems import linux_only
 from trainer_client import PServerError
 
 RUN = [sys.executable, "-m", "pserver", "run"]
@@ -21,6 +23,32 @@ with Client() as ps:
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     print("ready")
     ps.get_params()
+"""
+
+# Rank 0 dies once rank 1 has joined. Rank 2 joins only well after the shard has dropped rank 0.
+DYING_EARLY = """
+import os, time
+from pserver_optimizers import Sum
+from trainer_client import Client
+
+def wait_until_listed(ps, names):
+    while {each["name"] for each in ps.status()["trainers"]} != names:
+        time.sleep(0.01)
+
+with Client() as ps:
+    if os.environ["RANK"] == "2":
+        while not os.path.exists(__file__ + ".died"):
+            time.sleep(0.01)
+        wait_until_listed(ps, {"trainer 1"})
+        time.sleep(2)
+    if ps.begin_init_params():
+        ps.init_param("n", 0, Sum())
+        ps.finish_init_params()
+    if os.environ["RANK"] == "0":
+        wait_until_listed(ps, {"trainer 0", "trainer 1"})
+        open(__file__ + ".died", "w").close()
+        os._exit(9)
+    print("the sum is", ps.step({"n": 1})["n"])
 """
 
 
@@ -66,16 +94,37 @@ def test_no_process_is_left_behind(tmp_path, number):
     assert ("KeyboardInterrupt" in output) == (number == signal.SIGINT)
 
 
-def test_a_trainer_that_fails_before_joining_ends_the_job(tmp_path):
+@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_a_trainer_that_fails_before_joining_ends_the_job(tmp_path, resumes):
     script = tmp_path / "train.py"
     script.write_text(
-        "import os, sys, trainer_client\n"
-        "if os.environ['RANK'] == '1': sys.exit(3)\n"
+        "import os, sys\n"
+        "if os.environ['RANK'] in sys.argv[1:]: sys.exit(3)\n"
+        "import trainer_client, pserver_optimizers as o\n"
         "ps = trainer_client.Client()\n"
-        "ps.begin_init_params(), ps.finish_init_params(), ps.send_grads({})\n"
+        "if ps.begin_init_params(): ps.init_param('n', 0, o.Sum()), ps.finish_init_params()\n"
+        "ps.step({'n': 1})\n"
     )
-    result = run("--trainers", 2, script)
+    job = ["--trainers", 2, "--checkpoint-dir", tmp_path / "job", script]
+    if resumes:
+        assert run(*job).returncode == 0
+    result = run(*job, 1)
     assert result.returncode == 3 and "ended before it joined" in result.stdout
+
+
+def test_the_job_goes_on_if_a_trainer_dies_after_joining_while_another_starts(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(DYING_EARLY)
+    result = run("--trainers", 3, script)
+    assert result.returncode == 9 and result.stdout.count("the sum is 2") == 2, result.stdout
+
+
+@linux_only("affinity")
+def test_trainers_share_the_cores_that_they_may_use(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    core = min(os.sched_getaffinity(0))
+    command = ["taskset", "-c", str(core), *RUN, "printenv", "OMP_NUM_THREADS"]
+    assert "[trainer 0] 1\n" in subprocess.check_output(command, text=True, timeout=120)
 
 
 def test_a_cluster_that_cannot_start_says_why():

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from pserver.storage.memory import cgroup_limits, default_limit
+from pserver.storage.memory import default_limit
 from pserver_optimizers import Adam
 from pserver_proto import lane_pb2, limits, model_pb2
 from pserver_proto import service_pb2 as pb
@@ -77,23 +77,6 @@ def test_max_memory_counts_optimizer_state_and_loses_nothing(start_cluster, conn
         cluster.restart(0, max_memory="3M")
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"memory.max": "1024"}, [1024]),
-        ("0::/pod/app", {"pod/app/memory.max": "max", "pod/memory.max": "2048"}, [2048]),
-        ("5:cpu:/x\n4:memory:/docker/1f", {"memory/memory.limit_in_bytes": "4096"}, [4096]),
-        ("0::/", {}, []),
-    ],
-)
-def test_a_containers_limit_is_found(tmp_path, groups, files, expected):
-    tree = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}
-    for name, text in tree.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert list(cgroup_limits(tmp_path)) == expected
-
-
 def test_the_default_leaves_room_for_a_snapshot(monkeypatch):
-    monkeypatch.setattr("pserver.storage.memory.cgroup_limits", lambda _: [1000, 1 << 62])
+    monkeypatch.setattr("pserver.storage.memory.usable_memory", lambda: 1000)
     assert (default_limit(snapshots=True), default_limit(snapshots=False)) == (400, 750)
