@@ -104,8 +104,8 @@ class Mirror:
         params = pull({entry.name: entry.destination() for entry in entries})
         for entry in entries:
             entry.receive()
-        # Autograd then refuses a graph that saved the old weights, as it does after a local step.
-        torch.autograd.graph.increment_version([entry.tensor for entry in entries])
+            # Autograd then refuses a graph with the old weights, as it does after a local step.
+            torch.autograd.graph.increment_version(entry.tensor)  # PyTorch 2.4 takes no list
         self._pulls += 1
         return params
 
