@@ -1,13 +1,13 @@
 """The shard's end of direct lanes: TCP, and a Unix socket with a ring in shared memory."""
 
 import contextlib
+import fcntl
 import itertools
 import logging
 import os
 import secrets
 import select
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -33,12 +33,13 @@ class LaneServer:
         self.tcp_port: int = tcp.getsockname()[1] if tcp else 0
         self.unix_name = ""
         self._listeners = [tcp] if tcp else []
-        if sys.platform == "linux":
-            self.unix_name = f"pserver-{secrets.token_hex(12)}"
-            unix = socket.socket(socket.AF_UNIX)
-            unix.bind(f"\0{self.unix_name}")
-            unix.listen(socket.SOMAXCONN)
-            self._listeners.append(unix)
+        try:
+            os.close(_sealed_memory(1))  # to learn whether this system can make a ring
+            name = f"pserver-{secrets.token_hex(12)}"
+            self._listeners.append(_listen_abstract(name))
+            self.unix_name = name
+        except OSError as error:
+            log.info("this shard offers no shared memory: %s", error)
         self._lock = threading.Lock()
         self._tickets: dict[bytes, float] = {}  # with their deadlines, oldest first
         self._connections: set[socket.socket] = set()
@@ -147,13 +148,8 @@ class _Lane:
             connection.sendall(b"\1")
 
     def _share_ring(self) -> None:
-        """A memfd has no name to leak. The seals keep a client from shrinking it."""
-        import fcntl
-
-        descriptor = os.memfd_create("pserver-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = _sealed_memory(frames.RING_BYTES)
         try:
-            os.posix_fallocate(descriptor, 0, frames.RING_BYTES)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             self._ring = frames.map_ring(descriptor)
             socket.send_fds(self._socket, [b"\1"], [descriptor])
         finally:
@@ -222,6 +218,32 @@ class _Lane:
         unsent = len(head) + size
         while unsent := unsent - (count := self._socket.sendmsg(buffers)):
             frames.skip_bytes(buffers, count)
+
+
+def _listen_abstract(name: str) -> socket.socket:
+    """A Unix socket with no file, which only Linux has."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(f"\0{name}")
+        listener.listen(socket.SOMAXCONN)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _sealed_memory(size: int) -> int:
+    """A memfd, since it has no name to leak. The seals keep a client from shrinking it."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            descriptor = os.memfd_create("pserver-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            on_failure.callback(os.close, descriptor)
+            os.posix_fallocate(descriptor, 0, size)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        except AttributeError as error:  # on macOS, and in conda's Python
+            raise OSError(f"this Python has no {error.name}") from None
+        on_failure.pop_all()
+    return descriptor
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from pserver.launch.processes import ProcessGroup
+from tests.support import conda
 from tests.support.etcd_server import EtcdServer
 from tests.support.harness import ROOT, reserve_port, wait_for
 
@@ -26,11 +26,9 @@ PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34")
 def fetch_tools():
     if (TOOLS / "bin/kube-apiserver").exists():
         return
-    conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-    if conda is None:
+    if not conda.program():
         pytest.skip("fetching kube-apiserver from conda-forge needs micromamba, mamba or conda")
-    channel = ("--override-channels", "-c", "conda-forge")
-    subprocess.run([conda, "create", "-q", "-y", "-p", TOOLS, *channel, *PACKAGES], check=True)
+    conda.create(TOOLS, *PACKAGES)
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ from pserver_optimizers.devices import open_device
 from pserver_optimizers.dtypes import FLOAT32, FLOAT64, WORKING
 from pserver_optimizers.weights import Weights
 from tests.optimizers.table import CASES
+from tests.support.systems import linux_only
 
 
 def every_program():
@@ -31,6 +32,7 @@ def every_program():
             yield from kind(**settings).programs
 
 
+@linux_only("NVRTC")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_every_kernel(architecture):
     from cupy_backends.cuda.libs import nvrtc
@@ -58,6 +60,7 @@ def test_nvrtc_compiles_every_kernel(architecture):
     assert all(f"kernel_{n}_".encode() in binary for n in range(len(kernels)))
 
 
+@linux_only("CuPy")
 def test_the_real_cupy_has_what_the_fake_has():
     import cupy
 

@@ -9,6 +9,7 @@ from pserver_optimizers.cpu import HOST, Cpu
 from pserver_optimizers.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES
 from pserver_optimizers.weights import Weights, add_scaled, prepare
 from tests.support.harness import in_threads
+from tests.support.systems import linux_only
 
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 
@@ -230,6 +231,7 @@ def test_nothing_compiles_after_prepare(device, dtype, monkeypatch):
     assert (contents(weights, 5) > 7).all()
 
 
+@linux_only("/proc")
 def test_plain_sgd_never_writes_its_momentum_buffer():
     device, size = Cpu(), 1 << 18
     prepare(device, FLOAT32, SGD())

@@ -17,7 +17,9 @@ from pserver_proto.net.credentials import Credentials
 from pserver_proto.status_pb2 import StatusRequest
 
 ROOT = Path(__file__).parents[2]
-TRANSPORTS = ("shm", "tcp", "grpc")
+HAS_SHM = hasattr(os, "memfd_create")
+SHM = "shm" if HAS_SHM else "auto"  # which then takes TCP, or gRPC under TLS
+TRANSPORTS = (SHM, "tcp", "grpc")
 _reserved = []
 
 

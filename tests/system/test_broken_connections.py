@@ -13,6 +13,7 @@ from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest
 from tests.support.harness import TRANSPORTS, join
 from tests.support.relay import Relay
+from tests.support.systems import linux_only
 from trainer_client.transport.lanes import SocketLane
 
 PUSHES = 40  # by each of two trainers
@@ -36,6 +37,7 @@ def push_columns(ps, first, mode):
     return acknowledged
 
 
+@linux_only("127.0.0.2")
 @pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_sum_equals_the_acknowledged_pushes(
@@ -49,8 +51,9 @@ def test_a_sum_equals_the_acknowledged_pushes(
         for port in (address.port, offer.tcp_port):
             ends = ("127.0.0.2", port), ("127.0.0.1", port)
             relays.append(Relay(socket.AF_INET, *ends, seed=seed, most_bytes=50_000_000))
-        ends = f"\0{offer.unix_name}-relay", f"\0{offer.unix_name}"
-        relays.append(Relay(socket.AF_UNIX, *ends, seed=seed, most_bytes=4000))
+        if offer.unix_name:
+            ends = f"\0{offer.unix_name}-relay", f"\0{offer.unix_name}"
+            relays.append(Relay(socket.AF_UNIX, *ends, seed=seed, most_bytes=4000))
     for relay in relays:
         stack.callback(relay.close)
 

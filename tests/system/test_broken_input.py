@@ -28,6 +28,7 @@ from pserver_proto.net.credentials import Credentials
 from pserver_proto.wire import frames
 from tests.support.daemons import ONES, counts, join_counting
 from tests.support.damage import EDGES, damage_bytes, damage_json, damage_message, seeded
+from tests.support.harness import HAS_SHM
 from tests.support.in_process import (
     ADAM,
     COUNTER,
@@ -294,7 +295,7 @@ def test_a_real_daemon_outlives_broken_frames_on_every_transport(start_cluster, 
     }
     with closing(Channel(address, Credentials())) as channel:
         for frame, words in cases.items():
-            for family in (socket.AF_INET, socket.AF_UNIX):
+            for family in (socket.AF_INET, *[socket.AF_UNIX] * HAS_SHM):
                 offer = channel.call("OpenLane", pb.OpenLaneRequest(direct=True), 10)
                 with socket.socket(family) as lane, lane.makefile("rb") as replies:
                     lane.settimeout(20)

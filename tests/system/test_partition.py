@@ -12,6 +12,7 @@ from pserver_proto.etcd.revisions import revision_of
 from tests.support.daemons import Daemon, by_role
 from tests.support.etcd_server import EtcdServer, missing
 from tests.support.harness import ROOT, wait_for
+from tests.support.systems import linux_only
 
 TRAINER = """
 import os, sys, pathlib, warnings
@@ -69,6 +70,7 @@ class Host:
         self._switch.ip(f"link set {self._port} {'master bridge0' if connected else 'nomaster'}")
 
 
+@linux_only("network namespaces")
 @pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.extended)])
 def test_a_shard_that_is_cut_off_is_replaced_and_fenced(group, tmp_path, monkeypatch, index):
     if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):

@@ -22,7 +22,7 @@ from pserver_proto.wire import frames
 from tests.support.certificates import Authority
 from tests.support.daemons import ONES, command, counts, join_counting, ready
 from tests.support.etcd_server import EtcdServer
-from tests.support.harness import TRANSPORTS, in_threads
+from tests.support.harness import HAS_SHM, SHM, TRANSPORTS, in_threads
 from trainer_client import TLS, Client, PServerError
 
 TOKEN = "correct horse battery"
@@ -79,7 +79,7 @@ def test_the_token_guards_every_call_and_lane(start_cluster, connect, tmp_path):
 
     with closing(Channel(parse_address(small), Credentials(TOKEN))) as channel:
         offers = [channel.call("OpenLane", pb.OpenLaneRequest(direct=True), 10) for _ in range(3)]
-    doors = [("127.0.0.1", offers[0].tcp_port), "\0" + offers[0].unix_name]
+    doors = [("127.0.0.1", offers[0].tcp_port), *["\0" + offers[0].unix_name] * HAS_SHM]
     for door in doors:
         for ticket in (b"", bytes(16), offers[0].ticket[:-1]):
             assert use_lane(door, ticket + b"x" * (not ticket)) == b""
@@ -112,7 +112,7 @@ def test_mutual_tls(start_cluster, connect, tmp_path):
         checkpoint_dir=tmp_path / "job",
     )
     owner = join_counting(connect(cluster, tls=trainer), mode="async")
-    for transport in ("shm", "grpc"):
+    for transport in (SHM, "grpc"):
         connect(cluster, tls=trainer, transport=transport).step(ONES)
     with pytest.raises(PServerError, match="under TLS, only gRPC may cross a network"):
         connect(cluster, tls=trainer, transport="tcp").get_params()

@@ -52,7 +52,9 @@ def test_weights_match_one_process(start_cluster, connect, shards):
                     loss(dict(zip(SHAPES, params, strict=True)), batch(step, trainer)).backward()
                     grads = {name: p.grad.numpy() for name, p in zip(pulled, params, strict=True)}
                     ps.step(grads, out=pulled, weight=BATCHES[trainer])
-                assert {link.transport_in_use for link in ps._shards.links} == {case[0]}
+                assert {link.transport_in_use for link in ps._shards.links} == {
+                    case[0].replace("auto", "tcp")
+                }
                 return list(pulled.values())
 
         results = in_threads(train, trainers)

@@ -14,7 +14,7 @@ from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.wire import frames
-from tests.support.harness import Cluster, in_threads, join
+from tests.support.harness import SHM, Cluster, in_threads, join
 from trainer_client import Client, PServerError, Rows
 from trainer_client.transport.lanes import SocketLane
 
@@ -29,7 +29,7 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", [SHM, "tcp"])
 def test_a_push_whose_lane_breaks_counts_once(cluster, connect, monkeypatch, transport):
     ps, ids = connect(cluster, transport=transport), np.arange(100)
     tables = [f"{transport} {number}" for number in range(2)]

@@ -23,6 +23,8 @@ from trainer_client.transport.payload import Payload
 _GRPC_WINDOW = 8  # requests without a reply
 _BYTES_A_SECOND = 3e9  # about the most that one lane moves
 _CONNECT_SECONDS = 2.0  # a firewall may never answer; a busy shard's kernel does so at once
+# Python ignores SIGPIPE, so this matters only to a program that has restored the default action.
+_NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _CLOSED = "the shard closed the lane"
 
 
@@ -148,7 +150,7 @@ class SocketLane:
 
     def flush(self) -> None:
         try:
-            count = self.socket.sendmsg(self._outbox, (), socket.MSG_NOSIGNAL)
+            count = self.socket.sendmsg(self._outbox, (), _NO_SIGPIPE)
         except BlockingIOError:
             return
         self.unsent -= count
@@ -209,7 +211,7 @@ class GrpcLane:
             try:
                 for frame in self._call:
                     self._replies.append(frame)
-                    self._signal.send(b"\1", socket.MSG_NOSIGNAL)
+                    self._signal.send(b"\1", _NO_SIGPIPE)
             except grpc.RpcError as error:
                 failure = channel.translate(error)
             self._replies.append(failure)

@@ -17,6 +17,7 @@ _EARNED_BY_SLEEPING = 0.04  # so that polling is tried again now and then
 # Older kernels may never wake a reader who asks for more than they will buffer.
 _RELEASE = [int(number) for number in re.findall(r"\d+", os.uname().release)]
 _HAS_LOW_WATER_MARK = sys.platform == "linux" and _RELEASE >= [5, 12]
+_CAN_YIELD = hasattr(os, "sched_yield")
 
 
 class Waiter:
@@ -30,15 +31,13 @@ class Waiter:
     """
 
     def __init__(self, *, owns_thread: bool = False) -> None:
-        self._schedules = (
-            owns_thread and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
-        )
+        self._schedules = owns_thread and _has_default_policy()
         self._credit, self._polls, self._defers = 0.0, False, False
         self._earn(_MOST_CREDIT)
 
     def _earn(self, credit: float) -> None:
         self._credit = min(self._credit + credit, _MOST_CREDIT)
-        self._polls = self._credit >= 0
+        self._polls = self._credit >= 0 and _CAN_YIELD
         if self._schedules and self._defers != (self._credit >= _AMPLE_CREDIT):
             self._defers = not self._defers
             policy = os.SCHED_BATCH if self._defers else os.SCHED_OTHER
@@ -59,6 +58,15 @@ class Waiter:
             if events:
                 return events
         return poller.poll(None if seconds is None else seconds * 1000)
+
+
+def _has_default_policy() -> bool:
+    """Whether this thread runs as SCHED_OTHER, on a system that also has SCHED_BATCH."""
+    if not all(hasattr(os, n) for n in ("SCHED_BATCH", "sched_getscheduler", "sched_setscheduler")):
+        return False
+    with suppress(OSError):  # a sandbox may forbid it
+        return os.sched_getscheduler(0) == os.SCHED_OTHER
+    return False
 
 
 def wake_for(connection: socket.socket, size: int) -> None:

@@ -1,12 +1,12 @@
 """When a reader polls before it sleeps, on a clock that the test moves."""
 
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pserver_proto.wire import waiting
+from tests.support.systems import linux_only
 
 EVENTS = [(3, 1)]
 
@@ -50,7 +50,7 @@ def test_polling_stops_while_it_does_not_pay(monkeypatch, in_vain):
     assert machine.share_polled(**brief) > 0.9
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling policies")
+@linux_only("SCHED_BATCH")
 def test_a_lanes_thread_gives_way_only_while_polling_pays(monkeypatch):
     def policies(first, **options):
         os.sched_setscheduler(0, first, os.sched_param(0))
