@@ -15,3 +15,4 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 HALVES = (FLOAT16, BFLOAT16)
 WORKING = (FLOAT32, FLOAT64)  # rules compute in these
+LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in WORKING}

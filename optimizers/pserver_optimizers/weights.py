@@ -85,11 +85,13 @@ class Weights:
         *,
         echo: bool = False,
         addends: Addends = (),
-    ) -> None:
+    ) -> Array | None:
         """Apply scale * (gradient + addends) to weights that have had `count` updates.
 
         `optimizer` is the weights' own, or comes from its `for_push`. With `echo`, the new weights
         are also left in `gradient`, in its type, and in each addend.
+
+        Returns None, or if any value overflowed, an array that is True for those.
         """
         self._check(start, gradient)
         if addends:
@@ -102,13 +104,23 @@ class Weights:
             self._device.launch(
                 program, self._buffers, start, gradient, coefficients, echo, addends
             )
-            return
-        total = self._buffers[0][start : start + len(gradient)]  # integers, whose only rule is Sum
-        terms = [(scale, gradient), *addends]
+            return None
+        return self._add_integers(start, [(scale, gradient), *addends], echo)
+
+    def _add_integers(
+        self, start: int, terms: list[tuple[float, Array]], echo: bool
+    ) -> Array | None:
+        """Sum is their only rule. A sum that wraps around and back again is exact."""
+        total = self._buffers[0][start : start + len(terms[0][1])]
+        wraps = np.zeros(len(total), np.int32)
         for factor, values in terms:
+            before = total.copy()
             add_scaled(total, values, factor)
+            wraps += total < before  # as expected only if the value is negative
+            wraps -= values < 0
         for _, values in terms if echo else ():
             values[:] = total
+        return wraps != 0 if wraps.any() else None
 
     def _check_sum(self, gradient: Array, addends: Addends) -> None:
         for factor, values in ((1.0, gradient), *addends):

@@ -1,5 +1,6 @@
 """The blocks that a request names, checked against the model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block
-from pserver_proto.model.tensors import FLOAT64, Array, DType, all_finite, decode, require_finite
+from pserver_proto.model.tensors import FLOAT64, Array, DType, decode, magnitude, require_finite
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,14 +30,15 @@ class Selection:
         first, last = blocks[self.spans[0][0]].spec.name, blocks[self.spans[-1][1] - 1].spec.name
         return f"parameter {first}" if first == last else f"parameters {first} to {last}"
 
-    def gradient(self, payload: Array) -> Array:
+    def gradient(self, payload: Array) -> tuple[Array, float]:
+        """The checked values, and their `magnitude`."""
         if self.slot or (self.is_cast and self.dtype == FLOAT64):  # a cast could make an infinity
             raise InvalidArgumentError(f"{self} cannot take a {self.dtype} gradient there")
         values = self._decode(payload, "gradient")
-        if not all_finite(values):
+        if not math.isfinite(bound := magnitude(values)):
             for (spec, number, *_), part in self._by_block(values):
                 require_finite(part, f"block {number} of the gradient of parameter {spec.name}")
-        return values
+        return values, bound
 
     def new_values(self, payload: Array) -> Array:
         values = self._decode(payload, self.slot or "value")

@@ -147,9 +147,10 @@ class Session:
     def _gradient(self, given: Selection, payload: Array, wanted: Selection | None) -> bool:
         """Returns whether the update has left the `wanted` weights in `payload`."""
         push, header = self._take_turn(given.number)
-        parts = given.slab.split(given.spans, given.gradient(payload))
+        values, magnitude = given.gradient(payload)
+        parts = given.slab.split(given.spans, values)
         echo = wanted is not None and wanted.layout == given.layout
-        gradient = Gradient(given.spans, header.optimizers(given), parts, echo)
+        gradient = Gradient(given.spans, header.optimizers(given), parts, magnitude, echo)
         self._job.contribute(push, given.number, gradient, given.slab.apply)
         return gradient.echoed
 

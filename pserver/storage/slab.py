@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from pserver.logic.round import Update
 from pserver_optimizers import Optimizer
 from pserver_optimizers.devices import Device
+from pserver_optimizers.dtypes import LARGEST
 from pserver_optimizers.weights import Weights, add_scaled
 from pserver_proto.model.placement import Block
 from pserver_proto.model.specs import MASTER, STEP, WEIGHTS
@@ -34,6 +37,7 @@ class Gradient:
     spans: list[Span]
     optimizers: list[Optimizer]
     parts: list[Array]
+    magnitude: float = 0.0  # no value is larger. Only a mean of several gradients needs it
     echo: bool = False
     echoed: bool = False
 
@@ -94,25 +98,26 @@ class Slab:
             else:
                 self._weights.write(self.offsets[first], part, _state_name(slot))
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: Update) -> list[str]:
         """Each gradient in `update` is a Gradient, whose values are used up. A block takes the
-        optimizer of the first that covers it."""
+        optimizer of the first that covers it. Returns the parameters that overflowed."""
         assert self.spec.optimizer
         shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
-            return
-        if len(shares) > 1 and not self._are_alike(shares):
+            return []
+        if len(shares) > 1 and (self._are_huge(shares) or not self._are_alike(shares)):
             shares = [(1.0, self._sum_apart(shares))]
         # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
         scale, heaviest = max(shares, key=_SHARE)
         others = [(share / scale, g.parts) for share, g in shares if g is not heaviest]
         offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
+        overflowed: list[str] = []
         for number, (first, end) in enumerate(heaviest.spans):
             values, base = heaviest.parts[number], offsets[first]
             for start, stop, count in _runs(self._counts[first:end], first):
                 run = slice(offsets[start] - base, offsets[stop] - base)
                 addends = tuple([(ratio, parts[number][run]) for ratio, parts in others])
-                self._weights.update(
+                marks = self._weights.update(
                     offsets[start],
                     values[run],
                     scale,
@@ -122,8 +127,23 @@ class Slab:
                     addends=addends,
                 )
                 self._counts[start:stop] = [count + 1] * (stop - start)
+                if marks is not None:
+                    overflowed += self._marked(start, stop, marks)
         for _, gradient in shares:
             gradient.echoed = echo and gradient.echo
+        return overflowed
+
+    def _marked(self, first: int, end: int, marks: Array) -> list[str]:
+        """The parameters of those blocks that have a mark on any value."""
+        starts = np.subtract(self.offsets[first:end], self.offsets[first])
+        blocks = np.unique(np.searchsorted(starts, np.flatnonzero(marks), "right") - 1)
+        return [self.blocks[first + block].spec.name for block in blocks]
+
+    def _are_huge(self, shares: list[tuple[float, Gradient]]) -> bool:
+        """Whether their mean could overflow if they were added first and scaled afterwards."""
+        assert self.spec.optimizer
+        total = sum([gradient.magnitude for _, gradient in shares])
+        return self.spec.optimizer.averages and total > LARGEST[self._weights.dtype] / 2
 
     def _are_alike(self, shares: list[tuple[float, Gradient]]) -> bool:
         """Whether all cover the same blocks, in the type that the weights are stored in."""
@@ -140,6 +160,8 @@ class Slab:
         for share, gradient in shares:
             for (first, end), part in zip(gradient.spans, gradient.parts, strict=True):
                 add_scaled(total[offsets[first] : offsets[end]], part, share)
+        if self._are_huge(shares):  # only rounding can take a mean beyond the largest number
+            np.clip(total, -LARGEST[dtype], LARGEST[dtype], out=total)
         optimizers: list[Optimizer | None] = [None] * len(self.blocks)
         for _, gradient in reversed(shares):
             for (first, end), optimizer in zip(gradient.spans, gradient.optimizers, strict=True):

@@ -24,8 +24,6 @@ _BY_CODE = {int(code): np.dtype(name.lower()) for name, code in model_pb2.DType.
 _CODES = {dtype: code for code, dtype in _BY_CODE.items()}
 DTYPES = frozenset(_CODES)
 
-# A half type's bits without the sign are at least this for infinity and NaN.
-_HALF_INFINITY: dict[DType, int] = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 SCAN_VALUES = 1 << 28  # BLAS counts in 32 bits
 _vdot = inspect.unwrap(np.vdot)  # without the dispatch to other array types
 
@@ -40,19 +38,23 @@ def dtype_from_code(code: int) -> DType:
     return _BY_CODE[code]
 
 
-def all_finite(flat: Array) -> bool:
-    """Whether a contiguous 1-d array is free of NaN and infinity. Allocates nothing large."""
+def magnitude(flat: Array) -> float:
+    """A bound on the absolute values of a contiguous 1-d array, which is finite if they all are.
+    It is 0 for integers. Allocates nothing large."""
     dtype = flat.dtype
     if dtype not in FLOATS or not flat.size:
-        return True
-    if dtype in HALVES:
-        infinity = _HALF_INFINITY[dtype]
-        signed, unsigned = flat.view(np.int16), flat.view(np.uint16)
-        return bool(signed.max() < infinity and unsigned.max() < infinity | 0x8000)
+        return 0.0
+    if dtype in HALVES:  # their bits without the sign order them by size, with NaN last
+        positive, negative = flat.view(np.int16).max(), flat.view(np.uint16).max()
+        return float(np.uint16(max(int(positive), int(negative) - 0x8000)).view(dtype))
     # A sum of squares is the fastest pass that NumPy has. It may overflow on finite values.
-    if flat.size <= SCAN_VALUES and math.isfinite(_vdot(flat, flat)):
-        return True
-    return math.isfinite(flat.min()) and math.isfinite(flat.max())
+    if flat.size <= SCAN_VALUES and math.isfinite(squares := _vdot(flat, flat)):
+        return math.sqrt(squares)
+    return max(-float(flat.min()), float(flat.max()))
+
+
+def all_finite(flat: Array) -> bool:
+    return math.isfinite(magnitude(flat))
 
 
 def surely_finite(flats: list[Array]) -> bool:
@@ -61,11 +63,13 @@ def surely_finite(flats: list[Array]) -> bool:
     return all(map(math.isfinite, map(_vdot, flats, flats)))
 
 
-def require_finite(flat: Array, what: str) -> None:
-    if not all_finite(flat):
+def require_finite(flat: Array, what: str) -> float:
+    """Returns the array's `magnitude`."""
+    if not math.isfinite(bound := magnitude(flat)):
         index = int(np.argmin(np.isfinite(flat)))
         found = "NaN" if np.isnan(flat[index]) else "infinity"
         raise InvalidArgumentError(f"{what} must be finite, but has {found} at flat index {index}")
+    return bound
 
 
 def decode(content: bytes | Array, dtype: DType, size: int, what: object) -> Array:
