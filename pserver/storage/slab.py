@@ -12,7 +12,7 @@ import numpy as np
 from pserver.logic.round import Update
 from pserver_optimizers import Optimizer
 from pserver_optimizers.devices import Device
-from pserver_optimizers.dtypes import LARGEST
+from pserver_optimizers.dtypes import LARGEST, WORKING
 from pserver_optimizers.weights import Weights, add_scaled
 from pserver_proto.model.placement import Block
 from pserver_proto.model.specs import MASTER, STEP, WEIGHTS
@@ -106,7 +106,7 @@ class Slab:
         if not shares:
             return []
         if len(shares) > 1 and (self._are_huge(shares) or not self._are_alike(shares)):
-            shares = [(1.0, self._sum_apart(shares))]
+            shares = [(1.0, total) for total in self._sum_apart(shares)]
         # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
         scale, heaviest = max(shares, key=_SHARE)
         others = [(share / scale, g.parts) for share, g in shares if g is not heaviest]
@@ -153,24 +153,27 @@ class Slab:
                 return False
         return True
 
-    def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> Gradient:
+    def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> list[Gradient]:
+        """Their sum. Integers are only made alike, since the update must see where it wraps."""
         offsets, dtype = self.offsets, self._weights.dtype
-        total = _sums.take(offsets[-1] * dtype.itemsize).view(dtype)
-        total[:] = 0
-        for share, gradient in shares:
+        count = 1 if dtype in WORKING else len(shares)
+        totals = _sums.take(count * offsets[-1] * dtype.itemsize).view(dtype).reshape(count, -1)
+        totals[:] = 0
+        for (share, gradient), total in zip(shares, itertools.cycle(totals)):
             for (first, end), part in zip(gradient.spans, gradient.parts, strict=True):
                 add_scaled(total[offsets[first] : offsets[end]], part, share)
         if self._are_huge(shares):  # only rounding can take a mean beyond the largest number
-            np.clip(total, -LARGEST[dtype], LARGEST[dtype], out=total)
+            np.clip(totals, -LARGEST[dtype], LARGEST[dtype], out=totals)
         optimizers: list[Optimizer | None] = [None] * len(self.blocks)
         for _, gradient in reversed(shares):
             for (first, end), optimizer in zip(gradient.spans, gradient.optimizers, strict=True):
                 optimizers[first:end] = [optimizer] * (end - first)
-        union = Gradient([], [], [])
+        unions = [Gradient([], [], []) for _ in totals]
         for first, end, chosen in _runs(optimizers, 0):
             if chosen:
-                union.add((first, end), chosen, total[offsets[first] : offsets[end]])
-        return union
+                for union, total in zip(unions, totals, strict=True):
+                    union.add((first, end), chosen, total[offsets[first] : offsets[end]])
+        return unions
 
 
 def _runs(items: list[T], first: int) -> Iterator[tuple[int, int, T]]:
