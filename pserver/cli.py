@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 
 from pserver import flags
 from pserver.monitoring.terminal import OneLineFormatter, printable, status_text
@@ -17,6 +16,7 @@ from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
+from pserver_proto.parsing import parse_path
 from pserver_proto.release import VERSION
 
 _CHECKPOINT_FLAGS = ("checkpoint_dir", "checkpoint_every", "keep", "restore")
@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = command("serve", "Run one shard.", _serve)
     serve.epilog = "Each flag is also a variable: --checkpoint-dir is PSERVER_CHECKPOINT_DIR."
+    serve.epilog += " SECONDS may have units, as in 500ms, 10s, 5m or 1h30m."
     flags.add_flags(serve)
     serve.add_argument("--token", "--etcd-password", type=_refuse_secret, help=argparse.SUPPRESS)
 
@@ -76,10 +77,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to it")
 
     export = command("export", "Write a checkpoint's weights as one safetensors file.", _export)
-    export.add_argument(
-        "source", type=Path, metavar="CHECKPOINT_DIR", help="or one checkpoint in it"
-    )
-    export.add_argument("target", type=Path, metavar="FILE")
+    export.add_argument("source", metavar="CHECKPOINT_DIR", help="or one checkpoint in it")
+    export.add_argument("target", metavar="FILE")
     return parser
 
 
@@ -138,7 +137,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     from pserver.checkpoints.restore import export
+    from pserver_proto.files.targets import file_to_write
 
-    folder, manifest = export(arguments.source, arguments.target)
+    folder, manifest = export(parse_path(arguments.source), file_to_write(arguments.target))
     print(f"wrote {arguments.target} from {folder}, at version {manifest.version}")
     return 0

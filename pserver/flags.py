@@ -14,6 +14,7 @@ from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.limits import MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address, parse_etcd_url
 from pserver_proto.net.credentials import TLS, Credentials, read_secret
+from pserver_proto.parsing import parse_path, parse_seconds
 
 
 def number(kind: type[int | float], low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -29,6 +30,19 @@ def number(kind: type[int | float], low: float, high: float = math.inf) -> Calla
             span = f"of at least {low}" if math.isinf(high) else f"from {low} to {high}"
             raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {span}")
         return value
+
+    return parse
+
+
+def _duration(kind: type[int | float], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type for seconds, which may also be given with units."""
+
+    def parse(text: str) -> Any:
+        seconds = _as_flag_type(parse_seconds)(text)
+        try:
+            return number(kind, low, high)(repr(seconds).removesuffix(".0"))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentTypeError(f"in seconds, {error}") from None
 
     return parse
 
@@ -57,8 +71,11 @@ def _truth(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+_path = _as_flag_type(parse_path)
+
+
+def _checkpoint_name(text: str) -> str:
+    return text.rstrip("/") or text  # a shell completes a folder's name with a slash
 
 
 def _flag(default: Any, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
@@ -91,13 +108,17 @@ class Settings:
     )
     cluster: str = _flag("", str, "LABEL", "clients refuse to mix shards whose labels differ")
     device: str = _flag("auto", str, "DEVICE", "auto, cpu, cuda[:N] or opencl")
-    lease: float = _flag(10.0, number(float, 0.5), "SECONDS", "how long a trainer may stay silent")
+    lease: float = _flag(
+        10.0, _duration(float, 0.5), "SECONDS", "how long a trainer may stay silent"
+    )
     checkpoint_dir: Path | None = _flag(None, _path, "DIR", "a folder that all shards share")
     checkpoint_every: float = _flag(
-        60.0, number(float, 0), "SECONDS", "time between checkpoints; 0 for no regular ones"
+        60.0, _duration(float, 0), "SECONDS", "time between checkpoints; 0 for no regular ones"
     )
     keep: int = _flag(3, number(int, 1), "N", "how many checkpoints without a name are kept")
-    restore: str | None = _flag(None, str, "NAME", "start from this checkpoint, not the newest")
+    restore: str | None = _flag(
+        None, _checkpoint_name, "NAME", "start from this checkpoint, not the newest"
+    )
     max_memory: int | None = _flag(
         None, _size, "SIZE", "the most to store, such as 8G (default: a share of what there is)"
     )
@@ -115,7 +136,7 @@ class Settings:
         "the address to publish in etcd (default: that of --listen, or the one that faces etcd)",
     )
     etcd_lease: int = _flag(
-        5, number(int, 2, 86400), "SECONDS", "how long a silent daemon keeps its index"
+        5, _duration(int, 2, 86400), "SECONDS", "how long a silent daemon keeps its index"
     )
     etcd_user: str | None = _flag(None, str, "NAME", "log in to etcd as this user")
     etcd_password_file: Path | None = _file("holds the password; or set PSERVER_ETCD_PASSWORD")

@@ -1,6 +1,17 @@
 """The client of pserver: push gradients, pull weights."""
 
-from pserver_proto.errors import PServerError
+from pserver_proto.errors import (
+    DeadlineError,
+    DeniedError,
+    EvictedError,
+    ExhaustedError,
+    InvalidArgumentError,
+    PServerError,
+    StateError,
+    UnavailableError,
+    UnknownNameError,
+)
+from pserver_proto.files.targets import FileError
 from pserver_proto.net.credentials import TLS
 from trainer_client.client import Client
 from trainer_client.cluster.losses import PServerWarning
@@ -8,4 +19,21 @@ from trainer_client.parallel.executor import ParallelExecutor
 from trainer_client.params import Params
 from trainer_client.rows import Rows
 
-__all__ = ["TLS", "Client", "PServerError", "PServerWarning", "ParallelExecutor", "Params", "Rows"]
+__all__ = [
+    "TLS",
+    "Client",
+    "DeadlineError",
+    "DeniedError",
+    "EvictedError",
+    "ExhaustedError",
+    "FileError",
+    "InvalidArgumentError",
+    "PServerError",
+    "PServerWarning",
+    "ParallelExecutor",
+    "Params",
+    "Rows",
+    "StateError",
+    "UnavailableError",
+    "UnknownNameError",
+]

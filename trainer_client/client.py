@@ -5,19 +5,22 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any, Self
 
 from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.files.targets import file_to_write
 from pserver_proto.model.placement import fnv1a
 from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import BFLOAT16, FLOAT16, Array
+from pserver_proto.model.tensors import Array
 from pserver_proto.net.credentials import TLS, Credentials
+from pserver_proto.parsing import parse_choice, parse_path
 from trainer_client.arrays import arguments
-from trainer_client.arrays.arguments import Names, chosen_names, file_path, whole_number
+from trainer_client.arrays.arguments import Names, chosen_names, whole_number
 from trainer_client.arrays.conversion import as_values
 from trainer_client.cluster import forks
 from trainer_client.cluster.shards import Shards
@@ -33,8 +36,6 @@ from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey, calls_for
 from trainer_client.transport.link import TRANSPORTS
 from trainer_client.transport.payload import Call
-
-_COMPRESSIONS = {None: None, "float16": FLOAT16, "bfloat16": BFLOAT16}
 
 SettingsByName = Mapping[str, Mapping[str, float]] | None
 
@@ -53,7 +54,7 @@ class Client:
         address: str | Iterable[str] | None = None,
         *,
         name: str | None = None,
-        timeout: float = 300.0,
+        timeout: float | str | timedelta = 300.0,
         transport: str = "auto",
         compression: str | None = None,
         token: str | None = None,
@@ -65,21 +66,16 @@ class Client:
             raise InvalidArgumentError(
                 "pass the shards' address, set PSERVER_ADDRESS, or start this with `pserver run`"
             )
-        if transport not in TRANSPORTS:
-            raise InvalidArgumentError(f"transport must be one of {TRANSPORTS}, not {transport!r}")
-        if compression not in _COMPRESSIONS:
-            raise InvalidArgumentError(
-                f"compression must be one of {tuple(_COMPRESSIONS)}, not {compression!r}"
-            )
+        transport = parse_choice(transport, TRANSPORTS, "transport")
         if not isinstance(address, str | Iterable):
             raise InvalidArgumentError(f'address must be such as "host:7164", not {address!r}')
-        if (timeout := arguments.finite_number(timeout, "timeout")) <= 0:
-            raise InvalidArgumentError(f"timeout must be a number of seconds, not {timeout!r}")
+        timeout = arguments.duration(timeout, "timeout")
         self._name = check_name(arguments.default_name() if name is None else name)
-        self._compression = _COMPRESSIONS[compression]
+        self._compression = arguments.compression_type(compression)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._trainer: Trainer | None = None
+        self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
         self._last_out: Destinations | None = None
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
@@ -169,6 +165,7 @@ class Client:
                 settings=settings,
                 compression=self._compression,
             )
+            self._weight_changes += 1
             version = self._as_trainer(catalog).push(push.calls(), push.announcements())
             if version is None:
                 return pulled.finish(self._pull_into(catalog, pulled), out, applied=False)
@@ -223,6 +220,7 @@ class Client:
         with self._changing():
             catalog = self._shards.catalog(wait=False)
             flats = {s.name: as_values(values[s.name], s, WEIGHTS) for s in catalog.lookup(values)}
+            self._weight_changes += 1
             self._run(calls_for(catalog.plan(PlanKey(sent=tuple(flats))), flats, {}))
 
     def get_state(self, names: Names = None) -> dict[str, dict[str, Any]]:
@@ -278,7 +276,7 @@ class Client:
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write all weights and rows to one safetensors file here, whole or not at all."""
-        catalog, file = self._catalog(), file_path(path)
+        catalog, file = self._catalog(), file_to_write(path)
         with self._turn():
             save = partial(model_files.save, catalog, self._tables, file, self._run)
             self._shards.between_restarts(save, str(file))
@@ -288,8 +286,9 @@ class Client:
 
         The initialiser may call it before `finish_init_params`, so that nobody sees other values.
         """
-        file = file_path(path)
+        file = parse_path(path)
         with self._changing():
+            self._weight_changes += 1
             initialiser = self._initialiser
             if initialiser.specs or initialiser.attempt:
                 upload = partial(model_files.stage, initialiser)

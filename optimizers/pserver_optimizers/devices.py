@@ -34,6 +34,7 @@ class _UnusableError(Exception):
 
 def open_device(name: str) -> Device:
     """Raises ValueError, saying what to do, if the device is unknown or unusable."""
+    name = name.strip().lower()
     if name == "cpu":
         return HOST
     if name == "auto":

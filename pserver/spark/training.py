@@ -6,11 +6,11 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pserver.spark.shards import ExecutorShards
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.files.targets import FileError, file_to_write
 from pserver_proto.limits import MAX_SHARDS
 from trainer_client import Client
 from trainer_client.params import Params
@@ -126,9 +126,12 @@ def _check(
     if not isinstance(epochs, int) or epochs < 1:
         raise InvalidArgumentError(f"epochs must be a whole number from 1, not {epochs!r}")
     if save_to is not None:  # now, rather than after hours of training
-        file = Path(save_to).expanduser()
-        if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
-            raise InvalidArgumentError(f"save_to must be a file in a writable folder, not {file}")
+        try:
+            file_to_write(save_to)
+        except FileError as error:
+            raise InvalidArgumentError(
+                f"save_to must be a file in a writable folder: {error}"
+            ) from None
     for name in flags:
         if name.startswith(_OWN_FLAGS):
             raise InvalidArgumentError(f"{name} cannot be set for shards that run on Spark")

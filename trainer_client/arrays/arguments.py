@@ -7,13 +7,17 @@ import os
 import socket
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from datetime import timedelta
 from typing import Any, cast
 
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.limits import MAX_TRAINERS
+from pserver_proto.model.tensors import BFLOAT16, FLOAT16, DType
+from pserver_proto.parsing import parse_choice, parse_seconds
 
 Names = str | Iterable[str] | None
+
+_COMPRESSIONS = {"float16": FLOAT16, "fp16": FLOAT16, "bfloat16": BFLOAT16, "bf16": BFLOAT16}
 
 
 def require_mapping(value: Any, what: str) -> None:
@@ -38,11 +42,24 @@ def whole_number(value: Any, what: str) -> int:
         raise InvalidArgumentError(f"{what} must be a whole number, not {value!r:.80}") from None
 
 
-def file_path(value: Any) -> Path:
-    try:
-        return Path(value).expanduser()
-    except TypeError:
-        raise InvalidArgumentError(f"path must be a file's name, not {value!r:.80}") from None
+def duration(value: Any, what: str) -> float:
+    """Seconds above zero, from a number, a timedelta, or text such as "5m"."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, str):
+        try:
+            value = parse_seconds(value)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{what} must be a number of seconds: {error}") from None
+    if (seconds := finite_number(value, what)) <= 0:
+        raise InvalidArgumentError(f"{what} must be a number of seconds, not {seconds!r}")
+    return seconds
+
+
+def compression_type(value: Any) -> DType | None:
+    if value is None:
+        return None
+    return _COMPRESSIONS[parse_choice(value, _COMPRESSIONS, "compression")]
 
 
 def chosen_names(

@@ -9,6 +9,7 @@ import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnknownNameError
 from pserver_proto.files.model_files import model_shapes, table_of, write_model
+from pserver_proto.files.targets import FileError
 from pserver_proto.files.tensor_files import TensorFile, open_tensor_file
 from pserver_proto.model.placement import SLAB_BYTES, Place
 from pserver_proto.model.specs import ParameterSpec
@@ -24,10 +25,6 @@ from trainer_client.transport.payload import Call
 _BATCH_BYTES = 32 << 20
 
 Run = Callable[[list[list[Call]]], object]
-
-
-class FileError(PServerError, OSError):
-    pass
 
 
 @contextmanager

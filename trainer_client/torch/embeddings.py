@@ -11,6 +11,7 @@ from torch import nn
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import check_name
+from pserver_proto.parsing import parse_choice
 from trainer_client import adapters
 from trainer_client.client import Client
 from trainer_client.rows import Rows
@@ -152,9 +153,8 @@ class EmbeddingBag(Lookup):
         **options: Any,
     ) -> None:
         super().__init__(name, dim, **options)
-        if mode not in ("sum", "mean", "max"):
-            raise InvalidArgumentError(f'mode must be "sum", "mean" or "max", not {mode!r}')
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = parse_choice(mode, ("sum", "mean", "max"), "mode")
+        self.include_last_offset = include_last_offset
 
     def forward(
         self,

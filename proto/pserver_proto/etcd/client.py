@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from pserver_proto.errors import DeniedError, InvalidArgumentError, UnavailableError
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.credentials import TLS, read_secret, tls_from_variables
+from pserver_proto.parsing import parse_path
 
 _CALL_SECONDS = 2.0
 _MAX_REPLY_BYTES = 64 << 20
@@ -204,9 +205,9 @@ def _entries(reply: Any) -> tuple[int, dict[str, Entry]]:
 
 def _tls_context(tls: TLS) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=tls.ca)
+        context = ssl.create_default_context(cafile=tls.ca and parse_path(tls.ca))
         if tls.cert:
-            context.load_cert_chain(tls.cert, tls.key, password="")
+            context.load_cert_chain(parse_path(tls.cert), parse_path(tls.key), password="")
     except OSError as error:
         raise InvalidArgumentError(f"cannot use the files of {tls} for etcd: {error}") from None
     return context

@@ -7,9 +7,10 @@ import json
 import math
 import os
 import secrets
+import stat
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -71,10 +72,12 @@ class TensorFile:
 
 @contextmanager
 def replace_durably(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` whole and fsynced, or not at all."""
+    """A file that takes the place of `path` whole and fsynced, or not at all. It keeps the
+    mode of a file that it replaces and, where that is permitted, the group and the owner."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
+            _copy_access(path, file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -82,6 +85,18 @@ def replace_durably(path: Path) -> Iterator[BinaryIO]:
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def _copy_access(source: Path, descriptor: int) -> None:
+    try:
+        old = source.stat()
+    except FileNotFoundError:
+        return
+    with suppress(OSError):
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
 def sync_folder(folder: Path) -> None:

@@ -12,6 +12,7 @@ from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model import tensors
 from pserver_proto.model.optimizer_config import optimizer_from_proto, optimizer_to_proto
 from pserver_proto.model.tensors import DTYPES, FLOAT32, FLOATS, HALVES, INT64, Array, DType
+from pserver_proto.parsing import parse_choice
 
 WEIGHTS = ""  # the slot of a parameter's own values
 STEP = "step"  # the slot of its update counts, one for each block
@@ -196,8 +197,7 @@ class Policy:
     staleness: int | None = None
 
     def __post_init__(self) -> None:
-        if self.mode not in ("sync", "async", "ssp"):
-            raise InvalidArgumentError(f'mode must be "sync", "async" or "ssp", not {self.mode!r}')
+        object.__setattr__(self, "mode", parse_choice(self.mode, ("sync", "async", "ssp"), "mode"))
         if self.mode != "ssp":
             if self.staleness is not None:
                 raise InvalidArgumentError(f'staleness is for mode "ssp", not "{self.mode}"')

@@ -12,7 +12,7 @@ from pserver_proto.limits import MAX_SHARDS
 DEFAULT_PORT = 7164
 _ETCD_PORT = 2379
 _MAX_LIST_LENGTH = MAX_SHARDS * 300
-_ETCD_URL = re.compile(r"etcd(?P<s>s?)://(?P<hosts>[^/]+)(?P<job>(?:/+[\w.-]+)*)/*", re.ASCII)
+_ETCD_URL = re.compile(r"(?i:etcd(?P<s>s?))://(?P<hosts>[^/]+)(?P<job>(?:/+[\w.-]+)*)/*", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
@@ -54,7 +54,7 @@ class EtcdUrl(NamedTuple):
 
 
 def is_etcd_url(text: object) -> bool:
-    return isinstance(text, str) and text.strip().startswith(("etcd://", "etcds://"))
+    return isinstance(text, str) and text.strip().lower().startswith(("etcd://", "etcds://"))
 
 
 def parse_etcd_url(text: str) -> EtcdUrl:

@@ -3,9 +3,9 @@
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.parsing import parse_path
 
 _MAX_TOKEN_BYTES = 4096  # gRPC limits metadata to 8 KB
 
@@ -46,7 +46,8 @@ class Credentials:
             isinstance(token, str) and re.fullmatch(f"[ -~]{{1,{_MAX_TOKEN_BYTES}}}", token)
         ):
             raise InvalidArgumentError(
-                f"a token must be at most {_MAX_TOKEN_BYTES} printable ASCII characters"
+                f"a token must be at most {_MAX_TOKEN_BYTES} printable ASCII characters, "
+                "on one line"
             )
 
     @classmethod
@@ -66,7 +67,9 @@ def read_secret(variable: str, path: str | os.PathLike[str] | None = None) -> st
     if not path:
         return os.environ.get(variable, "").strip() or None
     try:
-        secret = Path(path).expanduser().read_text(errors="replace").strip()
+        secret = parse_path(path).read_text("utf-8-sig").strip()
+    except UnicodeError:
+        raise InvalidArgumentError(f"{path} is not UTF-8 text; save it as that") from None
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     if not secret:
@@ -75,10 +78,12 @@ def read_secret(variable: str, path: str | os.PathLike[str] | None = None) -> st
 
 
 def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
+    if path is None:
+        return None
     try:
-        content = None if path is None else Path(path).expanduser().read_bytes()
+        content = parse_path(path).read_text("utf-8", errors="replace")
     except OSError as error:
         raise InvalidArgumentError(f"cannot read the TLS file {path}: {error.strerror}") from None
-    if content is not None and b"-----BEGIN " not in content:
-        raise InvalidArgumentError(f"the TLS file {path} is not in PEM format")
-    return content
+    if "-----BEGIN " not in content:
+        raise InvalidArgumentError(f"the TLS file {path} is not in PEM format, as UTF-8 text")
+    return content.replace("\ufeff", "").encode()  # each file of a chain may have brought its mark
