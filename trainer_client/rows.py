@@ -36,7 +36,13 @@ def as_ids(value: Any, spec: TableSpec) -> Array:
     what = f"the ids for table {spec.name}"
     ids = as_array(value, what)
     if ids.dtype.kind not in "iu" and ids.size:  # NumPy makes floats of an empty list
-        raise InvalidArgumentError(f"{what} must be 64-bit integers, not {ids.dtype}")
+        if (gaps := np.flatnonzero(np.isnan(ids))).size:  # a column with a gap becomes floats
+            raise InvalidArgumentError(
+                f"{what} have a missing value (null or NaN) at flat index {gaps[0]}; "
+                "drop or fill it"
+            )
+        hint = "; give all columns one integer type" if hasattr(value, "columns") else ""
+        raise InvalidArgumentError(f"{what} must be 64-bit integers, not {ids.dtype}{hint}")
     return ids.astype(INT64, order="C", copy=False)
 
 

@@ -25,18 +25,42 @@ _REFUSALS = (ValueError, TypeError, RuntimeError, BufferError)
 
 def as_array(value: Any, what: str) -> Array:
     """A host array of real numbers in native byte order. It shares memory where it can."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+        return value
+    require_unmasked(value, what)
     try:
         array = foreign.read(value) if foreign.is_foreign(value) else np.asarray(value)
-    except _REFUSALS as error:
+        if array.dtype == object and array.ndim:  # as nullable columns and columns of lists give
+            array = np.asarray(value := array.tolist())
+    except MemoryError:
+        raise
+    except Exception as error:  # some libraries have error classes of their own
         raise InvalidArgumentError(f"{what} is not an array: {error}") from None
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
-        raise InvalidArgumentError(f"{what} must hold real numbers, not {array.dtype}")
+        raise InvalidArgumentError(f"{what} must hold real numbers, not {_held_instead(array)}")
     if array.dtype.kind == "f" and isinstance(value, list | tuple):
         # NumPy makes floats of a list whose integers lie on both sides of 2**63.
         exact = np.array(value, object)
         if exact.size and all(type(item) is int and item >= 0 for item in exact.flat):
             return exact.astype(np.uint64)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def require_unmasked(value: Any, what: str) -> None:
+    """NumPy's conversions drop a mask, and so uncover whatever lies under it."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, parts)))
+    if has_masks and any(map(np.ma.is_masked, parts)):
+        raise InvalidArgumentError(f"{what} has masked values; replace them with .filled(value)")
+
+
+def _held_instead(array: Array) -> str:
+    for index, item in enumerate(array.flat if array.dtype == object else ()):
+        if array.ndim and (item is None or type(item).__name__ == "NAType"):
+            return f"a missing value ({item}) at flat index {index}; drop or fill it"
+        if not isinstance(item, int | float | np.number):
+            return f"an object of type {type(item).__name__}"
+    return str(array.dtype)
 
 
 def cast(array: Array, dtype: DType, what: str) -> Array:
@@ -115,6 +139,8 @@ def as_destination(
     assign = None
     if not isinstance(value, np.ndarray):
         value, assign = _foreign_destination(value, f"out[{spec.name!r}]")
+    elif type(value) is not np.ndarray:
+        require_unmasked(value, f"out[{spec.name!r}]")
     flags = value.flags
     if value.shape != spec.shape:
         spec.check_shape(value.shape, "array in out")

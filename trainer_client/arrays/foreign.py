@@ -11,7 +11,8 @@ from trainer_client.arrays.dlpack import Layout
 
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_PINNED)
 _ON_CUDA = (dlpack.CUDA, dlpack.CUDA_MANAGED)
-_IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their exports are not always marked read-only
+_JAX = ("jax", "jaxlib")
+_IMMUTABLE = (*_JAX, "tensorflow")  # their exports are not always marked read-only
 
 
 def is_foreign(value: Any) -> bool:
@@ -27,7 +28,8 @@ def read(value: Any) -> Array:
         try:  # the fastest way, and it also gathers an array that is spread over devices
             return np.asarray(value)
         except (TypeError, RuntimeError):
-            pass
+            if _library(value) in _JAX:  # it has no other way, and this error names the cause
+                raise
     if _device_type(value) in _ON_HOST + _ON_CUDA:
         layout = _layout(value)
     else:
@@ -47,13 +49,17 @@ def destination(value: Any) -> tuple[Array, Callable[[Array], None] | None]:
     if _device_type(value) not in _ON_HOST + _ON_CUDA:
         raise ValueError("only arrays on the host or on a CUDA device can be written")
     layout = _layout(value)
-    if type(value).__module__.partition(".")[0] in _IMMUTABLE:
+    if _library(value) in _IMMUTABLE:
         layout = layout._replace(writable=False)
     if layout.device_type in _ON_HOST:
         return _view(layout), None
     mirror = _Mirror(layout)
     mirror.array.flags.writeable = layout.writable
     return mirror.array, mirror.assign
+
+
+def _library(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def _detached(value: Any) -> Any:
