@@ -1,7 +1,8 @@
 """Pytrees in, pytrees out. A leaf's name on the server is its path, joined with dots."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -10,11 +11,23 @@ from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, unknown_parameter
 from pserver_proto.model.specs import ParameterSpec
 from trainer_client import adapters
+from trainer_client.arrays.conversion import require_unmasked
 from trainer_client.client import Client
 
 __all__ = ["init", "pull", "step"]
 
 Tree = Any
+
+
+class _Form(NamedTuple):
+    """What the server does not know of a leaf."""
+
+    sharding: Any  # None if JAX may put it anywhere
+    key_impl: Any  # None unless it is a random key, which the server holds as its integers
+
+
+# By client and name. A gradient does not tell its weight's form.
+_forms: WeakKeyDictionary[Client, dict[str, _Form]] = WeakKeyDictionary()
 
 
 def init(
@@ -38,10 +51,12 @@ def init(
     }
 
     def value_of(name: str) -> Any:
-        return np.asarray(leaves[name], specs[name].dtype)
+        leaf = leaves[name]
+        return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, specs[name].dtype)
 
     adapters.join(client, specs, value_of, mode=mode, trainers=trainers, staleness=staleness)
-    return _rebuild(params, client.get_params(leaves))
+    forms = _forms[client] = {name: _form(leaf) for name, leaf in leaves.items()}
+    return _rebuild(params, client.get_params(leaves), forms)
 
 
 def step(
@@ -67,7 +82,9 @@ def step(
     # New arrays each time, since JAX may keep them as its own memory.
     out = {name: np.empty(held[name].shape, held[name].dtype) for name in leaves}
     pulled = client.step(jax.device_get(pushed), out=out, weight=weight, lr=lr, settings=settings)
-    return _rebuild(grads, pulled)
+    known = _forms.get(client, {})
+    forms = {name: _weight_form(leaf, known.get(name)) for name, leaf in leaves.items()}
+    return _rebuild(grads, pulled, forms)
 
 
 def pull(like: Tree, client: Client, *, newer_than: int | None = None) -> Tree:
@@ -80,7 +97,9 @@ def pull(like: Tree, client: Client, *, newer_than: int | None = None) -> Tree:
         {name: _spec(name, leaf) for name, leaf in leaves.items()},
         {name: spec for name, spec in held.items() if name in leaves},
     )
-    return _rebuild(like, client.get_params(leaves, newer_than=newer_than))
+    forms = {name: _form(leaf) for name, leaf in leaves.items()}
+    _forms[client] = forms | _forms.get(client, {})
+    return _rebuild(like, client.get_params(leaves, newer_than=newer_than), forms)
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:
@@ -102,11 +121,25 @@ def _key_name(key: Any) -> str:
 
 def _spec(name: str, leaf: Any, optimizer: Optimizer | None = None) -> ParameterSpec:
     """A leaf's spec, in the type that JAX computes in: float32 for float64, unless x64 is on."""
+    require_unmasked(leaf, f"leaf {name}")
+    if _is_key(leaf):
+        if optimizer:
+            raise InvalidArgumentError(
+                f"leaf {name} is a random key, which cannot be trained: "
+                "give it the optimizer None, or keep it out of the tree"
+            )
+        leaf = jax.eval_shape(jax.random.key_data, leaf)
     try:
         dtype = np.dtype(jax.dtypes.result_type(leaf))
     except (TypeError, ValueError):
         raise InvalidArgumentError(f"leaf {name} is not an array of numbers: {leaf!r}") from None
     return ParameterSpec(name, dtype, np.shape(leaf), optimizer)
+
+
+def _is_key(leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    is_numpy = dtype is None or isinstance(dtype, np.dtype)
+    return not is_numpy and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _spread(optimizer: Optimizer | Tree, params: Tree) -> list[Optimizer | None]:
@@ -125,11 +158,31 @@ def _spread(optimizer: Optimizer | Tree, params: Tree) -> list[Optimizer | None]
     return [rule for rule, subtree in pairs for _ in jax.tree.leaves(subtree)]
 
 
-def _rebuild(like: Tree, arrays: Mapping[str, Any]) -> Tree:
-    """Each array goes to the devices on which `like` has put its leaf."""
-    leaves, structure = jax.tree.flatten(like)
-    places = [
-        getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
-        for leaf in leaves
+def _form(leaf: Any) -> _Form:
+    sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
+    impls = []
+    if _is_key(leaf):  # tracing also reaches a leaf that has only a shape and a type
+        jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), leaf)
+    return _Form(sharding, impls[0] if impls else None)
+
+
+def _weight_form(gradient: Any, known: _Form | None) -> _Form:
+    """The form that `init` saw, unless the program has since moved to other devices."""
+    own = _form(gradient)
+    if known is None:
+        return own
+    stayed = known.sharding and (
+        not own.sharding or own.sharding.device_set == known.sharding.device_set
+    )
+    return known if stayed else known._replace(sharding=own.sharding)
+
+
+def _rebuild(like: Tree, arrays: Mapping[str, Any], forms: Mapping[str, _Form]) -> Tree:
+    leaves = [
+        jax.random.wrap_key_data(arrays[name], impl=form.key_impl)
+        if form.key_impl
+        else arrays[name]
+        for name, form in forms.items()
     ]
-    return jax.tree.unflatten(structure, jax.device_put(list(arrays.values()), places))
+    placed = jax.device_put(leaves, [form.sharding for form in forms.values()])
+    return jax.tree.unflatten(jax.tree.structure(like), placed)

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from typing import NamedTuple
 
 import jax
@@ -90,3 +93,46 @@ def test_bfloat16_and_refusals(start_cluster, connect):
     params = psjax.step(jax.tree.map(jnp.ones_like, params), client, lr=0.25)
     assert (params["w"].dtype, params["b"].dtype) == (jnp.bfloat16, jnp.float32)
     assert (params["w"].tolist(), params["b"].tolist()) == ([0.75] * 3, [-0.25] * 2)
+
+
+def test_random_keys_come_back_as_keys(start_cluster, connect):
+    cluster = start_cluster(1)
+    keys = {"one": jax.random.key(3), "many": jax.random.split(jax.random.key(4, impl="rbg"))}
+    client, tree = connect(cluster), {"w": jnp.ones(2), "keys": keys}
+    with pytest.raises(ValueError, match=r"keys\.many is a random key.*optimizer None"):
+        psjax.init(tree, client, SGD())
+    first = psjax.init(tree, client, {"w": SGD(lr=1), "keys": None})
+    stepped = psjax.step(jax.grad(lambda p: p["w"].sum(), allow_int=True)(first), client)
+    assert stepped["w"].tolist() == [0, 0]
+    for got in first, stepped, psjax.pull(jax.eval_shape(lambda: tree), connect(cluster)):
+        for name, key in keys.items():
+            assert got["keys"][name].dtype == key.dtype
+            assert (got["keys"][name] == key).all()
+
+
+SHARDED = """
+import sys, jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from pserver_optimizers import SGD
+from trainer_client import Client, jax as psjax
+
+mesh = Mesh(np.array(jax.devices()), ("d",))
+by_rows, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["d"], []))
+ones = np.ones((4, 2), "f4")
+with Client(sys.argv[1]) as ps:
+    tree = jax.device_put({"w": ones, "late": ones}, {"w": by_rows, "late": jax.devices()[0]})
+    psjax.init(tree, ps, SGD(lr=1))
+    for w in ones, jax.device_put(ones, whole):
+        got = psjax.step({"w": w, "late": jax.device_put(ones, by_rows)}, ps)
+        assert got["w"].sharding == got["late"].sharding == by_rows, got
+    assert (np.asarray(got["w"]) == -1).all()
+    ps.init_table("items", 2, None)
+    ps.set_rows("items", jax.device_put(np.arange(4), by_rows), got["w"])
+    assert (ps.get_rows("items", range(4)) == -1).all()
+"""
+
+
+def test_weights_stay_split_over_devices_whatever_their_gradients_are(start_cluster):
+    two = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    command = [sys.executable, "-c", SHARDED, start_cluster(1).address]
+    subprocess.run(command, env=os.environ | two, check=True)
