@@ -26,6 +26,11 @@ def held_specs(client: Client, *, wait: bool = True) -> Specs:
     return (client._catalog() if wait else client._shards.catalog(wait=False)).specs
 
 
+def weight_changes(client: Client) -> int:
+    """Grows with each call of this client that may have changed the job's weights."""
+    return client._weight_changes
+
+
 def held_table(client: Client, name: str) -> TableSpec | None:
     with client._turn():
         return client._tables.find(name)

@@ -9,7 +9,9 @@ from typing import Any, Self
 
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.machine.resources import usable_cores
-from trainer_client.parallel.replicas import Batch, Gradients, Replicas, map_arrays, replicas_for
+from trainer_client.membership.rollbacks import warn
+from trainer_client.parallel.batches import Batch, Part
+from trainer_client.parallel.replicas import Gradients, Replicas, replicas_for
 
 
 class ParallelExecutor:
@@ -39,6 +41,7 @@ class ParallelExecutor:
         self._replicas: Replicas = kind(trainer, function, self._count, use_cuda)
         self._pool: ThreadPoolExecutor | None = ThreadPoolExecutor(self._count, "pserver-replica")
         self._lock = threading.Lock()
+        self._has_warned = False
         self.timings: dict[str, float] = {}
         """Seconds that the last step spent in "split", "compute", "reduce" and "update"."""
 
@@ -57,14 +60,14 @@ class ParallelExecutor:
             if self._pool is None:
                 raise StateError("the executor is closed")
             started = time.perf_counter()
-            rows = _count_rows(batch)
-            parts = _split(batch, rows, self._count)
+            parts = self._split(Batch(batch))
+            rows = sum(part.rows for part in parts)
             self._replicas.prepare()
             tree = _Tree(len(parts), self._replicas.add)
             split = time.perf_counter()
             futures = [
-                self._pool.submit(self._run, tree, replica, part, size / rows)
-                for replica, (part, size) in enumerate(parts)
+                self._pool.submit(self._run, tree, replica, part, part.rows / rows)
+                for replica, part in enumerate(parts)
             ]
             try:
                 results = [future.result() for future in futures]
@@ -81,7 +84,20 @@ class ParallelExecutor:
             }
             return sum(loss for loss, _ in results) if rows else float("nan")
 
-    def _run(self, tree: "_Tree", replica: int, part: Batch, share: float) -> tuple[float, float]:
+    def _split(self, batch: Batch) -> list[Part]:
+        """An ambiguous batch stays in one part, which is right whichever way it was meant."""
+        if min(self._count, batch.rows) < 2 or (value := batch.ambiguous()) is None:
+            return batch.split(self._count)
+        if not self._has_warned:
+            warn(
+                f"a batch of {batch.rows} rows has a {type(value).__name__} that may hold an item "
+                "for each row or be a constant, so one replica takes such batches whole. Pass rows "
+                "as lists or arrays, and bind a constant to the function, as with partial()"
+            )
+            self._has_warned = True
+        return batch.split(1)
+
+    def _run(self, tree: "_Tree", replica: int, part: Part, share: float) -> tuple[float, float]:
         """Returns the replica's share of the loss, and when it had its gradients."""
         try:
             loss, grads = self._replicas.compute(replica, part, share)
@@ -135,23 +151,3 @@ class _Tree:
         for name, grad in right.items():
             left[name] = self._add(left[name], grad) if name in left else grad
         return left
-
-
-def _count_rows(batch: Batch) -> int:
-    lengths: set[int] = set()
-    map_arrays(lambda array: lengths.add(len(array)), batch)
-    if len(lengths) != 1:
-        found = f"have {' and '.join(map(str, sorted(lengths)))} rows" if lengths else "are missing"
-        raise InvalidArgumentError(f"a batch is arrays of one length, but these {found}")
-    return lengths.pop()
-
-
-def _split(batch: Batch, rows: int, replicas: int) -> list[tuple[Batch, int]]:
-    """Views of the batch, with their sizes, which differ by one at most. No part is empty."""
-    size, longer = divmod(rows, replicas)
-    parts, start = [], 0
-    for replica in range(min(rows, replicas)):
-        stop = start + size + (replica < longer)
-        parts.append((map_arrays(operator.itemgetter(slice(start, stop)), batch), stop - start))
-        start = stop
-    return parts

@@ -9,10 +9,11 @@ import numpy as np
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
 from pserver_proto.model.tensors import FLOAT32, HALVES
 from trainer_client import adapters
+from trainer_client.arrays.conversion import as_array
 from trainer_client.client import Client
+from trainer_client.parallel.batches import Part
 from trainer_client.rows import Rows, as_rows
 
-Batch = tuple[Any, ...]
 Gradients = dict[str, Any]
 
 
@@ -24,27 +25,12 @@ class Replicas(Protocol):
     def prepare(self) -> None:
         """Bring every replica up to date."""
 
-    def compute(self, replica: int, part: Batch, share: float) -> tuple[float, Gradients]:
+    def compute(self, replica: int, part: Part, share: float) -> tuple[float, Gradients]:
         """The mean loss, and its gradients times `share` in memory that `add` may overwrite."""
 
     def add(self, first: Any, second: Any) -> Any: ...
 
     def update(self, grads: Gradients, weight: float) -> None: ...
-
-
-def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Tuples and dicts are containers, and so are lists of arrays. Any other list is data."""
-    if isinstance(tree, Mapping):
-        return {key: map_arrays(function, value) for key, value in tree.items()}
-    is_list_of_arrays = isinstance(tree, list) and tree and all(map(_is_array, tree))
-    if isinstance(tree, tuple) or is_list_of_arrays:
-        items = [map_arrays(function, value) for value in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return function(tree) if isinstance(tree, list) or _is_array(tree) else tree
-
-
-def _is_array(value: Any) -> bool:
-    return bool(getattr(value, "ndim", 0))
 
 
 def require_gpus(count: int, available: int) -> int:
@@ -66,6 +52,7 @@ class ArrayReplicas:
             require_gpus(count, self.count_gpus())
         self._client, self._function = client, function
         self._specs = adapters.held_specs(client)
+        self._changes_seen = adapters.weight_changes(client)
         self.params = client.get_params()
         self._shared = {name: array.view() for name, array in self.params.items()}
         for view in self._shared.values():
@@ -80,14 +67,15 @@ class ArrayReplicas:
             return 0
 
     def prepare(self) -> None:
-        """Nothing to do: each replica reads the weights in `compute`."""
+        """Pull, if the client has changed the weights since the last step."""
+        if (changes := adapters.weight_changes(self._client)) != self._changes_seen:
+            self._client.get_params(out=self.params)
+            self._changes_seen = changes
 
-    def compute(self, replica: int, part: Batch, share: float) -> tuple[float, Gradients]:
-        cupy, params = self._cupy, dict(self._shared)
-        with cupy.cuda.Device(replica) if cupy else contextlib.nullcontext():
-            if cupy:
-                params, part = map_arrays(self._to_gpu, (params, part))
-            result = self._function(params, *part)
+    def compute(self, replica: int, part: Part, share: float) -> tuple[float, Gradients]:
+        with self._cupy.cuda.Device(replica) if self._cupy else contextlib.nullcontext():
+            params = {name: self._to_device(array) for name, array in self._shared.items()}
+            result = self._function(params, *part.arguments(self._to_device))
             is_pair = isinstance(result, tuple) and len(result) == 2
             if not (is_pair and isinstance(result[1], Mapping)):
                 raise InvalidArgumentError(
@@ -97,9 +85,8 @@ class ArrayReplicas:
             loss, grads = result
             return float(loss), {name: self._scale(name, g, share) for name, g in grads.items()}
 
-    def _to_gpu(self, array: Any) -> Any:
-        assert self._cupy
-        return array if isinstance(array, list) else self._cupy.asarray(array)
+    def _to_device(self, array: Any) -> Any:
+        return self._cupy.asarray(array) if self._cupy and not isinstance(array, list) else array
 
     def _scale(self, name: str, grad: Any, share: float) -> Any:
         """A scaled copy, since the function may return one array twice, or use it again."""
@@ -108,7 +95,9 @@ class ArrayReplicas:
         if name not in self._specs:
             raise unknown_parameter(name)
         spec, xp = self._specs[name], self._cupy or np
-        grad = xp.asarray(grad)
+        grad = (
+            xp.asarray(grad) if self._cupy else as_array(grad, f"the gradient of parameter {name}")
+        )
         spec.check_shape(grad.shape, "gradient")  # or adding could broadcast it
         if not (spec.optimizer and spec.optimizer.averages):
             return grad.copy()
@@ -130,6 +119,7 @@ class ArrayReplicas:
 
     def update(self, grads: Gradients, weight: float) -> None:
         self._client.step(grads, out=self.params, weight=weight)
+        self._changes_seen += 1
 
 
 # Each framework's adapter adds its own, so that this package imports no framework.

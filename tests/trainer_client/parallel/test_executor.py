@@ -84,6 +84,21 @@ def test_replicas_share_the_weights_and_their_order_changes_nothing(client):
     np.testing.assert_allclose(results[0], replay([data(0, 9)]))
 
 
+def test_a_step_starts_from_what_the_client_has_written(client, tmp_path):
+    client.save_model(tmp_path / "first")
+    with ParallelExecutor(client, least_squares, replicas=2) as executor:
+        for write in (
+            lambda: client.set_params({"w": np.ones(4)}),
+            lambda: client.load_model(tmp_path / "first"),
+            lambda: client.send_grads({"w": np.ones(4)}),
+        ):
+            write()
+            expected, _ = least_squares(client.get_params(), *data(0, 6))
+            assert executor.step(*data(0, 6)) == pytest.approx(expected)
+        client.get_params = None  # other steps need no pull of their own
+        executor.step(*data(0, 6))
+
+
 def test_rows_are_weighted_like_dense_gradients(client):
     client.init_table("means", 1, SGD(lr=1), init_std=0)
     client.init_table("counts", 1, Sum(), init_std=0)

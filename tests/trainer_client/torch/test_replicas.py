@@ -1,6 +1,9 @@
+import threading
+
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 
 from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp, normed
@@ -83,3 +86,46 @@ def test_replicas_follow_settings_that_the_loop_changes(wrap):
             loss(reference, *batch(step)).backward()
             plain.step()
     assert_same(model, reference)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network, self.act, self.gate = mlp(), nn.Identity(), torch.ones(3)
+        prune.l1_unstructured(self.network[0], "weight", 0.5)
+
+    def forward(self, inputs):
+        return self.act(self.network(inputs)) * self.gate
+
+
+def test_replicas_of_a_pruned_model_follow_its_hooks_modules_and_tensors(wrap):
+    model, reference, handles = Gated(), Gated(), {}
+
+    def halve(tensor):
+        tensor.grad.div_(2)
+
+    changes = [
+        lambda m: None,
+        lambda m: handles.update({m: m.act.register_forward_hook(lambda *call: call[2] / 2)}),
+        lambda m: handles[m].remove(),
+        lambda m: setattr(m, "act", nn.Tanh()),
+        lambda m: setattr(m, "gate", torch.tensor([1.0, 0.0, 2.0])),
+        lambda m: m.gate.add_(1),
+        lambda m: m.network[0].bias.register_post_accumulate_grad_hook(halve),
+    ]
+    plain = optim.SGD(reference.parameters(), lr=0.1)
+    optimizer = wrap(model, optim.SGD(model.parameters(), lr=0.1))
+    with ParallelExecutor(optimizer, loss, replicas=2) as executor:
+        for step, change in enumerate(changes):
+            change(model), change(reference)
+            executor.step(*batch(step))
+            plain.zero_grad()
+            loss(reference, *batch(step)).backward()
+            plain.step()
+            assert_same(model, reference)
+        replicas = list(executor._replicas._models)
+        executor.step(*batch(0))
+        assert executor._replicas._models == replicas  # with no change, nothing is copied
+        model.lock = threading.Lock()
+        with pytest.raises(ValueError, match=r"a copy of the model.*lock"):
+            executor.step(*batch(0))
