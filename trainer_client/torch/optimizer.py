@@ -14,9 +14,10 @@ from trainer_client.client import Client
 from trainer_client.torch import state
 from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import gather_gradients
+from trainer_client.torch.local_steps import LocalUpdates
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.tensors import never_compiled
-from trainer_client.torch.updates import Closure, LocalUpdates, Names, ServerUpdates, StateDict
+from trainer_client.torch.updates import Closure, Names, ServerUpdates, StateDict
 
 _bindings: weakref.WeakValueDictionary[Client, ModelBinding] = weakref.WeakValueDictionary()
 
