@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.machine.resources import usable_cores
-from trainer_client.membership.rollbacks import warn
+from trainer_client.cluster.losses import warn
 from trainer_client.parallel.batches import Batch, Part
 from trainer_client.parallel.replicas import Gradients, Replicas, replicas_for
 
