@@ -8,10 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pserver_optimizers.base import Descent, Optimizer
-from pserver_optimizers.settings import Amount, Betas, Flag, Fraction
+from pserver_optimizers.settings import Amount, Betas, Flag, Fraction, Steps
 from pserver_optimizers.symbols import Names, Scalar, is_blank, is_zero, maximum, sign, sqrt, where
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Ftrl", "RMSprop", "Sum"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "DelayedNesterov",
+    "Ftrl",
+    "RMSprop",
+    "Sum",
+]
 
 
 @dataclass(frozen=True)
@@ -245,3 +255,30 @@ class Ftrl(Optimizer):
         excess, divisor = abs(state.linear) - c.l1, c.offset + root
         new = where(excess > 0, where(divisor > 0, -sign(state.linear) * excess / divisor, 0), 0)
         return where(c.rate > 0, new, w)
+
+
+@dataclass(frozen=True)
+class DelayedNesterov(Optimizer):
+    """Nesterov's momentum for stale pushes (Liu et al., arXiv 2401.09135, with c = 0).
+
+    Each push takes its share of a plain step. The momentum takes in the mean of `period` pushes,
+    and moves the weights only with the last of them.
+    """
+
+    lr: Amount
+    momentum: Amount
+    period: Steps
+
+    state_names = ("momentum_buffer", "grad_sum")
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        is_last = (count + 1) % self.period == 0
+        share = 1 / self.period
+        return {"rate": self.lr, "momentum": self.momentum, "share": share, "last": float(is_last)}
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        is_last, total = c.last > 0, state.grad_sum + g
+        new = c.momentum * state.momentum_buffer + c.share * total
+        state.momentum_buffer = where(is_last, new, state.momentum_buffer)
+        state.grad_sum = where(is_last, 0, total)
+        return w - c.rate * (c.share * g + where(is_last, c.momentum * new, 0))

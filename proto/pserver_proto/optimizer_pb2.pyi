@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Optimizer(_message.Message):
-    __slots__ = ("sum", "sgd", "adagrad", "adam", "adamw", "rmsprop", "adadelta", "ftrl")
+    __slots__ = ("sum", "sgd", "adagrad", "adam", "adamw", "rmsprop", "adadelta", "ftrl", "delayed_nesterov")
     SUM_FIELD_NUMBER: _ClassVar[int]
     SGD_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Optimizer(_message.Message):
     RMSPROP_FIELD_NUMBER: _ClassVar[int]
     ADADELTA_FIELD_NUMBER: _ClassVar[int]
     FTRL_FIELD_NUMBER: _ClassVar[int]
+    DELAYED_NESTEROV_FIELD_NUMBER: _ClassVar[int]
     sum: Sum
     sgd: SGD
     adagrad: Adagrad
@@ -23,7 +24,8 @@ class Optimizer(_message.Message):
     rmsprop: RMSprop
     adadelta: Adadelta
     ftrl: Ftrl
-    def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., sgd: _Optional[_Union[SGD, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., rmsprop: _Optional[_Union[RMSprop, _Mapping]] = ..., adadelta: _Optional[_Union[Adadelta, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ...) -> None: ...
+    delayed_nesterov: DelayedNesterov
+    def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., sgd: _Optional[_Union[SGD, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., rmsprop: _Optional[_Union[RMSprop, _Mapping]] = ..., adadelta: _Optional[_Union[Adadelta, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., delayed_nesterov: _Optional[_Union[DelayedNesterov, _Mapping]] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ()
@@ -188,6 +190,16 @@ class Ftrl(_message.Message):
     l2: float
     initial_accumulator_value: float
     def __init__(self, lr: _Optional[float] = ..., beta: _Optional[float] = ..., l1: _Optional[float] = ..., l2: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ...) -> None: ...
+
+class DelayedNesterov(_message.Message):
+    __slots__ = ("lr", "momentum", "period")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    PERIOD_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    momentum: float
+    period: int
+    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., period: _Optional[int] = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("step", "multi_step", "exponential", "inverse", "polynomial", "sigmoid", "linear", "cosine", "warmup")

@@ -1,13 +1,26 @@
 """What a shard says about its own software, so that clients of any release can use it."""
 
+from pserver_proto.errors import StateError
 from pserver_proto.status_pb2 import Release
 
 VERSION = "0.2.0"
 
-THIS_RELEASE = Release(version=VERSION, capabilities=[], lane_version=1)
+DELAYED_NESTEROV = "delayed_nesterov"
+
+THIS_RELEASE = Release(version=VERSION, capabilities=[DELAYED_NESTEROV], lane_version=1)
 _FIRST_RELEASE = Release(version="0.1.0", lane_version=1)
 
 
 def release_of(stated: Release) -> Release:
     """A shard that states no release is the first one, 0.1.0."""
     return stated if stated.version else _FIRST_RELEASE
+
+
+def require_capability(stated: Release, capability: str, *, shard: object, feature: str) -> None:
+    """`feature` is what the user asked for, in the words of the API."""
+    release = release_of(stated)
+    if capability not in release.capabilities:
+        raise StateError(
+            f'{feature} needs the capability "{capability}", which {shard} lacks: it runs pserver '
+            f"{release.version}. Upgrade the shards to {VERSION}, or do without {feature}"
+        )

@@ -95,6 +95,22 @@ def like_the_paper(lr, beta=1.0, l1=0.0, l2=0.0, initial_accumulator_value=0.0):
     return Case(ours.Ftrl(lr, beta=beta, **options), reference)
 
 
+def like_delayed_torch(lr, momentum, period):
+    """After each period, the weights are those of torch's Nesterov on the period's mean."""
+
+    def reference(w, gradients, pushes):
+        w, whole = torch.tensor(w), len(gradients) // period * period
+        optimizer = torch.optim.SGD([w], lr=lr, momentum=momentum, nesterov=True)
+        for first in range(0, whole, period):
+            w.grad = torch.tensor(gradients[first : first + period].mean(axis=0))
+            optimizer.step()
+        state = {"momentum_buffer": optimizer.state[w]["momentum_buffer"].numpy()}
+        rest = gradients[whole:].sum(axis=0)
+        return w.numpy() - lr * rest / period, state | ({"grad_sum": rest} if rest.any() else {})
+
+    return Case(ours.DelayedNesterov(lr, momentum, period), reference)
+
+
 def cosine(k, steps):
     return (1 + math.cos(math.pi * min(k, steps) / steps)) / 2
 
@@ -142,6 +158,8 @@ CASES = {
     "ftrl": like_the_paper(0.1),
     "ftrl-options": like_the_paper(0.5, beta=0.0, l1=1e-6, l2=0.3),
     "ftrl-sparse": like_the_paper(0.5, beta=0.2, l1=5.0, initial_accumulator_value=0.1),
+    "delayed-nesterov": like_delayed_torch(0.7, 0.9, 4),
+    "delayed-nesterov-undelayed": like_delayed_torch(0.1, 0.5, 1),
     "l1-sgd": like_caffe("SGD", lr=0.01, momentum=0.5, **L1 | {"weight_decay": 0.4}),
     "l1-adagrad": like_caffe("Adagrad", lr=0.05, **L1 | {"regularization": "L1"}),
     "l1-rmsprop": like_caffe("RMSprop", lr=0.005, **L1),

@@ -1,5 +1,6 @@
 """Choosing a device, filling it, and all that can be checked of CUDA without a GPU."""
 
+import dataclasses
 import gc
 import itertools
 import logging
@@ -20,16 +21,16 @@ from tests.support.systems import linux_only
 
 def every_program():
     """For each combination of each rule's switches, also those that the table leaves out."""
-    for kind in dict.fromkeys(type(case.optimizer) for case in CASES.values()):
+    for optimizer in {type(case.optimizer): case.optimizer for case in CASES.values()}.values():
         switches = {
             name: ("l2", "l1") if isinstance(value, str) else (False, True)
-            for name, value in vars(kind()).items()
+            for name, value in dataclasses.asdict(optimizer).items()
             if isinstance(value, bool | str)
         }
         for values in itertools.product(*switches.values()):
             settings = dict(zip(switches, values, strict=True))
-            settings |= {"momentum": 0.9} if "nesterov" in settings else {}
-            yield from kind(**settings).programs
+            settings |= {"momentum": 0.9, "dampening": 0} if "nesterov" in settings else {}
+            yield from dataclasses.replace(optimizer, **settings).programs
 
 
 @linux_only("NVRTC")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import pserver_optimizers
-from pserver_optimizers import SGD, Adagrad, Adam, jit
+from pserver_optimizers import SGD, Adagrad, Adam, DelayedNesterov, jit
 from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
 from tests.optimizers.table import CASES, SCALES, TOLERANCES, problem, worst_error
 
@@ -53,6 +53,16 @@ def test_rows_match_torch_with_sparse_gradients(name, torch_name, settings, dim)
         update_rows(optimizer, k, storage, slots, gradients, 1)
     assert np.linalg.norm(storage[:, 0] - table.numpy()) <= 1e-5 * np.linalg.norm(table.numpy())
     assert not storage[90:].any()
+
+
+def test_a_row_that_misses_the_end_of_a_period_keeps_its_sum():
+    rule, gradient = DelayedNesterov(1, 0.5, 2), np.float32([[8]])
+    storage = new_storage(rule, np.zeros((1, 1)))
+    for count in (0, 2):
+        update_rows(rule, count, storage, np.array([0]), gradient, 1)
+    assert storage.ravel().tolist() == [-8, 0, 16]
+    update_rows(rule, 3, storage, np.array([0]), gradient, 1)
+    assert storage.ravel().tolist() == [-12 - 0.5 * 12, 12, 0]
 
 
 def test_negative_slots_are_skipped_and_nothing_compiles_late(monkeypatch):

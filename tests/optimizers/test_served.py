@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from pserver_optimizers import SGD, Adam
+from pserver_optimizers import SGD, Adam, DelayedNesterov
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16
 from tests.optimizers.gpu import require_gpu
 from tests.optimizers.table import CASES, STEPS, TOLERANCES, problem, worst_error
@@ -68,6 +68,22 @@ def test_a_momentum_buffer_from_torch_has_begun_even_where_it_is_zero(start_clus
     params = client.step({"begun": ones, "new": ones})
     assert params["begun"].tolist() == [-0.25, -1.25]
     assert params["new"].tolist() == [-1, -1]
+
+
+def test_delayed_nesterov_resumes_in_the_middle_of_a_period(start_cluster, connect, tmp_path):
+    first, gradients, expected, _ = problem("delayed-nesterov")
+    cluster = start_cluster(1, checkpoint_dir=tmp_path)
+    client = join(connect(cluster), {"w": first}, DelayedNesterov(0.7, 0.9, 4))
+    for gradient in gradients[:7]:
+        client.send_grads({"w": gradient})
+    client.save_checkpoint()
+    client.close()
+    cluster.kill(0)
+    client = connect(start_cluster(2, checkpoint_dir=tmp_path))
+    assert not client.begin_init_params()
+    for gradient in gradients[7:]:
+        params = client.step({"w": gradient})
+    assert worst_error(params["w"], expected, first) <= TOLERANCES["float64"]
 
 
 def test_a_full_device_refuses_the_parameter_and_keeps_serving(start_cluster, connect, monkeypatch):

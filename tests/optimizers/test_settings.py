@@ -50,6 +50,14 @@ def test_a_bad_setting_is_named_with_its_value(kind, setting, value):
     assert str(error.value).endswith(f"not {value!r}")
 
 
+def test_a_period_is_a_whole_number_that_no_push_replaces():
+    for period in (0, 2.5):
+        with pytest.raises(ValueError, match="period must be a whole number from 1"):
+            ours.DelayedNesterov(0.7, 0.9, period)
+    with pytest.raises(ValueError, match="no numeric setting 'period'; it has lr, momentum"):
+        ours.DelayedNesterov(0.7, 0.9, 4).for_push(None, (("period", 2),))
+
+
 def test_nesterov_needs_momentum_as_in_torch():
     for settings in ({}, {"momentum": 0.9, "dampening": 0.1}):
         with pytest.raises(ValueError, match="nesterov needs a momentum and no dampening"):

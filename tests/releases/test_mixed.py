@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from pserver import LocalCluster
+from pserver_optimizers import SGD, DelayedNesterov
+from pserver_proto.errors import StateError
 from pserver_proto.release import VERSION
 from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
@@ -66,3 +68,17 @@ def test_mixed_releases_train(
         ]
         expected = reference_adam({"w": np.zeros(trainer.VALUES)}, means, lr=0.01)
         np.testing.assert_allclose(params["w"], expected["w"], atol=1e-5)
+
+
+def test_a_rule_that_the_first_release_lacks_is_refused_by_name(trees, monkeypatch, stack, connect):
+    monkeypatch.setenv("PYTHONPATH", import_path(trees["released"]))
+    ps = connect(stack.enter_context(LocalCluster(device="cpu")))
+    assert ps.begin_init_params()
+    rule, refusal = DelayedNesterov(0.7, 0.9, 4), '"delayed_nesterov", which shard 0.* 0.1.0'
+    with pytest.raises(StateError, match=refusal):
+        ps.init_param("w", np.zeros(1), rule)
+    with pytest.raises(StateError, match=refusal):
+        ps.init_table("t", 2, rule)
+    ps.init_param("w", np.zeros(1), SGD(1))
+    ps.finish_init_params()
+    assert ps.step({"w": np.ones(1)})["w"] == -1

@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from pserver_optimizers import SGD, Adadelta, Adagrad, Adam, AdamW, Ftrl, RMSprop, StepDecay, Sum
+from pserver_optimizers import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    AdamW,
+    DelayedNesterov,
+    Ftrl,
+    RMSprop,
+    StepDecay,
+    Sum,
+)
 from tests.support.harness import TRANSPORTS, Cluster, in_threads, join
 from trainer_client import Client, PServerError, Rows
 
@@ -49,6 +60,7 @@ RULES = {
     "adamw": AdamW(lr=0.1, amsgrad=True),
     "adagrad": Adagrad(lr=0.1, initial_accumulator_value=0.5),
     "ftrl": Ftrl(),
+    "delayed": DelayedNesterov(0.5, 0.9, 4),
     "sum": Sum(),
 }
 

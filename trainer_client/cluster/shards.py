@@ -5,11 +5,14 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from pserver_optimizers import DelayedNesterov, Optimizer
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.net.addresses import is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.net.deadline import Deadline
+from pserver_proto.release import DELAYED_NESTEROV, require_capability
+from pserver_proto.status_pb2 import Release
 from trainer_client.cluster.losses import Losses
 from trainer_client.plans import Catalog
 from trainer_client.transport.exchange import ShardExchange, exchange
@@ -33,6 +36,7 @@ class Shards:
         self.losses = Losses()
         self._timeout = timeout
         self._catalog: Catalog | None = None
+        self._releases: list[Release] = []  # by shard, as last described
         self.credentials, self._transport = credentials, transport
         self.links: list[Link] = []
         self.discovery: Discovery | None = None
@@ -70,7 +74,7 @@ class Shards:
         # Shard 0 is asked first and finishes last, so if it is initialised, the others must be.
         request = pb.DescribeRequest(list_parameters=list_parameters)
         infos = [link.call("Describe", request, deadline) for link in self.links]
-        first = infos[0]
+        self._releases, first = [info.release for info in infos], infos[0]
         for link, info in zip(self.links, infos, strict=True):
             if first.initialized and first.job and link.job is None:
                 link.job = first.job
@@ -83,6 +87,16 @@ class Shards:
                     "with no checkpoint to restore, or belongs to another job"
                 )
         return infos
+
+    def require(self, capability: str, feature: str) -> None:
+        """Raise unless every shard has this capability. If they do, it costs no round trip."""
+        if any(capability not in release.capabilities for release in self._releases):
+            for link, info in zip(self.links, self.describe(self.deadline()), strict=True):
+                require_capability(info.release, capability, shard=link, feature=feature)
+
+    def require_rule(self, rule: Optimizer | None) -> None:
+        if isinstance(rule, DelayedNesterov):
+            self.require(DELAYED_NESTEROV, "DelayedNesterov")
 
     def catalog(self, *, wait: bool) -> Catalog:
         """What the job holds. Before initialisation ends, either wait or fail."""

@@ -31,6 +31,7 @@ class Initialiser:
         self._positions: dict[str, int] = {}
 
     def add(self, name: str, value: Any, optimizer: Optimizer | None) -> None:
+        self._shards.require_rule(optimizer)
         array = as_array(value, f"the value of parameter {check_name(name)}")
         position = self._positions.setdefault(name, len(self._positions))
         spec = ParameterSpec(name, array.dtype, array.shape, optimizer, position)

@@ -68,6 +68,7 @@ class Tables:
 
     def declare(self, spec: TableSpec) -> None:
         """Shard 0 comes first, so of two clients with different settings one wins everywhere."""
+        self._shards.require_rule(spec.optimizer)
         spec.row_limit(Place(0, self._count))
         if not self._attempt():  # after a rollback, shard 0 may lack what the others have
             for table in self.listed():
