@@ -19,6 +19,7 @@ from pserver_optimizers.dtypes import Array, DType
 from pserver_optimizers.symbols import Program
 
 CHUNK_BYTES = 512 << 10
+STAGING_BYTES = CHUNK_BYTES + 8  # and one more value: the flag by which a kernel tells of overflow
 _QUEUES_IN_A_PIPE = 2
 _PIPES = 4
 
@@ -26,8 +27,10 @@ _PIPES = 4
 class Queue(ABC):
     """Commands that run in order, some time after they are given. Offsets and sizes are bytes."""
 
-    staging: Array  # CHUNK_BYTES of pinned host memory, where all copies start or end
-    gradient: Any  # CHUNK_BYTES of device memory
+    staging: Array  # STAGING_BYTES of pinned host memory, where all copies start or end
+    gradient: Any  # STAGING_BYTES of device memory
+    # Where in `staging` the last kernel's flag will arrive, and the event to set if it is not 0.
+    awaited: tuple[Array, threading.Event] | None = None
 
     @abstractmethod
     def upload(self, memory: Any, offset: int, size: int) -> None: ...
@@ -40,6 +43,14 @@ class Queue(ABC):
 
     @abstractmethod
     def wait(self) -> None: ...
+
+    def finish(self) -> None:
+        """Wait, and pass the last kernel's flag on. After that, `staging` is free."""
+        self.wait()
+        if self.awaited:
+            (flag, overflow), self.awaited = self.awaited, None
+            if flag[0]:
+                overflow.set()
 
 
 class _Pipe(NamedTuple):
@@ -62,10 +73,9 @@ class _Part(NamedTuple):
     staged: Array
     host: Array
 
-    def send(self, memory: Any, start: int) -> None:
-        self.queue.wait()  # the last upload may still be reading the staging buffer
-        HOST.write(self.staged, 0, self.host)
-        self.queue.upload(memory, start * self.staged.itemsize, self.staged.nbytes)
+    @property
+    def offset(self) -> int:
+        return self.start * self.staged.itemsize
 
 
 class Accelerator(Device):
@@ -105,7 +115,7 @@ class Accelerator(Device):
         """Run the kernel on no values, since drivers leave some compiling for the first launch."""
         lock, (queue, *_) = self._pipes[0]
         memories = [queue.gradient] * (2 + len(program.states))
-        scalars = _scalars(0, 0, dtype, [0.0] * program.coefficients)
+        scalars = _scalars(0, 0, False, dtype, [0.0] * program.coefficients)
         with lock:
             queue.run(self._kernels[program, dtype], memories, scalars, 1)
             queue.wait()
@@ -121,12 +131,16 @@ class Accelerator(Device):
 
     def write(self, buffer: _Buffer, start: int, values: Array) -> None:
         def begin(part: _Part) -> None:
-            part.send(buffer.chunks[part.chunk], part.start)
+            HOST.write(part.staged, 0, part.host)
+            part.queue.upload(buffer.chunks[part.chunk], part.offset, part.staged.nbytes)
 
         _pipeline(buffer, start, values, begin, fetch=False)
 
     def read(self, buffer: _Buffer, start: int, out: Array) -> None:
-        _pipeline(buffer, start, out, lambda part: None, fetch=True)
+        def begin(part: _Part) -> None:
+            part.queue.download(buffer.chunks[part.chunk], part.offset, part.staged.nbytes)
+
+        _pipeline(buffer, start, out, begin, fetch=True)
 
     def launch(
         self,
@@ -137,6 +151,7 @@ class Accelerator(Device):
         coefficients: Sequence[float],
         echo: bool,
         addends: Addends = (),
+        overflow: threading.Event | None = None,
     ) -> None:
         dtype = buffers[0].dtype
         kernel = self._kernel(program, dtype)
@@ -144,25 +159,34 @@ class Accelerator(Device):
             HOST.launch(ADD, (gradient,), 0, addend, (factor,), False)
 
         def begin(part: _Part) -> None:
-            part.send(part.queue.gradient, 0)
-            memories = [*(buffer.chunks[part.chunk] for buffer in buffers), part.queue.gradient]
-            size = len(part.host)
-            part.queue.run(kernel, memories, _scalars(part.start, size, dtype, coefficients), size)
+            queue, size, flag_at = part.queue, len(part.host), part.staged.nbytes
+            end = flag_at + dtype.itemsize
+            HOST.write(part.staged, 0, part.host)
+            queue.staging[flag_at:end] = 0
+            queue.upload(queue.gradient, 0, end)
+            memories = [*(buffer.chunks[part.chunk] for buffer in buffers), queue.gradient]
+            queue.run(kernel, memories, _scalars(part.start, size, echo, dtype, coefficients), size)
+            first = 0 if echo else flag_at
+            queue.download(queue.gradient, first, end - first)
+            if overflow:
+                queue.awaited = queue.staging[flag_at - first : end - first].view(dtype), overflow
 
         _pipeline(buffers[0], start, gradient, begin, fetch=echo)
         for _, addend in addends if echo else ():
             addend[:] = gradient
 
 
-def _scalars(start: int, size: int, dtype: DType, coefficients: Sequence[float]) -> list[Any]:
+def _scalars(
+    start: int, size: int, echo: bool, dtype: DType, coefficients: Sequence[float]
+) -> list[Any]:
     """A kernel's scalar arguments in their exact types, because no driver converts them."""
-    return [np.int32(start), np.int32(size), *map(dtype.type, coefficients)]
+    return [np.int32(start), np.int32(size), np.int32(echo), *map(dtype.type, coefficients)]
 
 
 def _pipeline(
     buffer: _Buffer, start: int, host: Array, begin: Callable[[_Part], None], *, fetch: bool
 ) -> None:
-    """Call `begin` for each chunk that `host` covers. With `fetch`, then copy it into `host`."""
+    """Call `begin` for each chunk that `host` covers. With `fetch`, copy what it downloads."""
     if fetch and not host.flags.writeable:
         raise ValueError("the array that receives the new weights is read-only")
     lock, queues = buffer.pipe
@@ -179,10 +203,8 @@ def _pipeline(
         for first in range(0, len(parts), len(queues)):
             in_flight = parts[first : first + len(queues)]
             for part in in_flight:
+                part.queue.finish()
                 begin(part)
-                if fetch:
-                    offset = part.start * itemsize
-                    part.queue.download(buffer.chunks[part.chunk], offset, part.staged.nbytes)
             for part in in_flight if fetch else ():
-                part.queue.wait()
+                part.queue.finish()
                 HOST.read(part.staged, 0, part.host)

@@ -1,7 +1,10 @@
 """Programs printed as CUDA C and OpenCL C.
 
-Either kernel is update(weights, *states, gradient, int start, int size, *coefficients), with the
-arrays and the coefficients in one float type. It works with any number of threads.
+Either kernel is update(weights, *states, gradient, int start, int size, int echo, *coefficients),
+with the arrays and the coefficients in one float type. It works with any number of threads.
+
+It sets gradient[size] to 1 if the program's `fits` is false for any value. With `echo`, it leaves
+the new weights in the gradient, so that one copy fetches both.
 """
 
 from typing import NamedTuple
@@ -51,9 +54,10 @@ def kernel_source(program: Program, dtype: DType, dialect: Dialect) -> str:
     real, suffix = ("float", "f") if dtype == FLOAT32 else ("double", "")
     parameters = [
         *(f"{dialect.pointer.format(real)} a{n}" for n in range(1 + len(program.states))),
-        f"{dialect.pointer.format('const ' + real)} gradient",
+        f"{dialect.pointer.format(real)} gradient",
         "int start",
         "int size",
+        "int echo",
         *(f"{real} c{n}" for n in range(program.coefficients)),
     ]
     body = []
@@ -68,6 +72,9 @@ def kernel_source(program: Program, dtype: DType, dialect: Dialect) -> str:
         kind = "bool" if operation in _CONDITIONS else real
         body.append(f"const {kind} v{number} = {expression.format(*(f'v{n}' for n in operands))};")
     body += [f"a{array}[start + i] = v{step};" for array, step in program.stores.items()]
+    body.append(f"if (echo) gradient[i] = v{program.weight};")
+    if program.fits is not None:
+        body.append(f"if (!v{program.fits}) gradient[size] = 1;")
     return (
         ("" if dtype == FLOAT32 else dialect.enable_double)
         + f"{dialect.kernel} void {KERNEL_NAME}({', '.join(parameters)}) {{\n"

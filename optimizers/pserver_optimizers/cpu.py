@@ -14,17 +14,17 @@ from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32, WORKING, Array
 from pserver_optimizers.symbols import Program, trace
 
 # Sums and casts are programs too. KEEP changes nothing: with `echo`, it casts the weights out.
-ADD = trace(lambda w, g, state, c: w + g)
-ASSIGN = trace(lambda w, g, state, c: g)
-KEEP = trace(lambda w, g, state, c: w)
+ADD = trace(lambda w, g, state, c: w + g, checked=False)
+ASSIGN = trace(lambda w, g, state, c: g, checked=False)
+KEEP = trace(lambda w, g, state, c: w, checked=False)
 
 BRIEF_VALUES = 1 << 14  # a kernel on fewer values is quicker than releasing the GIL
 
 
 class Kernel(NamedTuple):
     pack: Callable[..., bytes]  # makes the last argument of a call: its numbers, as bytes
-    brief: Callable[..., None]  # keeps the GIL, since getting it back can take milliseconds
-    long: Callable[..., None]  # releases the GIL
+    brief: Callable[..., int]  # keeps the GIL, since getting it back can take milliseconds
+    long: Callable[..., int]  # releases the GIL
 
 
 def build_kernel(program: Program, source: str, arrays: int) -> Kernel:
@@ -97,6 +97,7 @@ class Cpu(Device):
         coefficients: Sequence[float],
         echo: bool,
         addends: Addends = (),
+        overflow: threading.Event | None = None,
     ) -> None:
         dtype, size, flags = buffers[0].dtype, gradient.size, gradient.flags
         if echo and not flags.writeable:
@@ -105,12 +106,14 @@ class Cpu(Device):
         kernel = kernels.get(gradient.dtype)
         if kernel and flags.c_contiguous:
             call = kernel.brief if size < BRIEF_VALUES else kernel.long
-            call(*buffers, gradient, addends, kernel.pack(start, size, echo, *coefficients))
+            numbers = kernel.pack(start, size, echo, *coefficients)
+            if call(*buffers, gradient, addends, numbers) and overflow:
+                overflow.set()
             return
         assert not addends, "addends need a contiguous gradient of the buffers' type"
         with np.errstate(all="ignore"):  # kernels do not warn either
             plain = gradient.astype(dtype, order="C")
-            self.launch(program, buffers, start, plain, coefficients, echo)
+            self.launch(program, buffers, start, plain, coefficients, echo, (), overflow)
             if echo:
                 gradient[...] = plain
 

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from pserver_optimizers import c_source
-from pserver_optimizers.accelerator import CHUNK_BYTES, Accelerator, Queue
+from pserver_optimizers.accelerator import STAGING_BYTES, Accelerator, Queue
 from pserver_optimizers.dtypes import DType
 from pserver_optimizers.symbols import Program
 
@@ -19,8 +19,8 @@ class _Stream(Queue):
         gpu.use()
         self._gpu, self.gradient = gpu, gradient
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._pinned = cupy.cuda.alloc_pinned_memory(CHUNK_BYTES)
-        self.staging = np.frombuffer(self._pinned, np.uint8, CHUNK_BYTES)
+        self._pinned = cupy.cuda.alloc_pinned_memory(STAGING_BYTES)
+        self.staging = np.frombuffer(self._pinned, np.uint8, STAGING_BYTES)
 
     def upload(self, memory: Any, offset: int, size: int) -> None:
         self._gpu.use()
@@ -55,7 +55,7 @@ class Cuda(Accelerator):
         return self._new_memory(size)
 
     def _new_queue(self) -> Queue:
-        return _Stream(self._gpu, self._new_memory(CHUNK_BYTES))
+        return _Stream(self._gpu, self._new_memory(STAGING_BYTES))
 
     def _new_memory(self, size: int) -> Any:
         self._gpu.use()

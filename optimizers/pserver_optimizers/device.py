@@ -1,5 +1,6 @@
 """The interface of a device: allocate, copy in, copy out and launch."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -54,8 +55,12 @@ class Device(ABC):
         coefficients: Sequence[float],
         echo: bool,
         addends: Addends = (),
+        overflow: threading.Event | None = None,
     ) -> None:
         """Update the values from `start`, after adding `addends` to `gradient` in their order.
 
         With `echo`, leave the new weights in `gradient` and in each addend.
+
+        `overflow` is set if the program's `fits` is false for any value. Without `echo`, a device
+        may set it as late as in the next call on that value.
         """

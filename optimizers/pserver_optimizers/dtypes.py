@@ -16,3 +16,5 @@ FLOAT64: DType = np.dtype(np.float64)
 HALVES = (FLOAT16, BFLOAT16)
 WORKING = (FLOAT32, FLOAT64)  # rules compute in these
 LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in WORKING}
+# The least magnitude that rounds to infinity in a half type.
+HALF_LIMITS = {FLOAT16: float.fromhex("0x1.ffep15"), BFLOAT16: float.fromhex("0x1.ffp127")}

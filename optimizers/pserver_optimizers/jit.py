@@ -26,7 +26,7 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch
 _engines: list[object] = []  # kept for ever, since they own the machine code
 
 
-def compile_function(source: str, name: str, arrays: int) -> list[Callable[..., None]]:
+def compile_function(source: str, name: str, arrays: int) -> list[Callable[..., int]]:
     """Two ways to call the function: one that keeps the GIL, and one that releases it."""
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple = llvm.get_process_triple()
@@ -38,4 +38,4 @@ def compile_function(source: str, name: str, arrays: int) -> list[Callable[..., 
     _engines.append(engine)
     address = engine.get_function_address(name)
     types: list[Any] = [*[ctypes.py_object] * arrays, ctypes.c_char_p]
-    return [kind(None, *types)(address) for kind in (ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE)]
+    return [kind(ctypes.c_int, *types)(address) for kind in (ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE)]

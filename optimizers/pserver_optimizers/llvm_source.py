@@ -3,6 +3,7 @@
 A function takes Python objects as they are, and last the bytes of its numbers: three int64s and
 then the coefficients as doubles. The caller has checked types and bounds. Arithmetic is strict
 IEEE, so a value's result depends neither on its place in an array nor on the processor.
+It returns 1 if the program's `fits` was false for any value, and otherwise 0.
 """
 
 import struct
@@ -40,8 +41,10 @@ class _Function:
     def __init__(self, name: str, arrays: int, program: Program, dtype: DType) -> None:
         self.program, self.dtype = program, dtype
         parameters = "".join(f"ptr %array{n}, " for n in range(arrays))
-        self.lines = [f"define void @{name}({parameters}ptr %numbers) nounwind {{"]
+        self.lines = [f"define i32 @{name}({parameters}ptr %numbers) nounwind {{"]
         self.open("entry")
+        self.result = self.let("alloca i32")
+        self.lines.append(f"store i32 0, ptr {self.result}")
         self.arguments = [f"%array{n}" for n in range(arrays)]
         self.integers = [self.field("i64", "%numbers", 8 * n) for n in range(3)]
         self.constants: dict[int, str] = {}
@@ -55,7 +58,8 @@ class _Function:
             self.constants[number] = self.narrow(double)
 
     def text(self) -> str:
-        return "\n".join([*self.lines, "ret void", "}", ""])
+        end = [f"%result = load i32, ptr {self.result}", "ret i32 %result", "}", ""]
+        return "\n".join([*self.lines, *end])
 
     def let(self, instruction: str) -> str:
         name = f"%v{len(self.lines)}"
@@ -155,7 +159,16 @@ class _Lanes:
                 values.append(self._let(_OPERATIONS[operation].format(*arguments, **types)))
         for array, step in program.stores.items():
             self.store(arrays[array], dtype, values[step])
+        if program.fits is not None:
+            self._expect_all(values[program.fits])
         return values[program.weight]
+
+    def _expect_all(self, conditions: str) -> None:
+        """If any is false, the function returns 1. A branch that is never taken costs least."""
+        function, mask = self._function, f"i{self.width}"
+        bits = self._let(f"bitcast {self._vector('i1')} {conditions} to {mask}")
+        with function.when(self._let(f"icmp ne {mask} {bits}, -1")):
+            function.lines.append(f"store i32 1, ptr {function.result}")
 
     def add(self, total: str, factor: str, addend: str) -> None:
         """To the values at `total`, add `factor` times those at `addend`."""

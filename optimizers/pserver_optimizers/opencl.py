@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from pserver_optimizers import c_source
-from pserver_optimizers.accelerator import CHUNK_BYTES, Accelerator, Queue
+from pserver_optimizers.accelerator import STAGING_BYTES, Accelerator, Queue
 from pserver_optimizers.dtypes import FLOAT32, FLOAT64, DType
 from pserver_optimizers.symbols import Program
 
@@ -36,10 +36,10 @@ class _Kernel(NamedTuple):
 class _CommandQueue(Queue):
     def __init__(self, context: Any, gradient: _Memory) -> None:
         self._queue, self.gradient = cl.CommandQueue(context), gradient
-        self._pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, CHUNK_BYTES)
+        self._pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, STAGING_BYTES)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         self.staging, _ = cl.enqueue_map_buffer(
-            self._queue, self._pinned, access, 0, (CHUNK_BYTES,), np.uint8
+            self._queue, self._pinned, access, 0, (STAGING_BYTES,), np.uint8
         )
         self._events: list[Any] = []  # PyOpenCL waits for a copy if its event is dropped
 
@@ -112,7 +112,7 @@ class OpenCl(Accelerator):
             raise MemoryError(f"{self.name} is full: {error}") from None
 
     def _new_queue(self) -> Queue:
-        return _CommandQueue(self._context, self._new_memory(CHUNK_BYTES))
+        return _CommandQueue(self._context, self._new_memory(STAGING_BYTES))
 
     def _new_memory(self, size: int) -> _Memory:
         claim = self.reserve(size)

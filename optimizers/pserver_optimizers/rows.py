@@ -1,6 +1,7 @@
 """The rules applied to chosen rows of an embedding table, in host memory."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -29,11 +30,13 @@ def initial_state(optimizer: Optimizer) -> tuple[float, ...]:
 
 def update_rows(
     optimizer: Optimizer, count: int, storage: Array, slots: Array, gradients: Array, scale: float
-) -> None:
+) -> int | None:
     """Apply scale * gradients[i] to row slots[i] of a table that has had `count` updates.
 
     `storage` is float32 of shape (capacity, 1 + len(state_names), dim), with the weights at [:, 0].
     `slots` are distinct, and negative ones are skipped. An error changes nothing.
+
+    If any of the rows now has NaN or infinity, this returns the i of the first.
     """
     program = optimizer.program
     capacity, arrays, dim = storage.shape
@@ -54,5 +57,9 @@ def update_rows(
     kernel = _kernel(program)
     coefficients = optimizer.row_coefficients(count).values()
     call = kernel.brief if gradients.size < BRIEF_VALUES else kernel.long
-    numbers = kernel.pack(len(slots), dim, arrays * dim, scale, *coefficients)
-    call(storage, slots, gradients, numbers)
+    numbers = kernel.pack(len(slots), dim, arrays * dim, scale, *coefficients, math.inf)
+    if not call(storage, slots, gradients, numbers):
+        return None
+    updated = np.flatnonzero(slots >= 0)
+    overflowed = updated[~np.isfinite(storage[slots[updated]]).all(axis=(1, 2))]
+    return int(overflowed[0]) if overflowed.size else None

@@ -86,17 +86,24 @@ class Program:
     """What one update does to one value. Compared by identity, since each is traced once."""
 
     states: tuple[str, ...]  # array 0 is the weights, and these follow
-    coefficients: int  # the first one scales the gradient
+    coefficients: int  # the first one scales the gradient. With `fits`, the last is the limit
     steps: tuple[Step, ...]
     weight: int  # the step that gives the new weight
     stores: dict[int, int]  # array -> step, for the arrays that change
+    fits: int | None  # the step that is false if the weight reaches the limit or state overflows
 
 
 # (weight, gradient, state, coefficients) -> the new weight. It assigns to the state's attributes.
 Rule = Callable[[Scalar, Scalar, Names, Names], Scalar]
 
 
-def trace(rule: Rule, states: tuple[str, ...] = (), coefficients: Iterable[str] = ()) -> Program:
+def trace(
+    rule: Rule,
+    states: tuple[str, ...] = (),
+    coefficients: Iterable[str] = (),
+    *,
+    checked: bool = True,
+) -> Program:
     before = [Scalar("array", value=number) for number in range(1 + len(states))]
     state = Names(dict(zip(states, before[1:], strict=True)))
     named = {name: Scalar("coefficient", value=n) for n, name in enumerate(coefficients, 1)}
@@ -116,4 +123,15 @@ def trace(rule: Rule, states: tuple[str, ...] = (), coefficients: Iterable[str] 
     after = [weight, *(getattr(state, name) for name in states)]
     stores = {array: number(x) for array, x in enumerate(after) if x is not before[array]}
     result = number(weight)
-    return Program(states, 1 + len(named), tuple(steps), result, stores)
+    limit = Scalar("coefficient", value=1 + len(named))
+    changed = [after[array] for array in stores if array]
+    fits = number(_fits(weight, changed, limit)) if checked else None
+    return Program(states, 1 + len(named) + checked, tuple(steps), result, stores, fits)
+
+
+def _fits(weight: Scalar, states: list[Scalar], limit: Scalar) -> Scalar:
+    """One comparison for all. It may also be false for finite states whose sum is not."""
+    if not states:
+        return abs(weight) < limit
+    total = sum(states[1:], states[0])
+    return abs(weight) < limit + (total - total)  # infinity minus itself is NaN

@@ -1,11 +1,14 @@
 """A flat array of weights with its optimizer state, on a device."""
 
+import math
+import threading
+
 import numpy as np
 
 from pserver_optimizers.base import Optimizer
 from pserver_optimizers.cpu import ADD, HOST
 from pserver_optimizers.device import Addends, Device
-from pserver_optimizers.dtypes import FLOAT32, HALVES, WORKING, Array, DType
+from pserver_optimizers.dtypes import FLOAT32, HALF_LIMITS, HALVES, WORKING, Array, DType
 
 
 def working_dtype(dtype: DType, optimizer: Optimizer | None) -> DType:
@@ -55,6 +58,9 @@ class Weights:
         self.dtype, self._size = working_dtype(dtype, optimizer), size
         self._device = _home(device, self.dtype, optimizer)
         self._has_kernel = self.dtype in WORKING
+        self._limit = HALF_LIMITS.get(dtype, math.inf)
+        self._overflow = threading.Event()
+        self._wrapped: list[Array] = []  # the indices of integers, until `take_overflows`
         states = optimizer.state_names if optimizer else ()
         stores = optimizer.program.stores if optimizer else {}
         used = [True, *(array in stores for array in range(1, 1 + len(states)))]
@@ -85,13 +91,11 @@ class Weights:
         *,
         echo: bool = False,
         addends: Addends = (),
-    ) -> Array | None:
+    ) -> None:
         """Apply scale * (gradient + addends) to weights that have had `count` updates.
 
         `optimizer` is the weights' own, or comes from its `for_push`. With `echo`, the new weights
         are also left in `gradient`, in its type, and in each addend.
-
-        Returns None, or if any value overflowed, an array that is True for those.
         """
         self._check(start, gradient)
         if addends:
@@ -100,16 +104,36 @@ class Weights:
         if len(program.states) + 1 != len(self._buffers):
             raise ValueError(f"these weights were not made for {optimizer}")
         if self._has_kernel:
-            coefficients = (scale, *optimizer.coefficients(count).values())
+            coefficients = (scale, *optimizer.coefficients(count).values(), self._limit)
             self._device.launch(
-                program, self._buffers, start, gradient, coefficients, echo, addends
+                program, self._buffers, start, gradient, coefficients, echo, addends, self._overflow
             )
-            return None
-        return self._add_integers(start, [(scale, gradient), *addends], echo)
+        else:
+            self._add_integers(start, [(scale, gradient), *addends], echo)
 
-    def _add_integers(
-        self, start: int, terms: list[tuple[float, Array]], echo: bool
-    ) -> Array | None:
+    def take_overflows(self) -> dict[str | None, Array]:
+        """If an update has overflowed since the last call: the indices of such values, by `state`.
+
+        Those are integers that wrapped around, and floats that are not finite, also in a half type.
+        After an update without `echo`, an accelerator may tell only after the next read or update.
+        """
+        if not self._overflow.is_set():
+            return {}
+        found = self._find_overflows()
+        self._overflow.clear()  # only now, since reading can set it
+        return {state: indices for state, indices in found.items() if indices.size}
+
+    def _find_overflows(self) -> dict[str | None, Array]:
+        if not self._has_kernel:
+            wrapped, self._wrapped = self._wrapped, []
+            return {None: np.concatenate(wrapped)}
+        found, values = {}, np.empty(self._size, self.dtype)
+        for state in self._named:
+            self.read(0, values, state)
+            found[state] = np.flatnonzero(~(abs(values) < (math.inf if state else self._limit)))
+        return found
+
+    def _add_integers(self, start: int, terms: list[tuple[float, Array]], echo: bool) -> None:
         """Sum is their only rule. A sum that wraps around and back again is exact."""
         total = self._buffers[0][start : start + len(terms[0][1])]
         wraps = np.zeros(len(total), np.int32)
@@ -120,7 +144,9 @@ class Weights:
             wraps -= values < 0
         for _, values in terms if echo else ():
             values[:] = total
-        return wraps != 0 if wraps.any() else None
+        if wraps.any():
+            self._wrapped.append(start + np.flatnonzero(wraps))
+            self._overflow.set()
 
     def _check_sum(self, gradient: Array, addends: Addends) -> None:
         for factor, values in ((1.0, gradient), *addends):

@@ -62,7 +62,7 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
         for spec in specs:
             prepare(shard.device, spec.dtype, spec.optimizer)
         try:
-            shard.adopt(Model(specs, place, shard.device, reader.fill))
+            shard.adopt(Model(specs, place, shard.device, shard.overflows, reader.fill))
         except MemoryError:
             raise ExhaustedError(f"the checkpoint does not fit {shard.device.name}") from None
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None

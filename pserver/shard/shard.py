@@ -13,6 +13,7 @@ from pserver.shard.shared_job import SharedJob
 from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
 from pserver.storage.model import Model, Staging
+from pserver.storage.overflows import Overflows
 from pserver.storage.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_proto import model_pb2
@@ -45,11 +46,12 @@ class Shard:
         self.journal = Journal()
         self.job = SharedJob(Job(place, boot_id, lease), self.journal)
         self.warnings = Warnings()
+        self.overflows = Overflows(self.warnings)
         self.lost_before_restart: int | None = None  # set if the last daemon ended without saving
         self.peers = AddressBook(place)
-        self.tables = Tables(place, budget)
+        self.tables = Tables(place, budget, self.overflows)
         self._model: Model | None = None
-        self._staging = Staging(place, device, budget)
+        self._staging = Staging(place, device, budget, self.overflows)
         self._staged_attempt = 0
         # The tables that the current initialiser has created or written to. If another
         # initialiser takes over, the former are removed and the latter cleared.

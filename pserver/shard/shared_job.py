@@ -217,7 +217,7 @@ class SharedJob:
             return push
 
     def contribute(
-        self, push: OpenPush, unit: Unit, gradient: Any, apply: Callable[[Update], object]
+        self, push: OpenPush, unit: Unit, gradient: Any, apply: Callable[[Update], None]
     ) -> None:
         """Returns once the unit is updated. The thread that finds it ready runs `apply`."""
         member, round = push

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pserver.storage.memory import Budget
+from pserver.storage.overflows import Overflows
 from pserver.storage.slab import Slab
 from pserver_optimizers.devices import Device
 from pserver_optimizers.weights import bytes_per_value, prepare
@@ -52,6 +53,7 @@ class Model:
         specs: Iterable[ParameterSpec],
         place: Place,
         device: Device,
+        overflows: Overflows,
         fill: Callable[[Slab], None],
     ) -> None:
         self.specs = in_order(specs)
@@ -60,7 +62,7 @@ class Model:
         self._place, packed = place, place.slabs(self.specs.values())
         self._homes = homes_of(packed)
         for blocks in packed:
-            self.slabs.append(Slab(blocks, device))
+            self.slabs.append(Slab(blocks, device, overflows))
             fill(self.slabs[-1])
 
     def spec(self, name: str) -> ParameterSpec:
@@ -92,8 +94,9 @@ class Staging:
     Memory is claimed and kernels are compiled here, so that it is InitParam that fails or waits.
     """
 
-    def __init__(self, place: Place, device: Device, budget: Budget) -> None:
+    def __init__(self, place: Place, device: Device, budget: Budget, overflows: Overflows) -> None:
         self._place, self._device, self._budget = place, device, budget
+        self._overflows = overflows
         self._staged: dict[str, _Staged] = {}
 
     def __len__(self) -> int:
@@ -151,7 +154,7 @@ class Staging:
         for staged in self._staged.values():
             staged.reservation = None
         specs = [staged.spec for staged in self._staged.values()]
-        model = Model(specs, self._place, self._device, self._move_into)
+        model = Model(specs, self._place, self._device, self._overflows, self._move_into)
         self._staged.clear()
         return model
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from pserver.logic.round import Update
+from pserver.storage.overflows import Overflows
 from pserver_optimizers import Optimizer
 from pserver_optimizers.devices import Device
 from pserver_optimizers.dtypes import LARGEST, WORKING
@@ -60,13 +61,14 @@ class Slab:
     Once threads share the slab, only the journal calls `write` and `apply`.
     """
 
-    def __init__(self, blocks: Sequence[Block], device: Device) -> None:
+    def __init__(self, blocks: Sequence[Block], device: Device, overflows: Overflows) -> None:
         self.blocks = blocks
         self.spec = blocks[0].spec  # stands for all in type, optimizer and slots
         self.offsets = [0, *itertools.accumulate(block.size for block in blocks)]
         self.whole: list[Span] = [(0, len(blocks))]
         self._counts = [0] * len(blocks)
         self._weights = Weights(device, self.spec.dtype, self.spec.optimizer, self.offsets[-1])
+        self._overflows = overflows
         self._lock = threading.Lock()
 
     def changing(self, action: str) -> threading.Lock:
@@ -90,6 +92,7 @@ class Slab:
                     part[:] = self._counts[first:end]
                 else:
                     self._weights.read(self.offsets[first], part, _state_name(slot))
+            self._report_overflows()
 
     def write(self, spans: Sequence[Span], values: Array, slot: str = WEIGHTS) -> None:
         for (first, end), part in zip(spans, self.split(spans, values, slot), strict=True):
@@ -97,27 +100,28 @@ class Slab:
                 self._counts[first:end] = part.tolist()
             else:
                 self._weights.write(self.offsets[first], part, _state_name(slot))
+                for block in self.blocks[first:end]:
+                    self._overflows.forget(block.spec.name)
 
-    def apply(self, update: Update) -> list[str]:
+    def apply(self, update: Update) -> None:
         """Each gradient in `update` is a Gradient, whose values are used up. A block takes the
-        optimizer of the first that covers it. Returns the parameters that overflowed."""
+        optimizer of the first that covers it."""
         assert self.spec.optimizer
         shares = update.shares(mean=self.spec.optimizer.averages)
         if not shares:
-            return []
+            return
         if len(shares) > 1 and (self._are_huge(shares) or not self._are_alike(shares)):
             shares = [(1.0, total) for total in self._sum_apart(shares)]
         # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
         scale, heaviest = max(shares, key=_SHARE)
         others = [(share / scale, g.parts) for share, g in shares if g is not heaviest]
         offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
-        overflowed: list[str] = []
         for number, (first, end) in enumerate(heaviest.spans):
             values, base = heaviest.parts[number], offsets[first]
             for start, stop, count in _runs(self._counts[first:end], first):
                 run = slice(offsets[start] - base, offsets[stop] - base)
                 addends = tuple([(ratio, parts[number][run]) for ratio, parts in others])
-                marks = self._weights.update(
+                self._weights.update(
                     offsets[start],
                     values[run],
                     scale,
@@ -127,17 +131,14 @@ class Slab:
                     addends=addends,
                 )
                 self._counts[start:stop] = [count + 1] * (stop - start)
-                if marks is not None:
-                    overflowed += self._marked(start, stop, marks)
         for _, gradient in shares:
             gradient.echoed = echo and gradient.echo
-        return overflowed
+        self._report_overflows()
 
-    def _marked(self, first: int, end: int, marks: Array) -> list[str]:
-        """The parameters of those blocks that have a mark on any value."""
-        starts = np.subtract(self.offsets[first:end], self.offsets[first])
-        blocks = np.unique(np.searchsorted(starts, np.flatnonzero(marks), "right") - 1)
-        return [self.blocks[first + block].spec.name for block in blocks]
+    def _report_overflows(self) -> None:
+        for state, indices in self._weights.take_overflows().items():
+            for number in np.unique(np.searchsorted(self.offsets, indices, "right") - 1):
+                self._overflows.in_parameter(self.blocks[number].spec, state)
 
     def _are_huge(self, shares: list[tuple[float, Gradient]]) -> bool:
         """Whether their mean could overflow if they were added first and scaled afterwards."""

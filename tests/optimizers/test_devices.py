@@ -87,9 +87,9 @@ def test_the_fake_punishes_what_hardware_would(cuda_on_fake):
     device, cupy = cuda_on_fake()
     kernel, queue = device._kernel(Sum().program, FLOAT32), device._pipes[0].queues[0]
     small = cupy.empty(4, np.uint8)
-    memories, scalars = [small, queue.gradient], [np.int32(0), np.int32(1), np.float32(1)]
-    with pytest.raises(AssertionError, match="float c0 got 1"):
-        queue.run(kernel, memories, [*scalars[:2], 1.0], 1)
+    memories, scalars = [small, queue.gradient], [*np.int32([0, 1, 0]), *np.float32([1, 9])]
+    with pytest.raises(AssertionError, match="float c1 got 1"):
+        queue.run(kernel, memories, [*scalars[:4], 1.0], 1)
     with pytest.raises(AssertionError, match="int start got 0"):
         queue.run(kernel, memories, [0, *scalars[1:]], 1)
     with pytest.raises(AssertionError, match="leaves its allocation"):
@@ -105,7 +105,7 @@ def test_cuda_returns_while_several_streams_are_at_work(cuda_on_fake):
     slabs = [Weights(device, FLOAT32, Sum(), size) for _ in range(2)]
     for weights in slabs:
         weights.update(0, np.ones(size, FLOAT32), 1, Sum(), 0)
-    assert sum(len(stream.pending) == 2 for stream in cupy.streams) == 4  # a copy and a kernel each
+    assert sum(len(stream.pending) == 3 for stream in cupy.streams) == 4  # up, run, and down
 
 
 def test_a_full_cuda_device_refuses_and_goes_on(cuda_on_fake):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pserver.storage.memory import Budget
+from pserver.storage.overflows import Overflows
 from pserver_proto.errors import ExhaustedError
 from pserver_proto.limits import MAX_TABLES
 from pserver_proto.model.placement import Place
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 class Tables:
     """Reads take no lock. Once the shard serves, only the journal calls `add` and `remove`."""
 
-    def __init__(self, place: Place, budget: Budget) -> None:
-        self._place, self._budget = place, budget
+    def __init__(self, place: Place, budget: Budget, overflows: Overflows) -> None:
+        self._place, self._budget, self._overflows = place, budget, overflows
         self._tables: dict[str, Table] = {}  # replaced, and never changed
         self._lock = threading.Lock()
 
@@ -38,7 +39,7 @@ class Tables:
         """An empty table to pass to `add`. The first call takes seconds to load the kernels."""
         from pserver.storage.tables.table import Table
 
-        return Table(spec, self._place, self._budget)
+        return Table(spec, self._place, self._budget, self._overflows)
 
     def changing(self, action: str) -> threading.Lock:
         return self._lock

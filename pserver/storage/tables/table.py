@@ -11,6 +11,7 @@ import numpy as np
 
 from pserver.logic.round import Update
 from pserver.storage.memory import Budget
+from pserver.storage.overflows import Overflows
 from pserver.storage.tables import kernels
 from pserver.storage.tables.snapshot import Chunk, Snapshot
 from pserver.storage.tables.store import RowStore, distinct, first_positions
@@ -52,10 +53,10 @@ class Table:
     Only the journal calls `use`, `write`, `apply` and `clear`.
     """
 
-    def __init__(self, spec: TableSpec, place: Place, budget: Budget) -> None:
+    def __init__(self, spec: TableSpec, place: Place, budget: Budget, overflows: Overflows) -> None:
         self.spec = spec
         self.steps = 0
-        self._place = place
+        self._place, self._overflows = place, overflows
         self._lock = threading.Condition()
         self._quantiles = _normal_quantiles() * np.float32(spec.init_std) + np.float32(0)  # no -0.0
         self._state = np.array(initial_state(spec.optimizer) if spec.optimizer else (), FLOAT32)
@@ -129,7 +130,9 @@ class Table:
         if admitted is not None:
             self._reset_counts(admitted)
         kernels.fold(firsts, slots, values)
-        update_rows(optimizer, count, self.rows.records, slots, values, scale)
+        overflowed = update_rows(optimizer, count, self.rows.records, slots, values, scale)
+        if overflowed is not None:
+            self._overflows.in_row(self.spec.name, int(ids[overflowed]))
 
     def _admit(self, pushes: Sequence[Array]) -> Array | None:
         """Count the pushes of ids that have no row, and return those that now get one.
@@ -174,6 +177,7 @@ class Table:
     def clear(self) -> None:
         for store in self.stores.values():
             store.clear()
+        self._overflows.forget(self.spec.name)
 
     @contextmanager
     def snapshots(self) -> Iterator[dict[str, Snapshot]]:

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from pserver.logic.round import Update
+from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
+from pserver.storage.overflows import Overflows
 from pserver.storage.tables import snapshot as snapshots
 from pserver.storage.tables import table as tables
 from pserver.storage.tables.growing import Growing
@@ -20,7 +22,7 @@ from pserver_proto.model.table_specs import TableSpec
 
 def make_table(optimizer=None, *, max_rows=None, min_count=1, budget=None, place=None, dim=2):
     spec = TableSpec("t", dim, optimizer or Sum(), 0.0, 0, max_rows, min_count)
-    return Table(spec, place or Place(0, 1), budget or Budget())
+    return Table(spec, place or Place(0, 1), budget or Budget(), Overflows(Warnings()))
 
 
 def read(table, ids, create=False):
