@@ -31,6 +31,14 @@ def weight_changes(client: Client) -> int:
     return client._weight_changes
 
 
+def share_of_mean(client: Client) -> float:
+    """The factor with which one push from each present trainer adds up to their mean."""
+    if client._catalog().policy.mode == "sync":
+        return 1.0  # the shards take the mean
+    with client._turn():
+        return 1 / max(1, client._shards.count_trainers())
+
+
 def held_table(client: Client, name: str) -> TableSpec | None:
     with client._turn():
         return client._tables.find(name)

@@ -131,6 +131,12 @@ class Shards:
         parts = [ShardExchange(link, own) for link, own in pairs if own]
         return self.run(parts or [ShardExchange(self.links[0], [])])
 
+    def count_trainers(self) -> int:
+        """How many the job has just now, by shard 0."""
+        self.run([part := ShardExchange(self.links[0], [])])
+        assert part.reply is not None
+        return part.reply.trainers
+
     def run(self, parts: Sequence[ShardExchange]) -> int:
         version = exchange(parts, self.deadline())
         self.report_losses(parts)

@@ -4,12 +4,16 @@
 """
 
 import operator
+from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 import torch
 
 from pserver_optimizers import SGD, Optimizer
 from pserver_proto.errors import InvalidArgumentError
+from trainer_client import adapters
+from trainer_client.arrays.arguments import duration
 from trainer_client.torch import state
 from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import Lookup
@@ -18,33 +22,58 @@ from trainer_client.torch.updates import Closure, Names, StateDict, evaluate
 
 
 class LocalUpdates:
-    """The wrapped optimizer takes a window of steps. Their total change is pushed as a gradient."""
+    """The wrapped optimizer takes a window of steps. Their total change is pushed as a gradient.
+
+    A window has `steps` steps, or as many as fit in `seconds`.
+    """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, names: Names, length: int, outer: Optimizer | None
+        self,
+        optimizer: torch.optim.Optimizer,
+        names: Names,
+        steps: int | None,
+        seconds: float | str | timedelta | None,
+        outer: Optimizer | None,
     ) -> None:
-        if not hasattr(length, "__index__") or length < 1:
-            raise InvalidArgumentError(f"local_steps must be a whole number from 1, not {length!r}")
+        if steps is not None and seconds is not None:
+            raise InvalidArgumentError("give local_steps or local_seconds, not both")
+        if steps is not None and (not hasattr(steps, "__index__") or steps < 1):
+            raise InvalidArgumentError(f"local_steps must be a whole number from 1, not {steps!r}")
+        self._steps = None if steps is None else operator.index(steps)
+        self._seconds = duration(seconds, "local_seconds") if steps is None else 0.0
         if not isinstance(outer, Optimizer | None):
             raise InvalidArgumentError(
                 "outer must come from pserver_optimizers, such as SGD(lr=0.7, momentum=0.9), "
                 f"not be {type(outer).__module__}.{type(outer).__name__}"
             )
         if lookup := next(iter(names.lookups.values()), None):
-            raise InvalidArgumentError(f"table {lookup.name} cannot be trained with local_steps")
+            option = "local_seconds" if steps is None else "local_steps"
+            raise InvalidArgumentError(f"table {lookup.name} cannot be trained with {option}")
         self.table_rules: dict[Lookup, Optimizer] = {}
-        self._optimizer, self._names, self._length = optimizer, names, operator.index(length)
+        self._optimizer, self._names, self._averages = optimizer, names, outer is None
         self.rules = dict.fromkeys(self._trained_names(), outer or SGD(lr=1.0))
         self._start: dict[str, torch.Tensor] = {}  # the weights when the window opened
         self._taken = 0
         self._weight = 0.0
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        """Sync trainers get a push's answer together, so windows timed from it end together."""
+        self._opened, self._timed = monotonic(), 0
+
+    def _is_window_full(self) -> bool:
+        if self._steps is not None:
+            return self._taken >= self._steps
+        elapsed = monotonic() - self._opened
+        return elapsed + elapsed / self._timed > self._seconds
 
     def _trained_names(self) -> list[str]:
         """Raises if a group has a tensor that was added after wrapping."""
         return [name for group in self._optimizer.param_groups for name in self._names.of(group)]
 
     def resume(self, binding: ModelBinding) -> None:
-        """Nothing to do: the wrapped optimizer keeps its state."""
+        """The wrapped optimizer keeps its state. The wait to join is no part of a window."""
+        self._restart_clock()
 
     def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
         if not self._taken:
@@ -57,7 +86,8 @@ class LocalUpdates:
             loss = self._optimizer.step(closure) if closure else self._optimizer.step()
             self._weight += weight
         self._taken += 1
-        if self._taken >= self._length:
+        self._timed += 1
+        if self._is_window_full():
             self.flush(binding)
         return loss
 
@@ -66,18 +96,24 @@ class LocalUpdates:
             binding.send_edits()
             binding.send_carried()
             return
+        # Where the shards take no mean, the trainers' whole changes would add up and overshoot.
+        share = adapters.share_of_mean(binding.client) if self._averages else 1.0
         changes = {}
         for entry in binding.trained:
             start = self._start[entry.name]
             exact = torch.promote_types(start.dtype, torch.float32)
             change = start.to(exact) - entry.tensor.detach().cpu()
             if entry.tensor.requires_grad or change.any():
-                changes[entry.name] = to_array(change)
+                changes[entry.name] = to_array(change if share == 1 else change.mul_(share))
         binding.push(changes, self._weight, None)
         self._start, self._taken, self._weight = {}, 0, 0.0
+        self._restart_clock()
 
     def count_steps(self, binding: ModelBinding) -> int:
-        return binding.updates * self._length + self._taken
+        """A window by the clock counts as one, since its steps differ between trainers."""
+        return (
+            binding.updates if self._steps is None else binding.updates * self._steps + self._taken
+        )
 
     def state_dict(self, binding: ModelBinding) -> StateDict:
         outer = {name: state.to_torch(slots) for name, slots in binding.read_state().items()}

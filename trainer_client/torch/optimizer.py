@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     `client` defaults to a new Client for $PSERVER_ADDRESS. `mode`, `trainers` and `staleness` are
     those of `Client.begin_init_params`. With `local_steps`, `optimizer` runs here, and after that
-    many steps the server applies `outer` (by default SGD at rate 1) to the change in the weights.
+    many steps the server applies `outer` to the change in the weights; by default it takes the
+    trainers' mean. `local_seconds` is the same, with as many steps as fit in that time.
     """
 
     # GradScaler then calls `step` after an overflow too, so that sync trainers stay in one round.
@@ -55,6 +57,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         trainers: int | None = None,
         staleness: int | None = None,
         local_steps: int | None = None,
+        local_seconds: float | str | timedelta | None = None,
         outer: Optimizer | None = None,
     ) -> None:
         mirror = _mirror_of(model)
@@ -64,15 +67,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
         if isinstance(optimizer, DistributedOptimizer):
             raise InvalidArgumentError("this optimizer is a DistributedOptimizer already")
-        if local_steps is None and outer is not None:
-            raise InvalidArgumentError("outer needs local_steps")
+        is_local = local_steps is not None or local_seconds is not None
+        if outer is not None and not is_local:
+            raise InvalidArgumentError("outer needs local_steps or local_seconds")
         self._model, self._wrapped, self._names = model, optimizer, Names(mirror, optimizer)
         self._updates: ServerUpdates | LocalUpdates = (
-            ServerUpdates(optimizer, self._names)
-            if local_steps is None
-            else LocalUpdates(optimizer, self._names, local_steps, outer)
+            LocalUpdates(optimizer, self._names, local_steps, local_seconds, outer)
+            if is_local
+            else ServerUpdates(optimizer, self._names)
         )
-        self._share_hooks(of_step=local_steps is None)
+        self._share_hooks(of_step=not is_local)
         self._owns_client, self._closed = client is None, False
         self.client = Client() if client is None else client
         try:
@@ -97,7 +101,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def job_steps(self) -> int:
-        """How many steps the job has taken, with those before this trainer joined."""
+        """How many steps the job has taken, with those before this trainer joined. Under
+        `local_seconds`, how many windows."""
         return self._updates.count_steps(self._binding)
 
     @never_compiled

@@ -1,15 +1,17 @@
 import copy
+import threading
+from datetime import timedelta
 
 import pytest
 import torch
 from sklearn.datasets import load_digits
 from torch import nn, optim
 
-from pserver_optimizers import SGD
+from pserver_optimizers import SGD, DelayedNesterov
 from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import assert_same, loss_of, mlp, normed, train
 from trainer_client import Client
-from trainer_client.torch import DistributedOptimizer, pull
+from trainer_client.torch import DistributedOptimizer, local_steps, pull
 
 
 def test_two_trainers_match_a_replay_in_one_process(wrap, cluster, connect):
@@ -116,3 +118,97 @@ def test_digits_split_by_class_on_a_twentieth_of_the_bytes(start_cluster, stack)
     assert accuracy > 0.95
     assert local_accuracy > accuracy - 0.03
     assert 19 < traffic / local_traffic <= 20
+
+
+def descend(optimizer, model, steps):
+    """On the parabola (w - 1)², where a window of five steps all but reaches the minimum."""
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model.weight - 1).square().sum().backward()
+        optimizer.step()
+
+
+def on_a_parabola(wrap, **options):
+    model = nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    nn.init.zeros_(model.weight)
+    return wrap(model, optim.SGD(model.parameters(), lr=0.25), **options), model
+
+
+@pytest.mark.parametrize(
+    ("paces", "options"),
+    [
+        ([1, 1, 1, 1], {"mode": "async"}),
+        ([1, 1, 1, 1], {"mode": "ssp", "staleness": 1}),
+        ([1, 1, 1, 2, 2, 3, 7, 20], {"mode": "async"}),
+        ([1, 1, 1, 1], {"mode": "async", "outer": DelayedNesterov(0.3, 0.5, 4)}),
+    ],
+    ids=["async", "ssp", "uneven", "delayed"],
+)
+def test_stale_trainers_settle_on_a_parabola(wrap, cluster, connect, paces, options):
+    """They take turns, so every push is stale. None is told how many they are."""
+    trainers = [on_a_parabola(wrap, local_steps=5, **options) for _ in paces]
+    misses, reader = [], connect(cluster)
+    for turn in range(60):
+        for pace, trainer in zip(paces, trainers, strict=True):
+            if turn % pace == 0:
+                descend(*trainer, steps=5)
+        misses.append(abs(reader.get_params()["weight"].item() - 1))
+    assert max(misses) < 1 and misses[-1] < 1e-3
+
+
+def test_an_async_change_counts_by_the_trainers_present(wrap):
+    (first, model), (second, _) = (on_a_parabola(wrap, local_steps=1, mode="async") for _ in "ab")
+    descend(first, model, steps=1)
+    assert model.weight.item() == 0.5 / 2
+    second.client.close()
+    descend(first, model, steps=1)
+    assert model.weight.item() == 0.25 + 0.75 / 2
+
+
+def test_a_given_outer_rule_gets_the_whole_change(wrap):
+    trainers = [on_a_parabola(wrap, local_steps=1, mode="async", outer=SGD(lr=1)) for _ in "ab"]
+    descend(*trainers[0], steps=1)
+    assert trainers[0][1].weight.item() == 0.5
+
+
+def test_in_local_seconds_each_trainer_takes_the_steps_that_fit(wrap, monkeypatch):
+    clock = threading.local()
+    monkeypatch.setattr(local_steps, "monotonic", lambda: clock.now)
+    models, seconds, counts = [mlp(), mlp()], [1, 3], [10, 3]
+
+    def run(rank):
+        model, clock.now, windows = models[rank], 0, []
+        inner = optim.Adam(model.parameters(), lr=0.01)
+        optimizer = wrap(model, inner, trainers=2, local_seconds="10s")
+        for step in range(3 * counts[rank]):
+            clock.now += seconds[rank]
+            train(model, optimizer, [1000 * rank + step])
+            windows.append(optimizer.job_steps)
+        assert windows == [(step + 1) // counts[rank] for step in range(3 * counts[rank])]
+
+    in_threads(run, 2)
+
+    workers = [mlp(), mlp()]
+    inners = [optim.Adam(worker.parameters(), lr=0.01) for worker in workers]
+    for window in range(3):
+        for rank, count in enumerate(counts):
+            first = 1000 * rank + window * count
+            train(workers[rank], inners[rank], range(first, first + count))
+        for fast, slow in zip(*(worker.parameters() for worker in workers), strict=True):
+            fast.data.copy_(slow.data.copy_((10 * fast + 3 * slow) / 13))
+    for model in models:
+        assert_same(model, workers[0])
+
+
+def test_a_step_longer_than_local_seconds_is_a_window(wrap):
+    optimizer, model = on_a_parabola(wrap, local_seconds=1e-9)
+    descend(optimizer, model, steps=3)
+    assert (optimizer.job_steps, optimizer.client.get_params()["weight"].item()) == (3, 0.875)
+
+
+def test_close_sends_the_open_window_of_local_seconds(wrap):
+    optimizer, model = on_a_parabola(wrap, local_seconds=timedelta(hours=1))
+    descend(optimizer, model, steps=3)
+    assert optimizer.client.get_params()["weight"].item() == 0
+    optimizer.close()
+    assert optimizer.client.get_params()["weight"].item() == 0.875

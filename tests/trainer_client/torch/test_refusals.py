@@ -26,6 +26,8 @@ def test_what_the_server_cannot_run_is_refused_by_name(wrap):
         (optim.Adam(tensors, differentiable=True), {}, "differentiable=True"),
         (optim.SGD([*tensors, torch.ones(7)]), {}, r"shape \(7,\) that is not in the model"),
         (optim.SGD(tensors), {"outer": SGD()}, "outer needs local_steps"),
+        (optim.SGD(tensors), {"local_seconds": 0}, "local_seconds must be a number of seconds"),
+        (optim.SGD(tensors), {"local_seconds": 5, "local_steps": 5}, "not both"),
         (optim.SGD(tensors), {"local_steps": 0}, "local_steps must be"),
         (optim.SGD(tensors), {"local_steps": 2, "outer": optim.SGD(tensors)}, "outer must come"),
         (SGD(), {}, "must be a torch.optim.Optimizer"),
