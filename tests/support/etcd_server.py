@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import conda
 from tests.support.harness import ROOT, reserve_port, wait_for
 
 TOOLS = ROOT / ".tools"
@@ -38,9 +39,7 @@ def _from_debian(folder):
 
 
 def _from_conda_forge(folder):
-    conda = next(filter(shutil.which, ["micromamba", "mamba"]), "conda")
-    command = [conda, "create", "-qy", "-p", folder, "--override-channels", "-c", "conda-forge"]
-    subprocess.run([*command, "etcd"], check=True, timeout=150)
+    conda.create(folder, "etcd", timeout=150)
 
 
 def fetch(folder, sources=(_from_debian, _from_conda_forge)):
@@ -110,7 +109,7 @@ class EtcdServer:
         self.process.kill()
         self.process.wait()
 
-    def call(self, path, **fields):
+    def call(self, path, token=None, **fields):
         """Apart from the product's own client, so that tests see what etcd really holds."""
         for name in {"key", "value", "range_end"} & fields.keys():
             fields[name] = base64.b64encode(fields[name].encode()).decode()
@@ -119,7 +118,8 @@ class EtcdServer:
         else:
             connection = http.client.HTTPConnection(self.address, timeout=10)
         with closing(connection):
-            connection.request("POST", f"/v3/{path}", json.dumps(fields))
+            headers = {"Authorization": token} if token else {}
+            connection.request("POST", f"/v3/{path}", json.dumps(fields), headers)
             return json.load(connection.getresponse())
 
     def require_login(self, password):
@@ -128,6 +128,10 @@ class EtcdServer:
         self.call("auth/role/add", name="root")
         self.call("auth/user/grant", user="root", role="root")
         assert "header" in self.call("auth/enable")
+
+    def log_in(self, password):
+        """A token of root's."""
+        return self.call("auth/authenticate", name="root", password=password)["token"]
 
     def entry(self, key):
         return next(iter(self.call("kv/range", key=key).get("kvs", [])), None)

@@ -22,6 +22,43 @@ def start_etcd(group, folder, *flags):
     return etcd
 
 
+def signed_tokens(folder, seconds):
+    """Unlike etcd's simple tokens, these expire even while they are in use."""
+    (key := folder / "key").write_text("signs the tokens")
+    return f"--auth-token=jwt,priv-key={key},sign-method=HS256,ttl={seconds}s"
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "users change",
+        pytest.param("signed token expires", marks=pytest.mark.extended),
+        pytest.param("simple token expires", marks=pytest.mark.extended),
+    ],
+)
+def test_every_call_succeeds_with_a_void_token(group, tmp_path, cause):
+    if cause == "simple token expires":
+        etcd = start_etcd(group, tmp_path, "--auth-token-ttl=1")
+    else:
+        etcd = start_etcd(group, tmp_path, signed_tokens(tmp_path, 600 if "users" in cause else 2))
+    clients = [Etcd([parse_address(etcd.address)], ROOT) for _ in range(6)]
+    leases = [client.grant(600) for client in clients]
+    clients[0].put({"/old": ("", 0), "/leased": ("", leases[0]), "/kept": ("", 0)}, {})
+    if cause == "users change":
+        etcd.call("auth/role/add", etcd.log_in(ROOT.password), name="another")
+    else:
+        time.sleep(3)  # asking whether a simple token is still good would prolong it
+    for client in clients:
+        assert "header" not in etcd.call("kv/range", client._token, key="/kept")
+
+    clients[0].revoke(leases[0])
+    assert clients[1].renew(leases[1])
+    assert clients[2].grant(600) not in leases
+    clients[3].put({"/new": ("", 0)}, {})
+    clients[4].delete("/old")
+    assert clients[5].read("/")[1].keys() == {"/kept", "/new"}
+
+
 @pytest.mark.extended
 def test_etcd_comes_back_with_older_data_or_none(group, tmp_path):
     etcd = start_etcd(group, tmp_path)
@@ -54,10 +91,7 @@ def test_etcd_comes_back_with_older_data_or_none(group, tmp_path):
 
 @pytest.mark.extended
 def test_a_takeover_after_the_logins_have_expired(group, job_on, connect, tmp_path, monkeypatch):
-    key = tmp_path / "key"
-    key.write_text("signs the tokens")
-    # Unlike etcd's simple tokens, these expire even while they are in use.
-    etcd = start_etcd(group, tmp_path, f"--auth-token=jwt,priv-key={key},sign-method=HS256,ttl=2s")
+    etcd = start_etcd(group, tmp_path, signed_tokens(tmp_path, 2))
     monkeypatch.setenv("PSERVER_ETCD_USER", ROOT.user)
     monkeypatch.setenv("PSERVER_ETCD_PASSWORD", ROOT.password)
     job = job_on(etcd)
