@@ -179,6 +179,7 @@ def test_tls_and_a_password_toward_etcd(group, job_on, connect, tmp_path, monkey
     ours = Authority(tmp_path, "ours")
     server, client = ours.issue("etcd"), ours.issue("client")
     context = ssl.create_default_context(cafile=ours.cert)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the authority has no key usage, like many
     context.load_cert_chain(client.cert, client.key)
     flags = [f"--cert-file={server.cert}", f"--key-file={server.key}", "--bcrypt-cost=4"]
     flags += [f"--trusted-ca-file={ours.cert}", "--client-cert-auth"]

@@ -210,6 +210,8 @@ def _tls_context(tls: TLS) -> ssl.SSLContext:
             context.load_cert_chain(parse_path(tls.cert), parse_path(tls.key), password="")
     except OSError as error:
         raise InvalidArgumentError(f"cannot use the files of {tls} for etcd: {error}") from None
+    # Python 3.13 sets this flag, and then refuses authorities that gRPC and etcdctl accept.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
 
 
