@@ -7,7 +7,7 @@ import pytest
 
 from pserver_optimizers import Sum
 from tests.support.harness import TRANSPORTS, freeze, join, shard_status, wait_for
-from tests.system.chaos import main as run_chaos
+from tests.system.chaos import training
 from trainer_client import Client, PServerError, PServerWarning
 
 START = {"count": np.zeros(600_000, np.int64)}
@@ -138,4 +138,4 @@ def test_a_restart_does_not_cut_the_wait_for_the_first_round_short(
 
 
 def test_chaos_balances_its_books():
-    run_chaos(["--steps=900", "--interval=0.7"])
+    training.run(0, steps=900, interval=0.7)

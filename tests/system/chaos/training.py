@@ -1,6 +1,5 @@
 """Train the demo while a trainer or a shard is killed every few seconds, then check the books."""
 
-import argparse
 import itertools
 import os
 import random
@@ -90,25 +89,18 @@ def _version(observer):
     return observer.get_params([]).version
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--interval", type=float, default=2, help="seconds between kills")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args(argv)
+def run(seed, *, steps, interval):
     with (
         tempfile.TemporaryDirectory() as folder,
-        Cluster(
-            SHARDS, device="cpu", checkpoint_dir=folder, checkpoint_every=args.interval
-        ) as cluster,
+        Cluster(SHARDS, device="cpu", checkpoint_dir=folder, checkpoint_every=interval) as cluster,
         Client(cluster.address) as observer,
     ):
-        trainers = Trainers(cluster.address, args.steps)
+        trainers = Trainers(cluster.address, steps)
         try:
             observer.get_params([], newer_than=0)
-            rng = random.Random(args.seed)
+            rng = random.Random(seed)
             losses, kills = wreak(
-                cluster, trainers, observer, steps=args.steps, interval=args.interval, rng=rng
+                cluster, trainers, observer, steps=steps, interval=interval, rng=rng
             )
             assert kills["shard"] and kills["trainer"], (
                 f"training ended after {kills['shard']} kills of a shard and {kills['trainer']} of "
@@ -126,8 +118,3 @@ def main(argv=None):
     accuracy = min(map(float, trainers.search(r"final held-out accuracy ([\d.]+)%")))
     print(f"held-out accuracy {accuracy}%")
     assert accuracy >= 95
-    return losses
-
-
-if __name__ == "__main__":
-    main()
