@@ -161,8 +161,10 @@ class _Daemon:
         with logging_long_wait(log, "all shards to write the last checkpoint"):
             is_cut_short = self._signals or self._threads.death
             saved = checkpointer.save_last() if is_cut_short else checkpointer.finish()
-        if self._marker and saved and not shard.has_unreported_loss:
-            self._marker.remove()
+        if self._marker and saved:
+            has_no_trainer_heard = self._marker.has_early_rows and not shard.job.initialized
+            if not shard.has_unreported_loss and not has_no_trainer_heard:
+                self._marker.remove()
         return 0 if saved else 1
 
     def _is_replaced(self, checkpointer: Checkpointer) -> bool:

@@ -123,6 +123,7 @@ class Client:
             self._initialiser = Initialiser(self._shards)
             if self._trainer:
                 self._trainer.ensure_joined()
+            self._shards.report_warnings()  # of rows lost meanwhile; this may be its last call
 
     def send_grads(
         self,

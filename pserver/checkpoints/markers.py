@@ -2,7 +2,8 @@
 
 Each daemon locks a file of its own, its marker, and removes it once it has saved and stopped.
 So a locked marker is a live daemon's, and any other shows that changes may have been lost.
-Markers are empty, so that a daemon can restart on a full disk.
+Markers hold no data, so that a daemon can restart on a full disk. A length of 1 says that rows were
+set before the job's first checkpoint.
 """
 
 import fcntl
@@ -14,6 +15,7 @@ import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from pserver.checkpoints.participant import disk_errors
 from pserver.shard.shard import Shard
 from pserver_proto.errors import StateError
 from pserver_proto.etcd.revisions import revision_of
@@ -35,7 +37,8 @@ class Marker:
         name = ",".join(map(str, [*shard.place, self._label, shard.boot_id, process]))
         self._path = root / _FOLDER / name
         self._path.parent.mkdir(exist_ok=True)
-        file = cleanup.enter_context(self._path.open("x"))
+        self.has_early_rows = False
+        file = self._file = cleanup.enter_context(self._path.open("x"))
         with suppress(OSError):  # where there are no locks, all other daemons look ended
             fcntl.flock(file, fcntl.LOCK_EX)
         sync_folder(self._path.parent)
@@ -75,9 +78,21 @@ class Marker:
         paths = sorted(set(self._path.parent.iterdir()) - {self._path})
         return {path: match for path in paths if (match := _NAME.fullmatch(path.name))}
 
+    def note_early_rows(self) -> None:
+        with disk_errors(f"cannot write in {self._root}"):
+            os.ftruncate(self._file.fileno(), 1)
+            os.fsync(self._file.fileno())
+        self.has_early_rows = True
+
     def remove(self) -> None:
         with suppress(OSError):
             self._path.unlink()
+
+
+def had_early_rows(marker: Path) -> bool:
+    with suppress(FileNotFoundError):  # another shard has taken it over
+        return marker.stat().st_size > 0
+    return False
 
 
 def _is_locked(path: Path) -> bool:

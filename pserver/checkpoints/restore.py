@@ -8,7 +8,7 @@ from pathlib import Path
 from pserver.checkpoints.dense import DenseReader
 from pserver.checkpoints.directory import Checkpoint, CheckpointDir, verified
 from pserver.checkpoints.manifest import MANIFEST
-from pserver.checkpoints.markers import Marker
+from pserver.checkpoints.markers import Marker, had_early_rows
 from pserver.checkpoints.tables import TablesReader
 from pserver.shard.shard import Shard
 from pserver.storage.model import Model, stored_bytes
@@ -48,6 +48,11 @@ def start_from(
             shard.lost_before_restart = shard.job.report().lost
             with suppress(OSError):  # a full disk must not stop a restart
                 directory.note_rollback(checkpoint)
+    if not checkpoint:
+        shard.on_early_rows = marker.note_early_rows
+        if any(map(had_early_rows, unsaved)):
+            marker.note_early_rows()
+            shard.warn_of_early_rows("it restarted")
     for path in unsaved:  # this daemon's marker now stands for them
         path.unlink(missing_ok=True)
     return marker

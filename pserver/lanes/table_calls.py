@@ -46,6 +46,8 @@ def _change(shard: Shard, call: TableCall, payload: Array) -> None:
         return
     if call.attempt:
         shard.staged_rows.add(name)
+    elif not shard.job.permanent:
+        shard.note_early_rows(name)
     if call.action == TableCall.WRITE:
         shard.job.change(table.write, *decode_rows(table, call, payload))
     else:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -57,6 +57,9 @@ class Shard:
         # initialiser takes over, the former are removed and the latter cleared.
         self.staged_tables: set[str] = set()
         self.staged_rows: set[str] = set()
+        # The tables that other clients have written to before initialisation ended.
+        self._early_rows: set[str] = set()
+        self.on_early_rows: Callable[[], None] = lambda: None
         self._init_lock = threading.Lock()  # taken before the job's lock
 
     @property
@@ -88,6 +91,17 @@ class Shard:
         table.spec.require_same(spec)
         return table
 
+    def note_early_rows(self, table: str) -> None:
+        """No checkpoint can hold them yet, and their author may leave before they are lost."""
+        if table not in self._early_rows:
+            self.on_early_rows()
+            self._early_rows.add(table)
+
+    def warn_of_early_rows(self, cause: str) -> None:
+        text = f"it lost rows that were set before initialisation ended, when {cause}"
+        self.warnings.withdraw("early rows")  # a client may have heard of an earlier loss
+        self.warnings.post("early rows", f"{text}; set them again")
+
     @contextmanager
     def staging(self, attempt: int) -> Iterator[Staging]:
         """The initial values of `attempt`, if it may change them."""
@@ -110,6 +124,10 @@ class Shard:
                 self.job.change(self.tables.remove, name)
             if name in created or name in written:
                 self.job.change(table.clear)
+        if emptied := self._early_rows & (created | written):
+            self._early_rows -= emptied
+            names = ", ".join(sorted(emptied))
+            self.warn_of_early_rows(f"it emptied {names} after an initialiser failed")
         if self._model:
             self.budget.claim(-self._model.stored_bytes, "the model")
             self._model = None

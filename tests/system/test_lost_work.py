@@ -154,6 +154,35 @@ def test_a_restart_during_initialisation_is_named(start_cluster, connect, tmp_pa
     assert counts(join_counting(ps).step(ONES)) == [1, 1]
 
 
+def set_rows_and_leave(cluster):
+    with Client(cluster.address) as ps:
+        ps.init_table("t", 1, SGD())
+        ps.set_rows("t", IDS, np.full((100, 1), 7))
+
+
+def test_rows_that_a_restart_loses_before_initialisation_are_reported(
+    start_cluster, connect, tmp_path
+):
+    cluster = start_cluster(1, checkpoint_dir=tmp_path)
+    set_rows_and_leave(cluster)
+    crash(cluster, 0)
+    assert stop(cluster, 0) == 0  # a clean stop and start does not hide it
+    cluster.restart(0)
+    with pytest.warns(PServerWarning, match="shard 0 .* lost rows .* when it restarted"):
+        join(connect(cluster), {"n": 0}, Sum())  # an initialiser that makes no other call
+
+
+def test_rows_that_go_with_a_failed_initialisers_are_reported(start_cluster, connect):
+    cluster = start_cluster(1)
+    with Client(cluster.address) as ps:
+        assert ps.begin_init_params()
+        ps.init_table("t", 1, SGD())
+        ps.set_rows("t", [1000], [[1]])
+        set_rows_and_leave(cluster)
+    with pytest.warns(PServerWarning, match="lost rows .* emptied t after an initialiser failed"):
+        join(connect(cluster), {"n": 0}, Sum())
+
+
 def test_a_wrapped_model_is_initialised_again(start_cluster, connect, monkeypatch):
     cluster, model = start_cluster(2), torch.nn.Linear(3, 2)
     finish, victims = Client.finish_init_params, [1]

@@ -152,8 +152,12 @@ class Shards:
         for link, info in zip(self.links, self.describe(self.deadline()), strict=True):
             self.losses.check_boot(link, info.boot)
 
-    def _boot_ids(self) -> list[str]:
+    def report_warnings(self) -> None:
+        """Get a reply on every lane, which brings what its shard warns of."""
         self.run([ShardExchange(link, []) for link in self.links])
+
+    def _boot_ids(self) -> list[str]:
+        self.report_warnings()
         return [link.lane_boot_id for link in self.links]
 
     def between_restarts(self, action: Callable[[], None], what: str) -> None:
