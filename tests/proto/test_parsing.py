@@ -15,10 +15,11 @@ from pserver import cli, flags
 from pserver_optimizers import SGD
 from pserver_proto import errors
 from pserver_proto.etcd.client import Access, Etcd
+from pserver_proto.files import targets
 from pserver_proto.net.credentials import read_secret
 from tests.support.certificates import Authority
 from tests.support.harness import join
-from trainer_client import TLS, Client, FileError, InvalidArgumentError
+from trainer_client import TLS, Client, FileError, InvalidArgumentError, PServerError
 
 PATH_FLAGS = ["checkpoint-dir", "token-file", "etcd-password-file", "tls-cert", "etcd-ca"]
 
@@ -83,6 +84,12 @@ def test_what_is_no_local_path_is_refused_with_the_cause(path, cause, home, monk
     assert not os.listdir(home)
 
 
+def test_a_cluster_does_not_start_on_a_quoted_folder(home, start_cluster):
+    with pytest.raises(PServerError, match="still has its quotes"):
+        start_cluster(1, checkpoint_dir='"run 1"')
+    assert not os.listdir(home)
+
+
 def test_unusual_local_paths_stay_as_they_are():
     for path in "Ann's runs", "runs/12:30/a", "run:1/a", "a$b", '/data/"x"':
         assert str(parsed(f"--checkpoint-dir={path}")["checkpoint_dir"]) == path
@@ -122,6 +129,9 @@ def test_model_files_follow_links_and_keep_their_mode(home, start_cluster, conne
             assert (home / "latest").is_symlink()
             assert stat.S_IMODE((home / "model").stat().st_mode) == mode
             assert load_file(home / "model")["w"].tolist() == [0, 1]
+    client.set_params({"w": [7, 7]})
+    client.load_model("~/latest")
+    assert client.get_params()["w"].tolist() == [0, 1]
 
     os.mkfifo("pipe")
     (home / "loop").symlink_to("loop")
@@ -156,8 +166,8 @@ def test_secrets_and_certificates_as_windows_saves_them(home, start_cluster, con
         read_secret("PSERVER_TOKEN", "token")
 
 
-def test_every_error_that_crosses_the_wire_is_exported():
-    for name, kind in inspect.getmembers(errors, inspect.isclass):
-        if issubclass(kind, Exception):
+def test_every_error_of_the_wire_and_of_files_is_exported():
+    for name, kind in (vars(errors) | vars(targets)).items():
+        if inspect.isclass(kind) and issubclass(kind, Exception):
             assert name in trainer_client.__all__
             assert getattr(trainer_client, name) is kind
