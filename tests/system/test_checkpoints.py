@@ -24,6 +24,7 @@ from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest, SaveRequest
 from tests.support.harness import Cluster, join, random_arrays, shard_status, wait_for
+from tests.support.systems import linux_only
 from trainer_client import PServerError, PServerWarning
 
 SHAPES = {"big": (700_001,), "rare/重み": (3, 5), "scalar": (), "empty": (0, 2), "half": (200_000,)}
@@ -187,6 +188,7 @@ def test_the_last_checkpoint_needs_no_trainer_and_survives_a_strange_address_lis
     assert (exported(root, tmp_path)["count"] == 1).all()
 
 
+@linux_only("prlimit")
 def test_a_full_disk_fails_the_save_and_nothing_else(start_cluster, connect, tmp_path):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
     ps = join(connect(cluster), COUNT, Sum())

@@ -23,6 +23,7 @@ from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import SendGradRequest
 from tests.support.daemons import ONES, command, counts, join_counting
 from tests.support.harness import in_threads, join, shard_status, wait_for
+from tests.support.systems import linux_only
 from trainer_client import Client, PServerError, PServerWarning, Rows
 from trainer_client.operations import model_files
 from trainer_client.torch import DistributedOptimizer
@@ -253,6 +254,7 @@ def test_a_diverged_state_is_not_saved_and_trainers_hear_of_it(
     assert checkpoints(tmp_path) == ["checkpoint-000001"]
 
 
+@linux_only("prlimit")
 def test_the_warning_ends_when_a_save_succeeds(start_cluster, connect, tmp_path):
     cluster = start_cluster(1, checkpoint_dir=tmp_path, checkpoint_every=0.05)
     ps, pid = join_counting(connect(cluster)), cluster.shards[0].process.pid

@@ -58,17 +58,13 @@ except PServerError as error:
 """
 
 
-@pytest.mark.parametrize(
-    "system",
-    [pytest.param(s, marks=() if s == "macos" else pytest.mark.extended) for s in SYSTEMS],
-)
-def test_the_next_transport_serves(tmp_path, system):
-    (tmp_path / "sitecustomize.py").write_text(PRELUDE + SYSTEMS[system])
-    (tmp_path / "train.py").write_text(TRAINER)
-    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+def run_on(system, folder, *arguments):
+    """The output of a `pserver run` that succeeds."""
+    (folder / "sitecustomize.py").write_text(PRELUDE + SYSTEMS[system])
+    path = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
     result = subprocess.run(
-        [sys.executable, "-m", "pserver", "run", "--checkpoint-dir=job", "train.py"],
-        cwd=tmp_path,
+        [sys.executable, "-m", "pserver", "run", *arguments],
+        cwd=folder,
         env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
@@ -76,9 +72,26 @@ def test_the_next_transport_serves(tmp_path, system):
     )
     output = result.stdout + result.stderr
     assert result.returncode == 0 and "Traceback" not in output, output
+    return output
+
+
+@pytest.mark.parametrize(
+    "system",
+    [pytest.param(s, marks=() if s == "macos" else pytest.mark.extended) for s in SYSTEMS],
+)
+def test_the_next_transport_serves(tmp_path, system):
+    (tmp_path / "train.py").write_text(TRAINER)
+    output = run_on(system, tmp_path, "--checkpoint-dir=job", "train.py")
     assert "auto took tcp to [1.]" in output and "grpc took grpc to [2.]" in output
     assert "this shard offers no shared memory: " in output
     assert "cannot be reached by transport shm: the shard offers no shared memory" in output
+
+
+@pytest.mark.extended
+def test_the_demo_trains_on_what_a_mac_has(tmp_path):
+    arguments = ["--shards=2", "--trainers=2", ROOT / "examples/digits.py", "--steps=300"]
+    output = run_on("macos", tmp_path, *arguments)
+    assert "offers no shared memory" in output and "final held-out accuracy 9" in output
 
 
 def required(extra, system):

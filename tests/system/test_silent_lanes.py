@@ -14,8 +14,11 @@ from pserver_optimizers import Sum
 from pserver_proto.net.addresses import parse_address
 from tests.support.daemons import ONES, counts, join_counting
 from tests.support.harness import TRANSPORTS, freeze, in_threads, join, reserve_port
+from tests.support.systems import linux_only
 from trainer_client import PServerWarning
 from trainer_client.transport import silence
+
+pytestmark = linux_only("127.0.0.2")
 
 
 @pytest.fixture(autouse=True)
