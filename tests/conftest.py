@@ -18,6 +18,7 @@ for variable in list(os.environ):
         variable.startswith("PSERVER_") and not variable.startswith("PSERVER_TEST_")
     ):
         del os.environ[variable]
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or PyTorch 2.4 leaves its compilers running
 
 # A shell ignores SIGINT in background jobs, and programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

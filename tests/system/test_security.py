@@ -51,7 +51,8 @@ def use_lane(where, ticket):
         lane.connect(where)
         with suppress(ConnectionError):
             lane.sendall(ticket + frames.encode_head(message, 8) + (7).to_bytes(8, "little"))
-            lane.shutdown(socket.SHUT_WR)
+            with suppress(OSError):  # the shard has reset the connection already
+                lane.shutdown(socket.SHUT_WR)
             while part := lane.recv(4096):
                 received += part
     return received

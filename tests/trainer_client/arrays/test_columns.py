@@ -87,7 +87,7 @@ def test_what_cannot_be_ids_is_named(client):
         (pl.Series([[1], [2, 3]]), "inhomogeneous"),
         (set(IDS), "type set"),
         (scipy.sparse.csr_array(np.eye(2)), "type csr_array"),
-        (jax.random.key(0), "key_data"),
+        (jax.random.key(0), "key_data|type PRNGKeyArray"),  # old JAX gives no advice
     ]:
         with pytest.raises(InvalidArgumentError, match=message):
             client.get_rows("items", given)

@@ -58,7 +58,10 @@ int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_INVALID_
 
 class OnlyDLPack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
 
 
 class OldDLPack:
@@ -189,7 +192,7 @@ def test_an_export_lives_as_long_as_its_view_and_no_longer():
     ("out", "message"),
     [
         (lambda: jnp.zeros((2, 3)), "read-only"),
-        (lambda: OnlyDLPack(np.frombuffer(bytes(24), np.float32).reshape(2, 3)), "read-only"),
+        (lambda: OnlyDLPack(np.frombuffer(bytes(24), np.float32).reshape(2, 3)), "read-?only"),
         (lambda: torch.zeros(3).expand(2, 3), "broadcast"),
         (lambda: torch.zeros(3, 2), "shape"),
         (lambda: torch.zeros(2, 3, dtype=torch.int32), "cannot hold"),
@@ -209,7 +212,7 @@ def test_a_bad_out_is_refused_before_the_push(ps, out, message):
     ("gradient", "message"),
     [
         (lambda: torch.zeros(2, 3, dtype=torch.complex64), "real numbers"),
-        (lambda: torch.zeros(2, 3, dtype=torch.float8_e4m3fn), "float8_e4m3fn, is not supported"),
+        (lambda: torch.zeros(2, 3, dtype=torch.float8_e4m3fn), "float8.* not supported"),
         (lambda: torch.zeros(2, 3).to_sparse(), "not an array"),
         (lambda: torch.zeros(2, 3, device="meta"), "not an array"),
         (lambda: torch.full((2, 3), torch.nan, dtype=torch.bfloat16), "NaN"),

@@ -25,7 +25,7 @@ def batch(number, rows=8, dtype=torch.float64):
 
 def loss_of(model, number):
     inputs, targets = batch(number, dtype=next(model.parameters()).dtype)
-    return nn.functional.mse_loss(model(inputs), targets)
+    return (model(inputs) - targets).square().mean()  # 2.4's mse_loss takes no bfloat16
 
 
 def train(model, optimizer, steps=range(STEPS), after=lambda step: None):

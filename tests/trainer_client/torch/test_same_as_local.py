@@ -20,7 +20,8 @@ from tests.trainer_client.torch.loops import (
 )
 from trainer_client.torch import pull
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# In PyTorch 2.4, SequentialLR itself passes the deprecated epoch parameter.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter")
 
 
 class Branches(nn.ModuleList):
