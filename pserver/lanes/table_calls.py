@@ -1,7 +1,6 @@
 """What a lane's TableCall means. lane.proto is the contract."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,7 +29,7 @@ def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuf
         return _reply(ids.view(BYTE), reply_buffer)
     if call.action not in (TableCall.DECLARE, TableCall.WRITE, TableCall.CLEAR):
         raise InvalidArgumentError(f"{call.action} is not the code of an action on a table")
-    with shard.staging(call.attempt) if call.attempt else nullcontext():
+    with shard.staging(call.attempt) if call.attempt else shard.between_attempts():
         _change(shard, call, payload)
     return NO_BYTES
 
@@ -38,10 +37,10 @@ def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuf
 def _change(shard: Shard, call: TableCall, payload: Array) -> None:
     name = call.table.name
     is_new, table = name not in shard.tables, shard.table(call.table)
+    if not call.attempt:  # another client wants it too, so it outlasts the initialiser
+        shard.staged_tables.discard(name)
     if call.action == TableCall.DECLARE:
-        if not call.attempt:  # another client wants it too, so it outlasts the initialiser
-            shard.staged_tables.discard(name)
-        elif is_new:
+        if call.attempt and is_new:
             shard.staged_tables.add(name)
         return
     if call.attempt:

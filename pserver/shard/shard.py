@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from pserver.discovery.peers import AddressBook
@@ -107,6 +107,10 @@ class Shard:
         """The initial values of `attempt`, if it may change them."""
         with self._init_lock:
             yield self._staging_for(attempt)
+
+    def between_attempts(self) -> AbstractContextManager[object]:
+        """For another client's change to a table. Meanwhile no table is emptied or removed."""
+        return nullcontext() if self.job.permanent else self._init_lock
 
     def _staging_for(self, attempt: int) -> Staging:
         self.job.admit_attempt(attempt)

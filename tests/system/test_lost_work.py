@@ -184,6 +184,17 @@ def test_rows_that_go_with_a_failed_initialisers_are_reported(start_cluster, con
         join(connect(cluster), {"n": 0}, Sum())
 
 
+def test_rows_outlast_a_failed_initialiser_that_only_declared_their_table(start_cluster, connect):
+    cluster = start_cluster(1)
+    writer = connect(cluster)
+    with Client(cluster.address) as ps:
+        assert ps.begin_init_params()
+        ps.init_table("t", 1, SGD())
+        writer.set_rows("t", IDS, np.full((100, 1), 7))
+    join(connect(cluster), {"n": 0}, Sum())
+    assert (writer.get_rows("t", IDS) == 7).all()
+
+
 def test_a_wrapped_model_is_initialised_again(start_cluster, connect, monkeypatch):
     cluster, model = start_cluster(2), torch.nn.Linear(3, 2)
     finish, victims = Client.finish_init_params, [1]
