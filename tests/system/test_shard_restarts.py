@@ -7,7 +7,7 @@ import pytest
 
 from pserver_optimizers import Sum
 from tests.support.harness import TRANSPORTS, freeze, join, shard_status, wait_for
-from tests.system.chaos import training
+from tests.system.chaos import changes, training
 from trainer_client import Client, PServerError, PServerWarning
 
 START = {"count": np.zeros(600_000, np.int64)}
@@ -137,5 +137,9 @@ def test_a_restart_does_not_cut_the_wait_for_the_first_round_short(
         ps.step(ONE)
 
 
-def test_chaos_balances_its_books():
+def test_chaos_among_writes_and_loads_balances_its_books():
+    changes.run(0, bursts=2)
+
+
+def test_chaos_in_training_balances_its_books():
     training.run(0, steps=900, interval=0.7)

@@ -37,13 +37,16 @@ class Chaos:
         self._running = {}  # processes by client
 
     def initialise(self):
-        """Shards die under one initialiser after another. Some jobs have rows before that."""
+        """Shards die under one initialiser after another. Other clients may set rows before
+        that, or meanwhile."""
         rng = self._rng
         has_early_rows = rng.random() < 0.5
         if has_early_rows:
             self._start([("init_table", 0), *self._calls(["set_rows"], 3)])
             self._wait_for_clients()
         since = len(self.events.read())
+        if has_early_rows:
+            self._start([("init_table", 0), *self._calls(["set_rows"], 40)])
         for _ in range(2):
             loads_first = not has_early_rows and rng.random() < 0.5  # a load would remove them
             self._start(self._calls(["push"], 5), trainers=2, loads_first=loads_first)
