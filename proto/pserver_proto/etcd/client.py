@@ -21,6 +21,7 @@ from pserver_proto.parsing import parse_path
 _CALL_SECONDS = 2.0
 _MAX_REPLY_BYTES = 64 << 20
 _REFUSALS = (3, 7, 9, 16)  # the status codes with which etcd refuses a user, a password or a token
+_OLD_TOKEN = "revision in header is old"  # a refusal to which etcd 3.4.16 gives no such code
 _CUT = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _NO_LOGINS = "authentication is not enabled"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -189,7 +190,7 @@ def _next_message(response: http.client.HTTPResponse) -> _Json:
             return reply
     error = message["error"] if isinstance(message.get("error"), dict) else message
     text = error.get("message") or f"HTTP {response.status} {line[:100]!r}"
-    if error.get("code", error.get("grpc_code")) in _REFUSALS:
+    if error.get("code", error.get("grpc_code")) in _REFUSALS or _OLD_TOKEN in text:
         raise DeniedError(text)
     raise ValueError(text)
 
