@@ -75,13 +75,22 @@ class Chaos:
         self._audit()
 
     def load(self):
-        """The first load shows how long one takes, so that the fault can land within the next."""
+        """The fault is meant for the second load. The first shows how long one takes, but that is
+        so short that a random instant seldom finds half of it acknowledged. So some pause there."""
         rng, since = self._rng, len(self.events.read())
-        loads = [("load", 10 * (100_000 + next(self._numbers["load"]))) for _ in range(2)]
-        self._start(loads, **rng.choice([{}, {"trainers": 1}, {"lingers": True}]))
+        bases = [10 * (100_000 + next(self._numbers["load"])) for _ in range(2)]
+        instant = rng.choice(["pause", "pause", "load", None])
+        loader = self._start(
+            [("load", base) for base in bases],
+            pauses_in=bases[1] if instant == "pause" else None,
+            **rng.choice([{}, {"trainers": 1}, {"lingers": True}]),
+        )
         if rng.random() < 0.5:
             self._start_trainer()
-        self._await_call(rng.choice(["load", "load", "load", None]), since, skipped=1)
+        if instant == "pause":
+            wait_for(lambda: loader in self.events.clients("pauses"), _BURST_SECONDS)
+        else:
+            self._await_call(instant, since, skipped=1)
         self._fault(rng.choice(_SHARD_FAULTS))
         self._audit()
 

@@ -3,15 +3,17 @@
 import itertools
 import time
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 from pserver_proto.errors import PServerError
 from tests.support.harness import wait_for
 from tests.system.chaos import model
 from tests.system.chaos.events import Events
 from trainer_client import Client, PServerWarning
+from trainer_client.operations import table_files
 
 _TIMEOUT_SECONDS = 60
 _PAUSE_SECONDS = 0.002  # between calls, so that those of several clients interleave
@@ -30,6 +32,7 @@ class Script:
     policy: dict | None = None  # of a trainer
     loads_first: bool = False  # if elected, it gives its values by load_model
     lingers: bool = False  # it stays, idle, until the burst's other clients have left
+    pauses_in: int | None = None  # the load that awaits a shard's death between weights and rows
 
     @contextmanager
     def call(self, kind, number=0):
@@ -84,12 +87,24 @@ class Script:
         model.write_file(path := self.folder / f"model-{self.name}", base)
         return path
 
+    def _pausing_before_rows(self):
+        load, since = table_files.load, len(self.events.read())
+
+        def pause_and_load(*arguments):
+            if self.name not in self.events.clients("pauses"):
+                self.events.add("pauses", client=self.name)
+                wait_for(lambda: any(e.what == "dead" for e in self.events.read()[since:]), 120)
+            load(*arguments)
+
+        return mock.patch.object(table_files, "load", pause_and_load)
+
     def _make(self, ps, kind, number):
         if kind == "init_table":
             model.init_table(ps, "rows")
         elif kind == "load":
             path = self._file(number)
-            with self.call(kind, number):
+            pause = self._pausing_before_rows() if number == self.pauses_in else nullcontext()
+            with pause, self.call(kind, number):
                 ps.load_model(path)
         elif kind == "save":
             with suppress(PServerError), self.call(kind):  # it fails while a shard is away
