@@ -9,8 +9,12 @@ from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
-from trainer_client.client import Client
+from trainer_client.arrays.arguments import compression_type
+from trainer_client.client import Client, SettingsByName
+from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import RestartedError
+from trainer_client.operations.overlap import EarlyPush
+from trainer_client.params import Destinations, Params
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,48 @@ def share_of_mean(client: Client) -> float:
         return 1.0  # the shards take the mean
     with client._turn():
         return 1 / max(1, client._shards.count_trainers())
+
+
+def use_compression(client: Client, compression: str) -> None:
+    """Give the client this compression, unless it has another."""
+    client._steps.use_compression(compression_type(compression))
+
+
+def pull_trained(client: Client, out: Mapping[str, Any]) -> Params:
+    """`get_params` for a trainer that joins: with int8, the rounded weights of the others."""
+    catalog = client._catalog()
+    pulled = Destinations(catalog.lookup(out), out)
+    with client._turn():
+        return pulled.finish(client._steps.pull_trained(client._trainer, catalog, pulled), out)
+
+
+def step(
+    client: Client,
+    grads: Mapping[str, Any],
+    out: Mapping[str, Any],
+    *,
+    weight: float,
+    settings: SettingsByName,
+    max_grad_norm: float | None,
+    forecast: Forecast | None,
+) -> Params:
+    """`Client.step`, which `forecast` may have begun and then learns from."""
+    if forecast is None:  # a subclass of Client may override the public method
+        return client.step(
+            grads, out=out, weight=weight, settings=settings, max_grad_norm=max_grad_norm
+        )
+    return client._step(grads, out, weight, None, settings, max_grad_norm, forecast)
+
+
+def begin_early(client: Client, forecast: Forecast, settings: SettingsByName) -> None:
+    with client._turn():
+        if client._trainer:
+            client._steps.begin_early(client._trainer, forecast, settings)
+
+
+def offer_early(client: Client, early: EarlyPush, name: str, gradient: Any) -> None:
+    with client._turn():
+        early.offer(name, gradient)
 
 
 def held_table(client: Client, name: str) -> TableSpec | None:

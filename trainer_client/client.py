@@ -29,15 +29,16 @@ from trainer_client.membership.script_end import ScriptEnd, is_clean_exit
 from trainer_client.membership.trainer import Trainer
 from trainer_client.operations import model_files
 from trainer_client.operations import state as optimizer_state
+from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import Initialiser, RestartedError
-from trainer_client.operations.pushes import Push
+from trainer_client.operations.pushes import Outline, names_of
+from trainer_client.operations.pushes import SettingsByName as SettingsByName
+from trainer_client.operations.steps import Steps
 from trainer_client.operations.tables import Tables
 from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey, calls_for
 from trainer_client.transport.link import TRANSPORTS
 from trainer_client.transport.payload import Call
-
-SettingsByName = Mapping[str, Mapping[str, float]] | None
 
 
 class Client:
@@ -45,8 +46,9 @@ class Client:
 
     `address` lists the shards, and defaults to $PSERVER_ADDRESS. `name` stands for this trainer in
     logs and errors. `timeout` bounds every wait, in seconds. `transport` is "shm", "tcp" or "grpc",
-    which fail if they cannot be had, or "auto" for the best. `compression`, "float16" or
-    "bfloat16", rounds what `send_grads` and `step` move. `token` defaults to $PSERVER_TOKEN.
+    which fail if they cannot be had, or "auto" for the best. `compression`, "float16",
+    "bfloat16" or "int8", rounds what `send_grads` and `step` move. `token` defaults to
+    $PSERVER_TOKEN.
     """
 
     def __init__(
@@ -71,19 +73,20 @@ class Client:
             raise InvalidArgumentError(f'address must be such as "host:7164", not {address!r}')
         timeout = arguments.duration(timeout, "timeout")
         self._name = check_name(arguments.default_name() if name is None else name)
-        self._compression = arguments.compression_type(compression)
+        rounding = arguments.compression_type(compression)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._trainer: Trainer | None = None
         self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
-        self._last_out: Destinations | None = None
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
+        self._steps = Steps(self._shards, self._run)
         self._tables = Tables(self._shards, self._run_on_tables, lambda: self._initialiser.attempt)
         forks.watch(self._shards)
         atexit.register(self._close_at_exit, ScriptEnd())
         try:
             self._shards.connect()
+            self._steps.use_compression(rounding)
         except BaseException:
             self.close()
             raise
@@ -132,15 +135,19 @@ class Client:
         weight: float = 1.0,
         lr: float | None = None,
         settings: SettingsByName = None,
+        max_grad_norm: float | None = None,
     ) -> bool:
         """Push gradients by name, and return once the update is applied. A table's is a `Rows`.
 
         `weight` is this trainer's share of a sync mean, usually its batch size; `{}` with weight 0
         sits a round out. `lr` and `settings` (name -> {setting: value}) replace the optimizers' own
-        for this update. Returns False, with a warning, if the push was dropped because the trainer
-        had been evicted; it has then joined again.
+        for this update. `max_grad_norm` clips the round's mean gradient by its 2-norm, and outside
+        a sync job this push. Returns False, with a warning, if the push was dropped because the
+        trainer had been evicted; it has then joined again.
         """
-        return self.step(grads, out={}, weight=weight, lr=lr, settings=settings).applied
+        return self.step(
+            grads, out={}, weight=weight, lr=lr, settings=settings, max_grad_norm=max_grad_norm
+        ).applied
 
     def step(
         self,
@@ -150,35 +157,37 @@ class Client:
         weight: float = 1.0,
         lr: float | None = None,
         settings: SettingsByName = None,
+        max_grad_norm: float | None = None,
     ) -> Params:
         """`send_grads`, then `get_params` of every parameter in `out` (all, without it), in one
-        round trip."""
+        round trip. A sync step with `max_grad_norm` takes two."""
+        return self._step(grads, out, weight, lr, settings, max_grad_norm, None)
+
+    def _step(
+        self,
+        grads: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
+        weight: float,
+        lr: float | None,
+        settings: SettingsByName,
+        max_grad_norm: float | None,
+        forecast: Forecast | None,
+    ) -> Params:
         with self._turn():
             catalog = self._shards.catalog(wait=False)
-            pulled = self._destinations(catalog, out)
-            push = Push(
+            pulled = self._steps.destinations(catalog, out)
+            outline = Outline(
                 catalog,
                 self._tables,
-                grads,
-                pulled,
+                *names_of(grads),
                 weight=weight,
                 lr=lr,
                 settings=settings,
-                compression=self._compression,
+                max_grad_norm=max_grad_norm,
             )
+            push = self._steps.prepare(outline, grads, pulled)
             self._weight_changes += 1
-            version = self._as_trainer(catalog).push(push.calls(), push.announcements())
-            if version is None:
-                return pulled.finish(self._pull_into(catalog, pulled), out, applied=False)
-            return pulled.finish(version, out)
-
-    def _destinations(self, catalog: Catalog, out: Mapping[str, Any] | None) -> Destinations:
-        if isinstance(out, dict) and self._last_out and self._last_out.are_for(out):
-            return self._last_out
-        pulled = Destinations(catalog.lookup(chosen_names(None, out, catalog.specs)), out)
-        if pulled.is_reusable:
-            self._last_out = pulled
-        return pulled
+            return self._steps.take(self._as_trainer(catalog), push, out, forecast)
 
     def _as_trainer(self, catalog: Catalog) -> Trainer:
         if self._trainer is None:
@@ -206,14 +215,7 @@ class Client:
         if newer_than is not None and (version := whole_number(newer_than, "newer_than")) >= 0:
             self._shards.wait_for_version(version)
         with self._turn():
-            return pulled.finish(self._pull_into(catalog, pulled), out)
-
-    def _pull_into(self, catalog: Catalog, pulled: Destinations) -> int:
-        plan = catalog.plan(PlanKey(received=pulled.names))
-        version = self._run(calls_for(plan, {}, pulled.flats))
-        if self._trainer and pulled.flats:
-            self._trainer.stale = False
-        return version
+            return pulled.finish(self._steps.pull(self._trainer, catalog, pulled), out)
 
     def set_params(self, values: Mapping[str, Any]) -> None:
         """Replace weights, and leave optimizer state as it is. The last writer wins."""
@@ -340,7 +342,7 @@ class Client:
             if self._trainer:
                 self._trainer.leave(finished=finished)
             self._shards.close()
-            self._last_out = None
+            self._steps.free_buffers()
         forks.note_close()
 
     def _turn(self) -> threading.RLock:

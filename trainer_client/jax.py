@@ -1,6 +1,6 @@
 """Pytrees in, pytrees out. A leaf's name on the server is its path, joined with dots."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -56,7 +56,7 @@ def init(
 
     adapters.join(client, specs, value_of, mode=mode, trainers=trainers, staleness=staleness)
     forms = _forms[client] = {name: _form(leaf) for name, leaf in leaves.items()}
-    return _rebuild(params, client.get_params(leaves), forms)
+    return _rebuild(params, adapters.pull_trained(client, _new_arrays(leaves, specs)), forms)
 
 
 def step(
@@ -66,6 +66,7 @@ def step(
     weight: float = 1.0,
     lr: float | None = None,
     settings: Mapping[str, Mapping[str, float]] | None = None,
+    max_grad_norm: float | None = None,
 ) -> Tree:
     """Push a tree of gradients, and return the new weights in the same structure.
 
@@ -79,9 +80,14 @@ def step(
         for name, leaf in leaves.items()
         if held[name].optimizer and getattr(leaf, "dtype", None) != jax.dtypes.float0
     }
-    # New arrays each time, since JAX may keep them as its own memory.
-    out = {name: np.empty(held[name].shape, held[name].dtype) for name in leaves}
-    pulled = client.step(jax.device_get(pushed), out=out, weight=weight, lr=lr, settings=settings)
+    pulled = client.step(
+        jax.device_get(pushed),
+        out=_new_arrays(leaves, held),
+        weight=weight,
+        lr=lr,
+        settings=settings,
+        max_grad_norm=max_grad_norm,
+    )
     known = _forms.get(client, {})
     forms = {name: _weight_form(leaf, known.get(name)) for name, leaf in leaves.items()}
     return _rebuild(grads, pulled, forms)
@@ -100,6 +106,11 @@ def pull(like: Tree, client: Client, *, newer_than: int | None = None) -> Tree:
     forms = {name: _form(leaf) for name, leaf in leaves.items()}
     _forms[client] = forms | _forms.get(client, {})
     return _rebuild(like, client.get_params(leaves, newer_than=newer_than), forms)
+
+
+def _new_arrays(names: Iterable[str], specs: adapters.Specs) -> dict[str, Any]:
+    """For a pull to fill. They are new each time, since JAX may keep them as its own memory."""
+    return {name: np.empty(specs[name].shape, specs[name].dtype) for name in names}
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -23,6 +23,9 @@ class Params(dict[str, Any]):
     applied: bool = True
     """False if the step's push was dropped, because the trainer had been evicted."""
 
+    grad_norm: float | None = None
+    """After a step with `max_grad_norm`: the gradient's 2-norm before it was clipped."""
+
 
 class Destinations:
     """The arrays that a pull fills: the caller's arrays in `out`, and new ones for other names.
@@ -69,11 +72,13 @@ class Destinations:
             self._loaded = plan, loaded
         return self._loaded[1]
 
-    def finish(self, version: int, out: object, *, applied: bool = True) -> Params:
+    def finish(
+        self, version: int, out: object, *, applied: bool = True, grad_norm: float | None = None
+    ) -> Params:
         for copy_back in self._copies:
             copy_back()
         params = Params(self._arrays)
-        params.version, params.applied = version, applied
+        params.version, params.applied, params.grad_norm = version, applied, grad_norm
         if isinstance(out, Params):
-            out.version, out.applied = version, applied
+            out.version, out.applied, out.grad_norm = version, applied, grad_norm
         return params

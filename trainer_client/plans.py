@@ -11,7 +11,16 @@ from pserver_proto.errors import StateError, unknown_parameter
 from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block, Place, homes_of
 from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
-from pserver_proto.model.tensors import FLOAT32, FLOATS, HALVES, SCAN_VALUES, Array, DType
+from pserver_proto.model.tensors import (
+    BFLOAT16,
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    INT8,
+    SCAN_VALUES,
+    Array,
+    DType,
+)
 from pserver_proto.service_pb2 import ShardInfo
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.conversion import Form
@@ -28,6 +37,7 @@ class PayloadLayout(NamedTuple):
     pieces: list[tuple[str, int, int]]
     dtype: DType
     size: int
+    is_int8: bool = False  # if so, `dtype` and `size` are those of the values that it stands for
 
     def load(self, fetch: Fetch) -> Payload:
         return Payload(list(itertools.starmap(fetch, self.pieces)), self.dtype, self.size)
@@ -75,6 +85,7 @@ class Plan:
 
     requests: list[list[SlabRequest]]
     announcements: list[bytes]  # of the slabs that a push sends to
+    has_int8: bool
 
 
 class Catalog:
@@ -90,6 +101,7 @@ class Catalog:
             self._slabs.append(place.slabs(self.specs.values()))
             for name, homes in homes_of(self._slabs[-1]).items():
                 self._homes[name] += [(shard, *home) for home in homes]
+        self.slab_counts = [len(slabs) for slabs in self._slabs]
         self.group = functools.lru_cache(maxsize=32)(self._group)
         self.plan = functools.lru_cache(maxsize=32)(self._plan)
 
@@ -123,15 +135,15 @@ class Catalog:
             shard, slab = home
             blocks = self._slabs[shard][slab]
             request, out, back = pb.Request(), None, None
-            dtype_out, dtype_in = _wire_types(blocks[0].spec, key)
+            form_out, form_in = _wire_forms(blocks[0].spec, key, self.policy)
             if home in sent:
                 field = request.gradient if key.gradients else request.write
-                out = _describe(field, slab, blocks, sent[home], dtype_out, key.slot)
+                out = _describe(field, slab, blocks, sent[home], form_out, key.slot)
             if home in received:
-                back = _describe(request.read, slab, blocks, received[home], dtype_in, key.slot)
+                back = _describe(request.read, slab, blocks, received[home], form_in, key.slot)
             requests[shard].append(SlabRequest(slab, request.SerializeToString(), out, back))
         slabs = [[request.slab for request in own if request.sent] for own in requests]
-        return Plan(requests, [announcement(slabs=own) for own in slabs])
+        return Plan(requests, [announcement(slabs=own) for own in slabs], key.compression is INT8)
 
     def _select(self, names: Sequence[str], groups: Sequence[int]) -> dict[tuple[int, int], Groups]:
         """The blocks of these parameters, by shard and slab."""
@@ -142,22 +154,32 @@ class Catalog:
         return selected
 
 
-def _wire_types(spec: ParameterSpec, key: PlanKey) -> tuple[DType, DType]:
+class _WireForm(NamedTuple):
+    dtype: DType
+    is_int8: bool = False
+
+
+def _wire_forms(spec: ParameterSpec, key: PlanKey, policy: Policy) -> tuple[_WireForm, _WireForm]:
     """For what is sent, and for what is received."""
     dtype = spec.slots[key.slot]
+    own = _WireForm(dtype)
     if not key.gradients or spec.optimizer is None or dtype not in FLOATS:
-        return dtype, dtype
+        return own, own
+    if key.compression is INT8:  # only sync trainers can share one rounded copy
+        coded, half = _WireForm(FLOAT32, True), own if dtype in HALVES else _WireForm(BFLOAT16)
+        return coded, coded if policy.mode == "sync" else half
     if dtype in HALVES and not key.widened:
-        return dtype, dtype
+        return own, own
     full = FLOAT32 if dtype in HALVES else dtype
-    gradient = full if key.compression is None else key.compression
-    return gradient, dtype if dtype in HALVES else gradient
+    gradient = _WireForm(full if key.compression is None else key.compression)
+    return gradient, own if dtype in HALVES else gradient
 
 
 def _describe(
-    field: pb.Blocks, slab: int, blocks: list[Block], groups: Groups, dtype: DType, slot: str
+    field: pb.Blocks, slab: int, blocks: list[Block], groups: Groups, form: _WireForm, slot: str
 ) -> PayloadLayout:
     """Fill in a request's Blocks, and return the payload that goes with it."""
+    dtype, field.int8 = form
     field.slab, field.dtype, field.slot = slab, tensors.dtype_code(dtype), slot
     pieces: list[tuple[str, int, int]] = []
     for position, group in sorted(groups.items()):
@@ -172,7 +194,7 @@ def _describe(
             start = pieces.pop()[1]
         pieces.append((spec.name, start, stop))
     count = sum(stop - start for _, start, stop in pieces)
-    return PayloadLayout(pieces, dtype, count * dtype.itemsize)
+    return PayloadLayout(pieces, dtype, count * dtype.itemsize, form.is_int8)
 
 
 def slices_of(flats: dict[str, Array]) -> Fetch:

@@ -9,10 +9,19 @@ import numpy as np
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError
-from pserver_proto.model import tensors
+from pserver_proto.model import clipping, tensors
 from pserver_proto.model.placement import shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array, DType, require_finite
+from pserver_proto.model.tensors import (
+    BFLOAT16,
+    BYTE,
+    FLOAT32,
+    INT8,
+    INT64,
+    Array,
+    DType,
+    require_finite,
+)
 from pserver_proto.wire.frames import check_frame_size
 from trainer_client.arrays.conversion import as_array, cast, require_compressible
 from trainer_client.transport.payload import Call, Payload
@@ -135,9 +144,18 @@ class RowPush:
     """One table's part of a push, checked."""
 
     def __init__(self, spec: TableSpec, rows: Rows, group: int, compression: DType | None) -> None:
+        if compression is INT8:  # a row comes too seldom for feedback of its rounding errors
+            compression = BFLOAT16
         self.ids, self.values = as_rows(*rows, spec, "gradient", compression)
         self._spec, self._group = spec, group
         self._dtype = FLOAT32 if compression is None else compression
+
+    def squares(self) -> list[float]:
+        """See clipping.squares. A repeated id's values are added first."""
+        distinct, positions = np.unique(self.ids, return_inverse=True)
+        sums = np.zeros((len(distinct), self._spec.dim))
+        np.add.at(sums, positions, self.values)
+        return clipping.squares(sums.reshape(-1), np.array([0, sums.size]))
 
     def calls(self, shards: int) -> list[Call]:
         """One for each shard, with or without ids."""

@@ -240,7 +240,7 @@ def dense(name: str, program: Program, dtype: DType, wire: DType) -> str:
         with function.loop(done, size, width) as done:
             places = [function.at(array, dtype, done) for array in arrays]
             source = function.at(gradient, wire, done)
-            for place in (source, *(places[array] for array in program.stores)):
+            for place in (source, *(places[array] for array in program.touched)):
                 function.prefetch(place, _BYTES_AHEAD)
             if wire == dtype:
                 with each_addend(done) as (factor, addend):

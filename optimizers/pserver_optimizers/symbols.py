@@ -1,7 +1,8 @@
 """Symbolic scalars. Calling a rule on them records a Program, which each device compiles."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 Operand: TypeAlias = "Scalar | float"
@@ -91,6 +92,17 @@ class Program:
     weight: int  # the step that gives the new weight
     stores: dict[int, int]  # array -> step, for the arrays that change
     fits: int | None  # the step that is false if the weight reaches the limit or state overflows
+
+    @cached_property
+    def preview(self) -> "Program":
+        """The same arithmetic, which stores nothing. Only its echo tells the new weight."""
+        return replace(self, stores={}, fits=None)
+
+    @property
+    def touched(self) -> list[int]:
+        """The arrays that it loads or stores."""
+        loaded = {int(step.value) for step in self.steps if step.operation == "array"}
+        return sorted(loaded | self.stores.keys())
 
 
 # (weight, gradient, state, coefficients) -> the new weight. It assigns to the state's attributes.

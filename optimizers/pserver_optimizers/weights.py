@@ -104,12 +104,35 @@ class Weights:
         if len(program.states) + 1 != len(self._buffers):
             raise ValueError(f"these weights were not made for {optimizer}")
         if self._has_kernel:
-            coefficients = (scale, *optimizer.coefficients(count).values(), self._limit)
+            coefficients = self._coefficients(scale, optimizer, count)
             self._device.launch(
                 program, self._buffers, start, gradient, coefficients, echo, addends, self._overflow
             )
         else:
             self._add_integers(start, [(scale, gradient), *addends], echo)
+
+    def preview(
+        self,
+        start: int,
+        gradient: Array,
+        scale: float,
+        optimizer: Optimizer,
+        count: int,
+        out: Array,
+    ) -> None:
+        """Fill `out` with the float weights that `update` would give, and change nothing."""
+        self._check(start, gradient)
+        values = out if out.dtype == self.dtype else np.empty(len(out), self.dtype)
+        values[:] = gradient
+        coefficients = self._coefficients(scale, optimizer, count)
+        self._device.launch(
+            optimizer.program.preview, self._buffers, start, values, coefficients, True
+        )
+        if values is not out:
+            HOST.read(values, 0, out)
+
+    def _coefficients(self, scale: float, optimizer: Optimizer, count: int) -> tuple[float, ...]:
+        return (scale, *optimizer.coefficients(count).values(), self._limit)
 
     def take_overflows(self) -> dict[str | None, Array]:
         """If an update has overflowed since the last call: the indices of such values, by `state`.

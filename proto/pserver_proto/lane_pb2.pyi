@@ -14,7 +14,7 @@ class Frame(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("round", "header", "gradient", "write", "init", "table_call", "list_tables", "read", "last")
+    __slots__ = ("round", "header", "gradient", "write", "init", "table_call", "list_tables", "read", "last", "held")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Request(_message.Message):
     LIST_TABLES_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     round: int
     header: Header
     gradient: Blocks
@@ -33,7 +34,16 @@ class Request(_message.Message):
     list_tables: bool
     read: Blocks
     last: bool
-    def __init__(self, round: _Optional[int] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ...) -> None: ...
+    held: Held
+    def __init__(self, round: _Optional[int] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ..., held: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
+
+class Held(_message.Message):
+    __slots__ = ("stamp", "base")
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    stamp: int
+    base: int
+    def __init__(self, stamp: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
     __slots__ = ("trainer", "boot", "push")
@@ -46,30 +56,70 @@ class Header(_message.Message):
     def __init__(self, trainer: _Optional[str] = ..., boot: _Optional[str] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ("weight", "slabs", "lr", "settings", "tables")
+    __slots__ = ("weight", "slabs", "lr", "settings", "tables", "phase", "attempt", "order", "max_grad_norm", "norm")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PLAIN: _ClassVar[Push.Phase]
+        TRIAL: _ClassVar[Push.Phase]
+        COMMIT: _ClassVar[Push.Phase]
+    PLAIN: Push.Phase
+    TRIAL: Push.Phase
+    COMMIT: Push.Phase
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     SLABS_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
     weight: float
     slabs: _containers.RepeatedScalarFieldContainer[int]
     lr: float
     settings: _containers.RepeatedCompositeFieldContainer[_model_pb2.Settings]
     tables: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, weight: _Optional[float] = ..., slabs: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., settings: _Optional[_Iterable[_Union[_model_pb2.Settings, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ...) -> None: ...
+    phase: Push.Phase
+    attempt: int
+    order: _containers.RepeatedScalarFieldContainer[int]
+    max_grad_norm: float
+    norm: float
+    def __init__(self, weight: _Optional[float] = ..., slabs: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., settings: _Optional[_Iterable[_Union[_model_pb2.Settings, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ..., phase: _Optional[_Union[Push.Phase, str]] = ..., attempt: _Optional[int] = ..., order: _Optional[_Iterable[int]] = ..., max_grad_norm: _Optional[float] = ..., norm: _Optional[float] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("kind", "squares", "norm", "order")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        REDO: _ClassVar[Verdict.Kind]
+        CLEAN: _ClassVar[Verdict.Kind]
+        ABSENT: _ClassVar[Verdict.Kind]
+    REDO: Verdict.Kind
+    CLEAN: Verdict.Kind
+    ABSENT: Verdict.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SQUARES_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    kind: Verdict.Kind
+    squares: _containers.RepeatedScalarFieldContainer[float]
+    norm: float
+    order: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, kind: _Optional[_Union[Verdict.Kind, str]] = ..., squares: _Optional[_Iterable[float]] = ..., norm: _Optional[float] = ..., order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Blocks(_message.Message):
-    __slots__ = ("slab", "spans", "dtype", "slot")
+    __slots__ = ("slab", "spans", "dtype", "slot", "int8")
     SLAB_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    INT8_FIELD_NUMBER: _ClassVar[int]
     slab: int
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     dtype: _model_pb2.DType
     slot: str
-    def __init__(self, slab: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., slot: _Optional[str] = ...) -> None: ...
+    int8: bool
+    def __init__(self, slab: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., slot: _Optional[str] = ..., int8: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end", "settings")
@@ -141,18 +191,24 @@ class TableList(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[TableList.Entry, _Mapping]]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("error", "version", "trainers", "lost", "warnings")
+    __slots__ = ("error", "version", "trainers", "lost", "warnings", "verdict", "stamp", "base")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     error: Error
     version: int
     trainers: int
     lost: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., version: _Optional[int] = ..., trainers: _Optional[int] = ..., lost: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    verdict: Verdict
+    stamp: int
+    base: int
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., version: _Optional[int] = ..., trainers: _Optional[int] = ..., lost: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., stamp: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")

@@ -6,8 +6,12 @@ from pserver_proto.status_pb2 import Release
 VERSION = "0.2.0"
 
 DELAYED_NESTEROV = "delayed_nesterov"
+INT8 = "int8"
+TWO_PHASE = "two_phase"
 
-THIS_RELEASE = Release(version=VERSION, capabilities=[DELAYED_NESTEROV], lane_version=1)
+THIS_RELEASE = Release(
+    version=VERSION, capabilities=[DELAYED_NESTEROV, INT8, TWO_PHASE], lane_version=1
+)
 _FIRST_RELEASE = Release(version="0.1.0", lane_version=1)
 
 

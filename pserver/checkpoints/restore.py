@@ -67,7 +67,8 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
         for spec in specs:
             prepare(shard.device, spec.dtype, spec.optimizer)
         try:
-            shard.adopt(Model(specs, place, shard.device, shard.overflows, reader.fill))
+            model = Model(specs, place, shard.device, shard.budget, shard.overflows, reader.fill)
+            shard.adopt(model)
         except MemoryError:
             raise ExhaustedError(f"the checkpoint does not fit {shard.device.name}") from None
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None

@@ -1,13 +1,15 @@
 """A lane's requests, parsed. Trainers repeat theirs step after step, so they are kept."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 from pserver.lanes.selection import Selection, select
-from pserver.logic.round import Unit
+from pserver.logic.round import Terms, Unit
 from pserver.shard.shard import Shard
 from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model.clipping import check_max_norm
 from pserver_proto.model.specs import ParameterSpec, check_weight, optimizer_for_push
 from pserver_proto.model.table_specs import TableSpec
 
@@ -16,11 +18,13 @@ class PushHeader:
     """What a push announces, checked. `turns` is the order in which its gradients must come."""
 
     def __init__(self, push: pb.Push, shard: Shard) -> None:
-        self.weight = check_weight(push.weight)
         if push.slabs:
             shard.model.slab(max(push.slabs))
-        units = [*sorted(set(push.slabs)), *sorted(set(push.tables))]
+        slabs = set(push.slabs)
+        order = push.order or sorted(slabs)
+        units = [*(slab for slab in order if slab in slabs), *sorted(set(push.tables))]
         self.turns: dict[Unit, int] = {unit: turn for turn, unit in enumerate(units)}
+        self.terms = _checked_terms(push, self.turns, shard)
         self._push = push
         self._optimizers: dict[tuple[int, int], Optimizer] = {}
         self._latest: dict[int, tuple[Selection, list[Optimizer]]] = {}  # by slab
@@ -51,6 +55,22 @@ class PushHeader:
         return self._optimizers[key]
 
 
+def _checked_terms(push: pb.Push, units: Collection[Unit], shard: Shard) -> Terms:
+    phase, is_trial = push.phase, push.phase == pb.Push.TRIAL
+    max_norm = check_max_norm(push.max_grad_norm) if push.HasField("max_grad_norm") else None
+    norm = push.norm if push.HasField("norm") else None
+    if phase not in pb.Push.Phase.values() or bool(push.attempt) != (phase != pb.Push.PLAIN):
+        raise InvalidArgumentError(f"a push of phase {phase} cannot have attempt {push.attempt}")
+    if (norm is not None) != (max_norm is not None and not is_trial) or not (norm or 0) >= 0:
+        raise InvalidArgumentError(f"norm {norm} does not go with this push's max_grad_norm")
+    if push.order and not (is_trial and sorted(push.order) == [*range(len(shard.model.slabs))]):
+        raise InvalidArgumentError("only a trial has an order, and it lists each slab once")
+    if phase == pb.Push.COMMIT and units:
+        raise InvalidArgumentError("a commit has no gradients")
+    weight = check_weight(push.weight)
+    return Terms(units, weight, max_norm, norm, phase, push.attempt, tuple(push.order))
+
+
 class ParsedRequest:
     """A Request. Each part is checked when it is first used, so that errors come in turn."""
 
@@ -59,6 +79,7 @@ class ParsedRequest:
         self.has_header, self.last = request.HasField("header"), request.last
         self.trainer, self.boot_id = request.header.trainer, request.header.boot
         self.round, self.kind = request.round, request.WhichOneof("input")
+        self.held = request.held if request.HasField("held") else None
         self._shard = shard
 
     @cached_property
@@ -75,8 +96,14 @@ class ParsedRequest:
 
     @cached_property
     def wanted(self) -> Selection | None:
-        reads = self.message.HasField("read")
-        return select(self._shard.model, self.message.read, "reply") if reads else None
+        if not self.message.HasField("read"):
+            return None
+        read = self.message.read
+        if read.int8 if self.held is None else read.slot:
+            raise InvalidArgumentError(
+                "a read in int8 form needs `held`, which is only for weights"
+            )
+        return select(self._shard.model, read, "reply")
 
 
 class RequestCache(dict[bytes, ParsedRequest]):
@@ -90,7 +117,7 @@ class RequestCache(dict[bytes, ParsedRequest]):
 
     def __missing__(self, message: bytes) -> ParsedRequest:
         request = ParsedRequest(message, self._shard)
-        if len(message) <= self._size:
+        if len(message) <= self._size and request.held is None:  # stamps never repeat
             if len(self) >= self._count:
                 self.clear()
             self[message] = request

@@ -4,13 +4,25 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pserver.storage.gradients import Span
 from pserver.storage.model import Model
-from pserver.storage.slab import Slab, Span
+from pserver.storage.slab import Slab
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block
-from pserver_proto.model.tensors import FLOAT64, Array, DType, decode, magnitude, require_finite
+from pserver_proto.model.tensors import (
+    BYTE,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    decode,
+    magnitude,
+    require_finite,
+)
+from pserver_proto.wire import int8
+from pserver_proto.wire.frames import Scratch
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,18 +35,19 @@ class Selection:
     dtype: DType  # the payload's
     size: int  # in values
     is_cast: bool  # whether `dtype` is another float type than the slab's
+    is_int8: bool  # whether the payload is in int8 form, or is of the rounded copy
     layout: tuple[object, ...]  # equal for selections whose payloads correspond
 
     def __str__(self) -> str:
-        blocks = self.slab.blocks
-        first, last = blocks[self.spans[0][0]].spec.name, blocks[self.spans[-1][1] - 1].spec.name
-        return f"parameter {first}" if first == last else f"parameters {first} to {last}"
+        return self.slab.name(self.spans)
 
-    def gradient(self, payload: Array) -> tuple[Array, float]:
-        """The checked values, and their `magnitude`."""
+    def gradient(self, payload: Array, scratch: Scratch) -> tuple[Array, float]:
+        """The checked values, and their `magnitude`. They lie in `payload` or in `scratch`."""
         if self.slot or (self.is_cast and self.dtype == FLOAT64):  # a cast could make an infinity
             raise InvalidArgumentError(f"{self} cannot take a {self.dtype} gradient there")
-        values = self._decode(payload, "gradient")
+        values = (
+            self._expand(payload, scratch) if self.is_int8 else self._decode(payload, "gradient")
+        )
         if not math.isfinite(bound := magnitude(values)):
             for (spec, number, *_), part in self._by_block(values):
                 require_finite(part, f"block {number} of the gradient of parameter {spec.name}")
@@ -54,6 +67,14 @@ class Selection:
         if len(payload) == self.size * self.dtype.itemsize:
             return payload.view(self.dtype)
         return decode(payload, self.dtype, self.size, f"the {what} of {self}")
+
+    def _expand(self, payload: Array, scratch: Scratch) -> Array:
+        bounds = self.slab.bounds(self.spans)
+        decode(payload, BYTE, int8.size_of_blocks(bounds), f"the int8 gradient of {self}")
+        values = scratch.take(self.size * FLOAT32.itemsize).view(FLOAT32)
+        values[:] = 0
+        int8.add_decoded(payload, bounds, values)
+        return values
 
     def _by_block(self, values: Array) -> Iterator[tuple[Block, Array]]:
         singles = [(at, at + 1) for span in self.spans for at in range(*span)]
@@ -78,6 +99,8 @@ def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) ->
     if slot not in spec.slots:
         raise InvalidArgumentError(f"slot {slot!r} of parameter {spec.name} does not exist")
     spec.check_type(dtype, what, slot, casts=casts)
+    if blocks.int8 and not (casts and spec.optimizer and dtype == FLOAT32 and not slot):
+        raise InvalidArgumentError(f"the {what} of parameter {spec.name} has no int8 form")
     return Selection(
         number=number,
         slab=slab,
@@ -87,5 +110,6 @@ def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) ->
         dtype=dtype,
         size=sum(slab.size(span, slot) for span in spans),
         is_cast=dtype != spec.slots[slot],
-        layout=(number, slot, dtype, *edges),
+        is_int8=blocks.int8,
+        layout=(number, slot, dtype, blocks.int8, *edges),
     )

@@ -1,26 +1,32 @@
 """What a lane's requests mean, whatever transport they came by."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
 from pserver.lanes import table_calls
 from pserver.lanes.requests import ParsedRequest, PushHeader, RequestCache
 from pserver.lanes.selection import Selection
-from pserver.lanes.table_calls import ReplyBuffer
 from pserver.logic.members import Member
 from pserver.logic.round import Unit
+from pserver.logic.trial import Trial
 from pserver.monitoring.traffic import Meter, Traffic
 from pserver.shard.shard import Shard
-from pserver.shard.shared_job import OpenPush
-from pserver.storage.slab import Gradient
+from pserver.shard.updates import OpenPush
+from pserver.storage.gradients import Gradient
+from pserver.storage.slab import Slab
 from pserver_proto import errors
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.model.specs import ParameterSpec, require_one_kind
 from pserver_proto.model.tensors import FLOAT16, Array, all_finite
-from pserver_proto.wire.frames import NO_BYTES
+from pserver_proto.wire.frames import NO_BYTES, ReplyBuffer, Scratch
 from pserver_proto.wire.messages import encode_error, encode_outcome, split_round
+
+if TYPE_CHECKING:
+    from pserver.storage.tables.table import Table
 
 Frame = tuple[bytes, Array]  # a message and its payload
 
@@ -49,6 +55,8 @@ class Session:
         self._header: PushHeader | None = None  # of the open push
         self._turn = -1  # of the open push's latest gradient
         self._version: int | None = None  # when the pull began
+        self._trial: Trial | None = None  # the open push's round, if that changes nothing
+        self._scratch = Scratch()  # for a gradient that comes in int8 form
 
     def serve(self, frames: Iterator[Frame], reply_buffer: ReplyBuffer) -> Iterator[Frame]:
         """A reply for each frame, up to the first error. The transport must then discard frames
@@ -74,8 +82,8 @@ class Session:
             request, round = self._parse(message)
             if request.has_header:
                 self._begin(request, round)
-            data = self._act(request, payload, reply_buffer)
-            return self._end() if request.last else b"", data
+            reply, data = self._act(request, payload, reply_buffer)
+            return self._end() + reply if request.last else reply, data
         except DecodeError:
             return self.refuse(InvalidArgumentError("a frame's message is malformed")), NO_BYTES
         except Exception as error:
@@ -94,7 +102,7 @@ class Session:
     def refuse(self, error: PServerError) -> bytes:
         """End the session with this reply."""
         self._failed = True
-        if self._push and not isinstance(error, UnavailableError):
+        if self._push and not self._trial and not isinstance(error, UnavailableError):
             self._job.drop(self._push.member, "its push was refused")
         return encode_error(error)
 
@@ -107,24 +115,24 @@ class Session:
         if header is None:
             self._member = self._job.begin_pull(request.trainer, round)
             return
-        self._push = self._job.begin_push(request.trainer, round, header.weight, header.turns)
+        self._push = self._job.begin_push(request.trainer, round, header.terms)
         self._member, self._turn = self._push.member, -1
+        self._trial = self._push.round if isinstance(self._push.round, Trial) else None
 
     def _end(self) -> bytes:
-        if self._push:
-            self._job.end_push(self._push)
+        verdict = self._job.end_push(self._push) if self._push else None
         version, trainers, lost = self._job.outcome()
         if not self._push and self._version is not None:
             version = self._version
-        self._member = self._push = self._header = self._version = None
-        return encode_outcome(version, trainers, lost, self._shard.warnings.texts)
+        self._member = self._push = self._header = self._version = self._trial = None
+        return encode_outcome(version, trainers, lost, self._shard.warnings.texts, verdict)
 
-    def _act(self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer) -> Array:
+    def _act(self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer) -> Frame:
         kind, wanted, data = request.kind, request.wanted, NO_BYTES
         if kind == "gradient":
-            if self._gradient(request.given, payload, wanted):
+            if self._gradient(request.given, payload, wanted if request.held is None else None):
                 assert wanted
-                return self._checked_reply(wanted, payload)
+                return b"", self._checked_reply(wanted, payload)
         elif kind == "write":
             self._write(request.given, payload)
         elif kind == "init":
@@ -133,7 +141,7 @@ class Session:
             data = self._table_call(request.message.table_call, payload, reply_buffer)
         elif kind == "list_tables":
             data = table_calls.list_tables(self._shard, reply_buffer)
-        return self._read(wanted, reply_buffer) if wanted else data
+        return self._read(wanted, request.held, reply_buffer) if wanted else (b"", data)
 
     def _take_turn(self, unit: Unit) -> tuple[OpenPush, PushHeader]:
         """Gradients must come in one order, or trainers could wait for each other for ever."""
@@ -147,11 +155,11 @@ class Session:
     def _gradient(self, given: Selection, payload: Array, wanted: Selection | None) -> bool:
         """Returns whether the update has left the `wanted` weights in `payload`."""
         push, header = self._take_turn(given.number)
-        values, magnitude = given.gradient(payload)
+        values, magnitude = given.gradient(payload, self._scratch)
         parts = given.slab.split(given.spans, values)
-        echo = wanted is not None and wanted.layout == given.layout
+        echo = wanted is not None and wanted.layout == given.layout and not self._trial
         gradient = Gradient(given.spans, header.optimizers(given), parts, magnitude, echo)
-        self._job.contribute(push, given.number, gradient, given.slab.apply)
+        self._contribute(push, header, given.number, given.slab, gradient)
         return gradient.echoed
 
     def _table_call(self, call: pb.TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
@@ -164,8 +172,22 @@ class Session:
         table = self._shard.table(call.table)
         optimizer = header.optimizer(table.spec, call.settings)
         gradient = table.gradient(*table_calls.decode_rows(table, call, payload), optimizer)
-        self._job.contribute(push, call.table.name, gradient, table.apply)
+        self._contribute(push, header, call.table.name, table, gradient)
         return NO_BYTES
+
+    def _contribute(
+        self,
+        push: OpenPush,
+        header: PushHeader,
+        unit: Unit,
+        target: "Slab | Table",
+        gradient: object,
+    ) -> None:
+        if self._trial:
+            average = partial(target.average, measures=header.terms.max_norm is not None)
+            self._job.contribute_to_trial(push, unit, gradient, average)
+        else:
+            self._job.contribute(push, unit, gradient, target.apply)
 
     def _write(self, given: Selection, payload: Array) -> None:
         values = given.new_values(payload)
@@ -183,16 +205,30 @@ class Session:
             else:
                 staging.fill(spec, init.block, payload)
 
-    def _read(self, wanted: Selection, reply_buffer: ReplyBuffer) -> Array:
+    def _read(self, wanted: Selection, held: pb.Held | None, reply_buffer: ReplyBuffer) -> Frame:
         if self._push:
             self._job.await_unit(self._push, wanted.number)
         if self._version is None:
             self._version = self._job.outcome()[0]
-        data = reply_buffer(wanted.size * wanted.dtype.itemsize)
-        wanted.slab.read(wanted.spans, data.view(wanted.dtype), wanted.slot)
+        reply, data = b"", NO_BYTES
+        if held is not None:
+            reply, data = self._read_news(wanted, held, reply_buffer)
+        elif not self._trial:
+            data = reply_buffer(wanted.size * wanted.dtype.itemsize)
+            wanted.slab.read(wanted.spans, data.view(wanted.dtype), wanted.slot)
         if self._member:
             self._member.require_present()  # once it is dropped, later rounds can change the slab
-        return self._checked_reply(wanted, data)
+        return reply, self._checked_reply(wanted, data)
+
+    def _read_news(self, wanted: Selection, held: pb.Held, reply_buffer: ReplyBuffer) -> Frame:
+        after = None
+        if self._trial:
+            if (mean := self._trial.means.get(wanted.number)) is None:
+                return b"", NO_BYTES
+            after = mean.update
+        dtype = None if wanted.is_int8 else wanted.dtype
+        stamp, base, data = wanted.slab.read_news(wanted.spans, dtype, held, reply_buffer, after)
+        return pb.Reply(stamp=stamp, base=base).SerializeToString(), data
 
     def _checked_reply(self, wanted: Selection, data: Array) -> Array:
         if wanted.is_cast and wanted.dtype == FLOAT16 and not all_finite(data.view(FLOAT16)):

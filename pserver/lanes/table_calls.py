@@ -1,6 +1,7 @@
 """What a lane's TableCall means. lane.proto is the contract."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,12 +11,10 @@ from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import TableCall, TableList
 from pserver_proto.model import tensors
 from pserver_proto.model.tensors import BYTE, FLOAT32, HALVES, INT64, Array, require_finite
-from pserver_proto.wire.frames import NO_BYTES, check_frame_size
+from pserver_proto.wire.frames import NO_BYTES, ReplyBuffer, check_frame_size
 
 if TYPE_CHECKING:
     from pserver.storage.tables.table import Table
-
-ReplyBuffer = Callable[[int], Array]
 
 
 def answer(shard: Shard, call: TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:

@@ -1,15 +1,17 @@
 """A job as one shard sees it: members, leases, rounds, and resuming after a rollback."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from pserver.logic.completion import Completion
 from pserver.logic.election import Election
 from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
-from pserver.logic.pacing import Bounded, Lockstep, Pacing
+from pserver.logic.pacing import Bounded, Pacing
 from pserver.logic.quorum import Quorum
-from pserver.logic.round import Round, Unit
+from pserver.logic.round import Round, Terms, Unit
+from pserver.logic.trial import Trial
+from pserver.logic.two_phase import TwoPhase
 from pserver_proto.errors import EvictedError, ExhaustedError, InvalidArgumentError, StateError
 from pserver_proto.limits import MAX_TRAINERS
 from pserver_proto.model.placement import Place
@@ -76,7 +78,7 @@ class Job:
         if policy.mode == "sync":
             for member in members:
                 member.round = max(member.round, version)
-            self._pacing = Lockstep(members, version)
+            self._pacing = TwoPhase(members, version)
         else:
             self._pacing = Bounded(members, version, policy.staleness)
 
@@ -145,7 +147,8 @@ class Job:
     def add_temporary(self, member_id: str, name: str, expires: float) -> Member:
         """Like a newcomer, a temporary member keeps a sync job's next round from starting."""
         self.require_initialized()
-        member = Member(member_id, name, self._pacing.first_round(), False, expires=expires)
+        round = self._pacing.first_round(votes=False)
+        member = Member(member_id, name, round, False, expires=expires)
         return self.members.get(member_id) or self._add(member)
 
     def _add(self, member: Member) -> Member:
@@ -209,14 +212,14 @@ class Job:
         members = self.members
         return all(members[t].round >= round for t, round in rounds.items() if t in members)
 
-    def may_open(self, member: Member, round: int) -> bool:
+    def may_open(self, member: Member, round: int, terms: Terms) -> bool:
         if member.open:
             return True
         if self._quorum.shortfall(self.policy, self.trainer_count):
             return False
-        return round < member.round or self._pacing.admits(member)
+        return round < member.round or self._pacing.admits(member, terms)
 
-    def open(self, member: Member, round: int, weight: float, units: Iterable[Unit]) -> Round:
+    def open(self, member: Member, round: int, terms: Terms) -> Round:
         """Start a push once `may_open`. A retry gets the same Round, or one with nothing to do."""
         if not self._quorum.started:
             self._quorum.start()
@@ -225,15 +228,16 @@ class Job:
         if round < member.round - member.may_repeat:
             raise EvictedError(f"{member.name} pushed round {round} after it had gone by")
         if round < member.round:
-            return Round(sealed=True)
-        if member.open:
-            return member.open
+            return self._pacing.repeat(round, terms)
         member.may_repeat = True
-        opened = member.open = self._pacing.round_for(member)
-        owed = units if member.rest is None else member.rest
-        opened.enter(member.id, member.seniority, weight, owed)
+        opened = self._pacing.open(member, terms)
         self._pacing.changed(member)
         return opened
+
+    def vote(self, member: Member, trial: Trial) -> None:
+        if trial.verdict is None:
+            trial.voters.add(member.id)
+            self._pacing.settled(member)
 
     def settle(self, member: Member, round: Round, unit: Unit, failure: Exception | None) -> None:
         round.settle(unit, failure)

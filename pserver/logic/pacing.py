@@ -4,7 +4,10 @@ from collections.abc import Collection
 from typing import Protocol
 
 from pserver.logic.members import Member
-from pserver.logic.round import Round
+from pserver.logic.round import Round, Terms
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.lane_pb2 import Push
+from pserver_proto.model.clipping import clip_factor
 
 
 class Pacing(Protocol):
@@ -13,16 +16,19 @@ class Pacing(Protocol):
 
     version: int
 
-    def first_round(self) -> int:
-        """The round that a newcomer can push."""
+    def first_round(self, *, votes: bool = True) -> int:
+        """The round that a newcomer can push. One that never `votes` can join during phase one."""
 
     def has_reached(self, round: int) -> bool:
         """Whether the weights are those that a push of `round` builds on."""
 
-    def admits(self, member: Member) -> bool: ...
+    def admits(self, member: Member, terms: Terms) -> bool: ...
 
-    def round_for(self, member: Member) -> Round:
-        """The Round that the member's next push enters."""
+    def open(self, member: Member, terms: Terms) -> Round:
+        """Start a push of the member's present round. A retry gets the same Round."""
+
+    def repeat(self, round: int, terms: Terms) -> Round:
+        """For a push of a round that is over: a Round with nothing to do."""
 
     def changed(self, member: Member) -> None:
         """The member has joined, moved to a later round, pushed or been dropped."""
@@ -32,6 +38,15 @@ class Pacing(Protocol):
 
     def laggards(self) -> list[Member]:
         """The members that others wait for."""
+
+
+def _enter(member: Member, round: Round, terms: Terms) -> Round:
+    member.open = round
+    owed = terms.units if member.rest is None else member.rest
+    round.enter(member.id, member.seniority, terms.weight, owed)
+    if terms.norm is not None or terms.weight:
+        round.norm, round.factor = terms.norm, clip_factor(terms.max_norm, terms.norm)
+    return round
 
 
 def _complete(member: Member) -> None:
@@ -50,17 +65,20 @@ class Lockstep:
         self._round = Round()
         self._missing = {member for member in self._members if member.round == version}
 
-    def first_round(self) -> int:
+    def first_round(self, *, votes: bool = True) -> int:
         return self.version + self._round.sealed
 
     def has_reached(self, round: int) -> bool:
         return self.version >= round
 
-    def admits(self, member: Member) -> bool:
+    def admits(self, member: Member, terms: Terms) -> bool:
         return member.round == self.version
 
-    def round_for(self, member: Member) -> Round:
-        return self._round
+    def open(self, member: Member, terms: Terms) -> Round:
+        return member.open or _enter(member, self._round, terms)
+
+    def repeat(self, round: int, terms: Terms) -> Round:
+        return Round(sealed=True)
 
     def changed(self, member: Member) -> None:
         if member.round == self.version and not member.open and not member.dropped:
@@ -73,13 +91,16 @@ class Lockstep:
         if self._round.pushes and not self._missing:
             self._round.sealed = True
         if self._round.done:
-            for other in self._members:
-                if other.open:
-                    _complete(other)
-            self._begin(self.version + 1)
+            self._end()
         if self._members and not self._missing and not self._round.sealed:
             # Other shards ran rounds that never came here, for trainers that have died since.
             self._begin(min(other.round for other in self._members))
+
+    def _end(self) -> None:
+        for member in self._members:
+            if member.open:
+                _complete(member)
+        self._begin(self.version + 1)
 
     def laggards(self) -> list[Member]:
         if not self._round.pushes:
@@ -97,7 +118,7 @@ class Bounded:
         self._staleness = staleness
         self._slowest: int | None = None  # cached
 
-    def first_round(self) -> int:
+    def first_round(self, *, votes: bool = True) -> int:
         if self._slowest is None:
             self._slowest = min((m.round for m in self._members if m.is_trainer), default=0)
         return self._slowest
@@ -105,10 +126,15 @@ class Bounded:
     def has_reached(self, round: int) -> bool:
         return True
 
-    def admits(self, member: Member) -> bool:
+    def admits(self, member: Member, terms: Terms | None = None) -> bool:
         return self._staleness is None or member.round - self.first_round() <= self._staleness
 
-    def round_for(self, member: Member) -> Round:
+    def open(self, member: Member, terms: Terms) -> Round:
+        if terms.phase != Push.PLAIN:
+            raise InvalidArgumentError("a round in two phases needs a sync job")
+        return member.open or _enter(member, Round(sealed=True), terms)
+
+    def repeat(self, round: int, terms: Terms) -> Round:
         return Round(sealed=True)
 
     def changed(self, member: Member) -> None:

@@ -1,10 +1,24 @@
 """One update of a shard: from one push in an async job, or from one push per trainer."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+from pserver_proto.lane_pb2 import Push
 
 # What is updated as a whole, such as a slab.
 Unit: TypeAlias = Hashable
+
+
+class Terms(NamedTuple):
+    """What a push announces. lane.proto explains the fields."""
+
+    units: Collection[Unit]
+    weight: float = 1.0
+    max_norm: float | None = None
+    norm: float | None = None
+    phase: int = Push.PLAIN
+    attempt: int = 0
+    order: tuple[int, ...] = ()
 
 
 class Update(NamedTuple):
@@ -15,12 +29,21 @@ class Update(NamedTuple):
 
     gradients: list[tuple[float, Any]]
     total_weight: float
+    factor: float = 1.0  # from clipping. It multiplies a mean, but not a plain sum
 
     def shares(self, *, mean: bool) -> list[tuple[float, Any]]:
         """The gradients that count, each with its factor in the weighted mean or the plain sum."""
         if not mean:
             return [(1.0, gradient) for _, gradient in self.gradients]
         return [(weight / self.total_weight, g) for weight, g in self.gradients if weight]
+
+
+class Mean(NamedTuple):
+    """A unit's update that is kept for later. It shares no memory with any request."""
+
+    apply: Callable[[Update], None]
+    update: Update
+    squares: list[float]  # see clipping.squares
 
 
 class _Push(NamedTuple):
@@ -37,6 +60,10 @@ class Round:
 
     def __init__(self, *, sealed: bool = False) -> None:
         self.sealed = sealed  # no further trainer can enter
+        self.norm: float | None = None  # of the mean gradient over all shards, if it is clipped
+        self.factor = 1.0
+        self.is_commit = False
+        self._means: Mapping[Unit, Mean] = {}
         self.failures: dict[Unit, Exception] = {}
         self.pushes: dict[str, _Push] = {}
         self._owing: dict[Unit, set[str]] = {}  # has every unit that is not settled
@@ -47,6 +74,21 @@ class Round:
         for unit in units:
             self._owing.setdefault(unit, set()).add(trainer)
             self._offers.setdefault(unit, {})
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether any push does more than abstain."""
+        return bool(self._owing) or any(push.weight for push in self.pushes.values())
+
+    def commit(self, means: Mapping[Unit, Mean]) -> None:
+        """Take these in place of gradients. No trainer's death withdraws them."""
+        self.sealed = self.is_commit = True
+        self._owing, self._means = {unit: set() for unit in means}, means
+
+    def claim_means(self) -> Mapping[Unit, Mean]:
+        """The first caller gets them all. It applies and settles each."""
+        means, self._means = self._means, {}
+        return means
 
     def owes(self, trainer: str, unit: Unit) -> bool:
         return trainer in self._owing.get(unit, ())
@@ -70,6 +112,7 @@ class Round:
         return Update(
             [(weight, offers[trainer]) for (_, trainer), weight in pushes if trainer in offers],
             sum(push.weight for push in pushes),
+            self.factor,
         )
 
     def settle(self, unit: Unit, failure: Exception | None = None) -> None:

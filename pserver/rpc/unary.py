@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pserver.logic.round import Terms
 from pserver.shard.shard import Shard
+from pserver.storage.gradients import Gradient
 from pserver.storage.model import decode_blocks, local_blocks
-from pserver.storage.slab import Gradient
 from pserver_optimizers.weights import working_dtype
 from pserver_proto import model_pb2
 from pserver_proto import service_pb2 as pb
@@ -36,7 +37,7 @@ def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:
     slabs = _gradients_by_slab(shard, request)
     member = job.add_temporary(secrets.token_hex(8), "SendGrad")
     try:
-        push = job.begin_push(member.id, member.round, 1.0, slabs)
+        push = job.begin_push(member.id, member.round, Terms(slabs))
         for number, gradient in slabs.items():
             job.contribute(push, number, gradient, model.slabs[number].apply)
     finally:

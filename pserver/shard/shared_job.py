@@ -3,49 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVarTuple
 
 from pserver.logic.job import Job, Report
 from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
-from pserver.logic.round import Round, Unit, Update
 from pserver.shard.journal import Journal
-from pserver.shard.monitor import Monitor
-from pserver_proto.errors import DeadlineError, InvalidArgumentError, PServerError, StateError
+from pserver.shard.updates import Updates
+from pserver_proto.errors import DeadlineError, StateError
 from pserver_proto.model.specs import Policy
 
 log = logging.getLogger(__name__)
 
-Ts = TypeVarTuple("Ts")
 
-
-class OpenPush(NamedTuple):
-    member: Member
-    round: Round
-
-
-class SharedJob:
-    """The only way to the Job. Callers hand Members back to it, and never change one.
-
-    A member's wait has no deadline here: the trainer leaves at its own, which ends the wait.
-    """
+class SharedJob(Updates):
+    """The only way to the Job. Callers hand Members back to it, and never change one."""
 
     def __init__(self, job: Job, journal: Journal) -> None:
+        super().__init__(job, journal)
         self.lease, self.stopping = job.lease, False
-        self.waiting_seconds = self.updating_seconds = 0.0  # summed over all threads
-        self.writes = 0  # changes that no trainer's push made, which no version counts everywhere
-        self._job, self._journal, self._monitor = job, journal, Monitor()
-        self._lock = self._monitor.lock
-        self._updating = self._pauses = 0
-
-    @contextmanager
-    def _editing(self) -> Iterator[Job]:
-        with self._lock:
-            try:
-                yield self._job
-            finally:
-                self._monitor.wake()
 
     def close(self) -> None:
         self._monitor.close()
@@ -180,98 +156,6 @@ class SharedJob:
         for member in expired:
             log.warning("dropped %r: %s", member.name, member.dropped)
 
-    # Pushes and pulls
-
-    def _wait_as(self, member: Member, condition: Callable[[], object]) -> None:
-        if not condition():
-            started = time.perf_counter()
-            self._monitor.wait(lambda: member.dropped or condition())
-            self.waiting_seconds += time.perf_counter() - started
-        member.require_present()
-
-    def _advance(self, trainer: str, round: int) -> Member:
-        self._job.require_initialized()
-        member = self._job.member(trainer)
-        if round > member.round:
-            self._job.advance(member, round)
-            self._monitor.wake()
-        return member
-
-    def begin_pull(self, trainer: str, round: int) -> Member:
-        """Returns once the weights are those that a push of `round` builds on."""
-        with self._lock:
-            member = self._advance(trainer, round)
-            self._wait_as(member, lambda: self._job.has_reached(round))
-            return member
-
-    def begin_push(
-        self, trainer: str, round: int, weight: float, units: Iterable[Unit]
-    ) -> OpenPush:
-        job = self._job
-        with self._lock:
-            member = self._advance(trainer, round)
-            self._wait_as(member, lambda: job.may_open(member, round) and not self._pauses)
-            push = OpenPush(member, job.open(member, round, weight, units))
-            self.writes += not member.is_trainer
-            self._monitor.wake()
-            return push
-
-    def contribute(
-        self, push: OpenPush, unit: Unit, gradient: Any, apply: Callable[[Update], None]
-    ) -> None:
-        """Returns once the unit is updated. The thread that finds it ready runs `apply`."""
-        member, round = push
-        with self._lock:
-            round.offer(member.id, unit, gradient)
-            self._wait_as(
-                member,
-                lambda: round.is_settled(unit) or (round.is_ready(unit) and not self._pauses),
-            )
-            update = None if round.is_settled(unit) else round.claim(unit)
-            self._updating += update is not None
-        if update is not None:
-            failure, started = None, time.perf_counter()
-            try:
-                self._journal.apply(apply, update)
-            except Exception as error:  # the round's other trainers must hear of it too
-                failure = error
-            with self._lock:
-                self._updating -= 1
-                self.updating_seconds += time.perf_counter() - started
-                self._job.settle(member, round, unit, failure)
-                self._monitor.wake()
-        if failure := round.failures.get(unit):
-            kind = type(failure) if isinstance(failure, PServerError) else PServerError
-            raise kind(f"the update failed: {failure}") from failure
-
-    def await_unit(self, push: OpenPush, unit: Unit) -> None:
-        """Returns once the round will not change the unit any more."""
-        member, round = push
-        with self._lock:
-            if round.owes(member.id, unit):
-                raise InvalidArgumentError("a push reads a slab before sending its gradient")
-            self._wait_as(member, lambda: round.is_settled(unit))
-
-    def end_push(self, push: OpenPush) -> None:
-        member, round = push
-        with self._lock:
-            if not round.done:
-                if round.owes_any(member.id):
-                    raise InvalidArgumentError("a push ends without a gradient that it announced")
-                self._wait_as(member, lambda: round.done)
-
-    def change(self, method: Callable[[*Ts], None], *arguments: *Ts) -> None:
-        """Change a slab or table outside any round. Like an update, this waits during a pause."""
-        with self._lock:
-            self._monitor.wait(lambda: not self._pauses)
-            self._updating += 1
-            self.writes += method.__name__ != "use"  # a new row's first values can be drawn again
-        try:
-            self._journal.apply(method, *arguments)
-        finally:
-            with self._editing():
-                self._updating -= 1
-
     # Checkpoints
 
     def extend_hold(self, hold: str, round: int) -> None:
@@ -298,13 +182,3 @@ class SharedJob:
             self.pause()
         with self._editing():
             self.stopping = True
-
-    def pause(self) -> None:
-        """Returns once no update runs. None starts until `unpause`, nor does a push."""
-        with self._lock:
-            self._pauses += 1
-            self._monitor.wait(lambda: not self._updating)
-
-    def unpause(self) -> None:
-        with self._editing():
-            self._pauses -= 1

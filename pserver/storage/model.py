@@ -53,6 +53,7 @@ class Model:
         specs: Iterable[ParameterSpec],
         place: Place,
         device: Device,
+        budget: Budget,
         overflows: Overflows,
         fill: Callable[[Slab], None],
     ) -> None:
@@ -62,7 +63,7 @@ class Model:
         self._place, packed = place, place.slabs(self.specs.values())
         self._homes = homes_of(packed)
         for blocks in packed:
-            self.slabs.append(Slab(blocks, device, overflows))
+            self.slabs.append(Slab(blocks, device, budget, overflows))
             fill(self.slabs[-1])
 
     def spec(self, name: str) -> ParameterSpec:
@@ -154,7 +155,9 @@ class Staging:
         for staged in self._staged.values():
             staged.reservation = None
         specs = [staged.spec for staged in self._staged.values()]
-        model = Model(specs, self._place, self._device, self._overflows, self._move_into)
+        model = Model(
+            specs, self._place, self._device, self._budget, self._overflows, self._move_into
+        )
         self._staged.clear()
         return model
 

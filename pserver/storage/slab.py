@@ -1,58 +1,47 @@
 """A run of blocks that is locked, updated and sent as one."""
 
 import itertools
-import operator
+import secrets
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from pserver.logic.round import Update
+from pserver.logic.round import Mean, Update
+from pserver.storage.gradients import Gradient, Shares, Span, alike_shares, by_heaviest, runs
+from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
-from pserver_optimizers import Optimizer
+from pserver.storage.rounded import Fill, RoundedCopy, bounds_of
+from pserver_optimizers.cpu import HOST
 from pserver_optimizers.devices import Device
-from pserver_optimizers.dtypes import LARGEST, WORKING
+from pserver_optimizers.dtypes import WORKING
 from pserver_optimizers.weights import Weights, add_scaled
+from pserver_proto.lane_pb2 import Held
+from pserver_proto.model import clipping
 from pserver_proto.model.placement import Block
 from pserver_proto.model.specs import MASTER, STEP, WEIGHTS
-from pserver_proto.model.tensors import Array
-from pserver_proto.wire.frames import Scratch
+from pserver_proto.model.tensors import Array, DType
+from pserver_proto.wire.frames import NO_BYTES, ReplyBuffer
 
-Span = tuple[int, int]  # blocks first:end of a slab
-T = TypeVar("T")
-
-_SHARE = operator.itemgetter(0)
+_stamps = itertools.count(secrets.randbits(62) + 1)  # no other daemon has used these
 
 
-@dataclass(slots=True)
-class Gradient:
-    """One push's gradient for a slab. Each span has an optimizer, as the push set it, and a part.
+class Stamped(NamedTuple):
+    """The answer to a read with `held`, as lane.proto's Reply has it."""
 
-    A lane's gradients share their `spans` and `optimizers`, so `add` only to lists of your own.
-    `echo` asks for the new weights to be written over the parts, which saves a pass. If the update
-    does so, it marks the gradient `echoed`.
-    """
-
-    spans: list[Span]
-    optimizers: list[Optimizer]
-    parts: list[Array]
-    magnitude: float = 0.0  # no value is larger. Only a mean of several gradients needs it
-    echo: bool = False
-    echoed: bool = False
-
-    def add(self, span: Span, optimizer: Optimizer, part: Array) -> None:
-        self.spans.append(span)
-        self.optimizers.append(optimizer)
-        self.parts.append(part)
+    stamp: int = 0
+    base: int = 0
+    data: Array = NO_BYTES
 
 
-class _ThreadScratch(Scratch, threading.local):
-    pass
+class _Kept(NamedTuple):
+    """The latest trial's mean, and the stamp that the weights get if it is applied unclipped."""
 
-
-_sums = _ThreadScratch()
+    update: Update
+    stamp: int
 
 
 class Slab:
@@ -61,15 +50,30 @@ class Slab:
     Once threads share the slab, only the journal calls `write` and `apply`.
     """
 
-    def __init__(self, blocks: Sequence[Block], device: Device, overflows: Overflows) -> None:
+    def __init__(
+        self, blocks: Sequence[Block], device: Device, budget: Budget, overflows: Overflows
+    ) -> None:
         self.blocks = blocks
         self.spec = blocks[0].spec  # stands for all in type, optimizer and slots
         self.offsets = [0, *itertools.accumulate(block.size for block in blocks)]
         self.whole: list[Span] = [(0, len(blocks))]
         self._counts = [0] * len(blocks)
         self._weights = Weights(device, self.spec.dtype, self.spec.optimizer, self.offsets[-1])
-        self._overflows = overflows
+        self._budget, self._overflows = budget, overflows
+        self._averages = bool(self.spec.optimizer and self.spec.optimizer.averages)
         self._lock = threading.Lock()
+        self._stamp = next(_stamps)
+        # These two copies of the weights exist only once a trainer has needed them.
+        self._mean: Array | None = None
+        self._rounded: RoundedCopy | None = None
+        self._kept: _Kept | None = None
+
+    def __str__(self) -> str:
+        return self.name(self.whole)
+
+    def name(self, spans: Sequence[Span]) -> str:
+        first, last = self.blocks[spans[0][0]].spec.name, self.blocks[spans[-1][1] - 1].spec.name
+        return f"parameter {first}" if first == last else f"parameters {first} to {last}"
 
     def changing(self, action: str) -> threading.Lock:
         return self._lock
@@ -77,6 +81,9 @@ class Slab:
     def size(self, span: Span, slot: str = WEIGHTS) -> int:
         first, end = span
         return end - first if slot == STEP else self.offsets[end] - self.offsets[first]
+
+    def bounds(self, spans: Sequence[Span]) -> Array:
+        return bounds_of(self.offsets, spans)
 
     def split(self, spans: Sequence[Span], values: Array, slot: str = WEIGHTS) -> list[Array]:
         """Views of `values`, one for each span."""
@@ -87,14 +94,65 @@ class Slab:
 
     def read(self, spans: Sequence[Span], out: Array, slot: str = WEIGHTS) -> None:
         with self._lock:
-            for (first, end), part in zip(spans, self.split(spans, out, slot), strict=True):
-                if slot == STEP:
-                    part[:] = self._counts[first:end]
+            self._read(spans, out, slot)
+
+    def _read(self, spans: Sequence[Span], out: Array, slot: str = WEIGHTS) -> None:
+        for (first, end), part in zip(spans, self.split(spans, out, slot), strict=True):
+            if slot == STEP:
+                part[:] = self._counts[first:end]
+            else:
+                self._weights.read(self.offsets[first], part, _state_name(slot))
+        self._report_overflows()
+
+    def read_news(
+        self,
+        spans: Sequence[Span],
+        dtype: DType | None,
+        held: Held,
+        buffer: ReplyBuffer,
+        after: Update | None = None,
+    ) -> Stamped:
+        """What a reader lacks of the weights, or of the rounded copy if `dtype` is None.
+
+        With `after`, the update of a Mean, it is a preview, unless the slab has changed since.
+        """
+        with self._lock:
+            stamp, fill = self._stamp, cast(Fill, self._read)
+            if after is not None:
+                if not self._kept or self._kept.update is not after:
+                    return Stamped()
+                stamp, fill = self._kept.stamp, partial(self._preview, after)
+            if stamp in (held.stamp, held.base):
+                return Stamped(stamp)
+            if dtype is not None:
+                data = buffer(sum(map(self.size, spans)) * dtype.itemsize)
+                fill(spans, data.view(dtype))
+                return Stamped(stamp, 0, data)
+            self._rounded = self._rounded or RoundedCopy(self.offsets, self._budget, str(self))
+            if after is not None or not self._rounded.stamp:
+                self._rounded.catch_up(self._stamp, self._read)
+            return Stamped(stamp, *self._rounded.reply(spans, stamp, fill, held.base, buffer))
+
+    def _preview(self, update: Update, spans: Sequence[Span], out: Array) -> None:
+        ((scale, gradient),), offsets = update.gradients, self.offsets
+        assert self._mean is not None
+        steps = [*zip(gradient.optimizers_by_block(len(self.blocks)), self._counts, strict=True)]
+        for (first, end), part in zip(spans, self.split(spans, out), strict=True):
+            for start, stop, (optimizer, count) in runs(steps[first:end], first):
+                at = offsets[start]
+                values = part[at - offsets[first] : offsets[stop] - offsets[first]]
+                if optimizer:
+                    mean = self._mean[at : offsets[stop]]
+                    self._weights.preview(at, mean, scale, optimizer, count, values)
                 else:
-                    self._weights.read(self.offsets[first], part, _state_name(slot))
-            self._report_overflows()
+                    self._weights.read(at, values)
 
     def write(self, spans: Sequence[Span], values: Array, slot: str = WEIGHTS) -> None:
+        self._kept = None
+        if _state_name(slot) is None:
+            self._stamp = next(_stamps)
+            if self._rounded:
+                self._rounded.stamp = 0
         for (first, end), part in zip(spans, self.split(spans, values, slot), strict=True):
             if slot == STEP:
                 self._counts[first:end] = part.tolist()
@@ -106,21 +164,20 @@ class Slab:
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a Gradient, whose values are used up. A block takes the
         optimizer of the first that covers it."""
-        assert self.spec.optimizer
-        shares = update.shares(mean=self.spec.optimizer.averages)
+        shares = self._shares(update)
         if not shares:
             return
-        if len(shares) > 1 and (self._are_huge(shares) or not self._are_alike(shares)):
-            shares = [(1.0, total) for total in self._sum_apart(shares)]
-        # The kernel adds the others to the heaviest, whose share cannot make a ratio overflow.
-        scale, heaviest = max(shares, key=_SHARE)
-        others = [(share / scale, g.parts) for share, g in shares if g is not heaviest]
+        if self._rounded:
+            self._rounded.catch_up(self._stamp, self._read)
+        kept, self._kept = self._kept, None
+        self._stamp = kept.stamp if kept and kept.update == update else next(_stamps)
+        scale, heaviest, others = by_heaviest(shares, update.factor if self._averages else 1.0)
         offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
         for number, (first, end) in enumerate(heaviest.spans):
             values, base = heaviest.parts[number], offsets[first]
-            for start, stop, count in _runs(self._counts[first:end], first):
+            for start, stop, count in runs(self._counts[first:end], first):
                 run = slice(offsets[start] - base, offsets[stop] - base)
-                addends = tuple([(ratio, parts[number][run]) for ratio, parts in others])
+                addends = tuple([(ratio, other.parts[number][run]) for ratio, other in others])
                 self._weights.update(
                     offsets[start],
                     values[run],
@@ -135,54 +192,42 @@ class Slab:
             gradient.echoed = echo and gradient.echo
         self._report_overflows()
 
+    def _shares(self, update: Update) -> Shares:
+        return alike_shares(update, self.offsets, self._weights.dtype, mean=self._averages)
+
+    def average(self, update: Update, *, measures: bool) -> Mean:
+        """What `apply` would make of the gradients, kept in place of the last such Mean.
+
+        It changes no weight. With `measures`, the Mean has its squares.
+        """
+        dtype, offsets = self._weights.dtype, self.offsets
+        if dtype not in WORKING:  # integers stay apart, as in `alike_shares`
+            copies = [(w, replace(g, parts=[*map(np.copy, g.parts)])) for w, g in update.gradients]
+            return Mean(self.apply, update._replace(gradients=copies), [])
+        shares = self._shares(update)
+        if not shares:
+            return Mean(self.apply, Update([], 0), [])
+        scale, heaviest, others = by_heaviest(shares, 1.0)
+        with self._lock:
+            if self._mean is None:
+                self._budget.claim(offsets[-1] * dtype.itemsize, f"the mean gradient of {self}")
+                self._mean = np.empty(offsets[-1], dtype)
+            parts = [self._mean[offsets[first] : offsets[end]] for first, end in heaviest.spans]
+            squares: list[float] = []
+            for number, total in enumerate(parts):
+                HOST.write(total, 0, heaviest.parts[number])
+                for ratio, other in others:
+                    add_scaled(total, other.parts[number], ratio)
+                if measures and self._averages:
+                    squares += clipping.squares(total, self.bounds([heaviest.spans[number]]), scale)
+            gradient = Gradient(heaviest.spans, shares[0][1].optimizers, parts)
+            self._kept = _Kept(Update([(scale, gradient)], 1.0), next(_stamps))
+            return Mean(self.apply, self._kept.update, squares)
+
     def _report_overflows(self) -> None:
         for state, indices in self._weights.take_overflows().items():
             for number in np.unique(np.searchsorted(self.offsets, indices, "right") - 1):
                 self._overflows.in_parameter(self.blocks[number].spec, state)
-
-    def _are_huge(self, shares: list[tuple[float, Gradient]]) -> bool:
-        """Whether their mean could overflow if they were added first and scaled afterwards."""
-        assert self.spec.optimizer
-        total = sum([gradient.magnitude for _, gradient in shares])
-        return self.spec.optimizer.averages and total > LARGEST[self._weights.dtype] / 2
-
-    def _are_alike(self, shares: list[tuple[float, Gradient]]) -> bool:
-        """Whether all cover the same blocks, in the type that the weights are stored in."""
-        spans, dtype = shares[0][1].spans, self._weights.dtype
-        for _, gradient in shares:
-            if gradient.spans != spans or gradient.parts[0].dtype != dtype:
-                return False
-        return True
-
-    def _sum_apart(self, shares: list[tuple[float, Gradient]]) -> list[Gradient]:
-        """Their sum. Integers are only made alike, since the update must see where it wraps."""
-        offsets, dtype = self.offsets, self._weights.dtype
-        count = 1 if dtype in WORKING else len(shares)
-        totals = _sums.take(count * offsets[-1] * dtype.itemsize).view(dtype).reshape(count, -1)
-        totals[:] = 0
-        for (share, gradient), total in zip(shares, itertools.cycle(totals)):
-            for (first, end), part in zip(gradient.spans, gradient.parts, strict=True):
-                add_scaled(total[offsets[first] : offsets[end]], part, share)
-        if self._are_huge(shares):  # only rounding can take a mean beyond the largest number
-            np.clip(totals, -LARGEST[dtype], LARGEST[dtype], out=totals)
-        optimizers: list[Optimizer | None] = [None] * len(self.blocks)
-        for _, gradient in reversed(shares):
-            for (first, end), optimizer in zip(gradient.spans, gradient.optimizers, strict=True):
-                optimizers[first:end] = [optimizer] * (end - first)
-        unions = [Gradient([], [], []) for _ in totals]
-        for first, end, chosen in _runs(optimizers, 0):
-            if chosen:
-                for union, total in zip(unions, totals, strict=True):
-                    union.add((first, end), chosen, total[offsets[first] : offsets[end]])
-        return unions
-
-
-def _runs(items: list[T], first: int) -> Iterator[tuple[int, int, T]]:
-    """Each run of equal items, which are numbered from `first`: its first, its end, the item."""
-    for item, run in itertools.groupby(items):
-        end = first + len(list(run))
-        yield first, end, item
-        first = end
 
 
 def _state_name(slot: str) -> str | None:

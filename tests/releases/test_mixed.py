@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from pserver import LocalCluster
 from pserver_optimizers import SGD, DelayedNesterov
@@ -15,6 +16,9 @@ from pserver_proto.release import VERSION
 from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
 from tests.support.harness import ROOT, TRANSPORTS, in_threads, reference_adam
+from tests.trainer_client.torch.loops import assert_same, mlp, train
+from trainer_client import PServerWarning
+from trainer_client.torch import DistributedOptimizer
 
 pytestmark = pytest.mark.extended
 
@@ -82,3 +86,21 @@ def test_a_rule_that_the_first_release_lacks_is_refused_by_name(trees, monkeypat
     ps.init_param("w", np.zeros(1), SGD(1))
     ps.finish_init_params()
     assert ps.step({"w": np.ones(1)})["w"] == -1
+
+
+def test_options_that_the_first_release_lacks_are_refused_by_name(
+    trees, monkeypatch, stack, connect
+):
+    monkeypatch.setenv("PYTHONPATH", import_path(trees["released"]))
+    cluster = stack.enter_context(LocalCluster(device="cpu"))
+    model, reference = mlp(), mlp()
+    inner = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = DistributedOptimizer(model, inner, client=connect(cluster), overlap=True)
+    with pytest.warns(PServerWarning, match=r'overlap is now off.*"two_phase", which shard 0'):
+        train(model, optimizer)
+    train(reference, torch.optim.SGD(reference.parameters(), 0.1))
+    assert_same(model, reference)
+    with pytest.raises(StateError, match=r'max_grad_norm.*"two_phase", which shard 0'):
+        optimizer.client.step({}, max_grad_norm=1)
+    with pytest.raises(StateError, match='"int8", which shard 0'):
+        connect(cluster, compression="int8").step({})

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from pserver.checkpoints.restore import export
+from tests.simulation.job import MOVE
 from trainer_client import PServerWarning
 
 
@@ -17,12 +18,15 @@ def check_all(job):
     pulls = [push.pulled for push in job.pushes if push.pulled is not None]
     models = [job.final, *pulls, *(model for model, _ in saved.values())]
     check_one_initialiser(job, models)
-    check_at_most_once(job, models)
+    check_at_most_once(job, [job.final, *(model for model, _ in saved.values())])
+    check_at_most_once(job, pulls, _rounding(job))
     check_at_least_once(job)
     check_losses_are_reported(job)
     check_versions(job)
     check_promises(job, saved)
     check_means(job)
+    if job.max_norm:
+        check_norms(job)
     if job.mode == "sync":
         check_pulls_hold_one_round(job)
         check_checkpoints_hold_one_round(job, saved)
@@ -37,13 +41,14 @@ def check_one_initialiser(job, models):
     job.fired["second election"] += sum(trainer.was_elected for trainer in job.trainers) > 1
 
 
-def check_at_most_once(job, models):
+def check_at_most_once(job, models, rounding=0):
     for shard in job.shards:
         for name in (shard.count, shard.mean):
             most = np.zeros(len(job.final[name]) - 1)
             most[[push.number for push in job.pushes if name in push.names]] = 1
             for model in models:
-                wrong = np.flatnonzero((model[name][:-1] > most) | (model[name][:-1] < 0))
+                values, slack = model[name][:-1], rounding * most
+                wrong = np.flatnonzero((values > most + slack) | (values < -slack))
                 assert not len(wrong), f"{name} has {model[name][wrong]} of pushes {wrong}"
 
 
@@ -100,26 +105,70 @@ def check_means(job):
 
     A push that was not acknowledged may be in it or not, and so may one that a restart has hit.
     """
-    rounds = defaultdict(list)
-    for push in job.pushes:
-        rounds[push.round if job.mode == "sync" else push].append(push)
-    for shard, pushes in itertools.product(job.shards, rounds.values()):
+    for shard, pushes in itertools.product(job.shards, _rounds(job)):
         means, totals = job.final[shard.mean], {0}
         for push in pushes:
             is_hit = _ended(shard, push.began) or _tell_of(shard, push.warnings)
             is_sure = means[push.number] or (push.acknowledged and not is_hit)
             totals = {total + push.weight for total in totals} | (set() if is_sure else totals)
         applied = [push for push in pushes if means[push.number]]
-        assert not applied or any(
-            all(math.isclose(means[push.number], push.weight / total) for push in applied)
-            for total in totals
+        if not applied:
+            continue
+        moves = [MOVE * _factor(job, norm) / total for norm in _norms(pushes) for total in totals]
+        if job.max_norm and (_are_hit(job, pushes) or not moves):  # no trainer may know the factor
+            moves.append(min(means[applied[0].number] / applied[0].weight, MOVE / min(totals)))
+        assert any(
+            all(math.isclose(means[push.number], push.weight * move) for push in applied)
+            for move in (moves if job.max_norm else [MOVE / total for total in totals])
         ), (shard, pushes, means[[push.number for push in pushes]])
+
+
+def check_norms(job):
+    """A round's trainers hear one norm, and it is that of what all shards have applied."""
+    for pushes in _rounds(job):
+        if (norms := _norms(pushes)) and not _are_hit(job, pushes):
+            assert len(norms) == 1, (pushes, norms)
+            (norm,), numbers = norms, [push.number for push in pushes]
+            moved = np.linalg.norm([job.final[shard.mean][numbers] for shard in job.shards])
+            assert math.isclose(moved, norm * _factor(job, norm)), (pushes, moved, norm)
+            job.fired["clipped round" if norm > job.max_norm else "round within the norm"] += 1
+
+
+def _rounds(job):
+    rounds = defaultdict(list)
+    for push in job.pushes:
+        rounds[push.round if job.mode == "sync" else push].append(push)
+    return rounds.values()
+
+
+def _norms(pushes):
+    return {push.pulled.grad_norm for push in pushes if push.acknowledged} - {None}
+
+
+def _factor(job, norm):
+    return min(1, job.max_norm / (norm + 1e-6))
+
+
+def _are_hit(job, pushes):
+    """Whether a restart may have taken a part of their round, or have given its number again."""
+    return any(
+        _tell_of(shard, push.warnings)
+        or (_ended(shard, push.began) and not _holds(job.final, shard, push))
+        for shard, push in itertools.product(job.shards, pushes)
+    )
 
 
 def check_pulls_hold_one_round(job):
     for push in _acknowledged(job):
         assert push.pulled.version == push.round + 1, push
-        _check_holds_rounds_before(job, push.pulled, push.round + 1, push)
+        _check_holds_rounds_before(job, push.pulled, push.round + 1, push, _rounding(job))
+    for first, second in itertools.combinations(_acknowledged(job), 2):
+        began = min(first.began, second.began)
+        for shard in job.shards:
+            if first.round == second.round and not _ended(
+                shard, began, max(first.ended, second.ended)
+            ):
+                assert np.array_equal(first.pulled[shard.mean], second.pulled[shard.mean]), first
 
 
 def check_checkpoints_hold_one_round(job, saved):
@@ -128,13 +177,19 @@ def check_checkpoints_hold_one_round(job, saved):
         _check_holds_rounds_before(job, model, versions[0], folder.name)
 
 
-def _check_holds_rounds_before(job, model, round, what):
+def _check_holds_rounds_before(job, model, round, what, rounding=0):
     for shard, push in itertools.product(job.shards, job.pushes):
         for name in (shard.count, shard.mean):
             if push.round >= round and not all(each.ends for each in job.shards):
                 assert not model[name][push.number], (what, name, push)
             elif not shard.ends:
-                assert model[name][push.number] == job.final[name][push.number], (what, name, push)
+                error = abs(model[name][push.number] - job.final[name][push.number])
+                assert error <= rounding, (what, name, push)
+
+
+def _rounding(job):
+    """The most by which a pulled weight may differ: half a step of int8, for a move of 1."""
+    return 1 / 254 if job.compression else 0
 
 
 def check_staleness(job):

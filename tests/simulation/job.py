@@ -1,7 +1,7 @@
 """A job of real daemons and clients in a World, and a record of what its trainers saw.
 
-Each shard holds one "count", under Sum, and one "mean", under SGD. A push's gradient is 1 at the
-push's own number and 0 elsewhere, so the weights show what became of every push.
+Each shard holds one "count", under Sum, and one "mean", under SGD. A push's gradient is 0 except at
+the push's own number, so the weights show what became of every push.
 """
 
 import itertools
@@ -21,11 +21,13 @@ from pserver_proto.model.placement import shard_of
 from pserver_proto.net.addresses import Address
 from tests.simulation.scheduler import Signal, sleep, wait
 from tests.simulation.world import World
-from trainer_client import Client
+from trainer_client import Client, adapters
+from trainer_client.operations.forecast import Forecast
 
 LEASE = 1.5
 SIZE = 160  # one value for each push, and the last for the initialiser's number
-_KINDS = {"count": (np.int64, Sum(), 1), "mean": (np.float64, SGD(lr=1.0), -1)}
+MOVE = 127 / 128  # of a mean by one push alone, which int8 carries exactly
+_KINDS = {"count": (np.int64, Sum(), 1), "mean": (np.float64, SGD(lr=1.0), -MOVE)}
 _TIMEOUT = 30
 _TRAITS = {
     "size": [1, 2, 3],  # shards
@@ -61,6 +63,14 @@ class Promise(NamedTuple):
     folder: Path
     asked: float
     made: float
+
+
+class Options(NamedTuple):
+    """Those of a job's trainers."""
+
+    max_norm: float | None = None
+    overlap: bool = False
+    compression: str | None = None
 
 
 class Shard:
@@ -105,12 +115,13 @@ class Shard:
 
 
 class Trainer:
-    """A training loop that uses only the public API. `expects` is its `trainers=`."""
+    """A loop on the public API, or with overlap on the adapters'. `expects` is its `trainers=`."""
 
     def __init__(self, job, expects):
         self.job, self.expects, self.number = job, expects, len(job.trainers) + 1
         self.name, self.state = f"t{self.number}", "joining"
         self.steps = job.random.randint(2, 8)
+        self.forecast = Forecast() if job.overlap and job.random.random() < 0.95 else None
         self.was_elected = self.has_initialised = self.has_joined = False
         self.process = job.world.process(self.name)
         self.process.spawn(self._run)
@@ -126,7 +137,7 @@ class Trainer:
     def _run(self):
         job = self.job
         try:
-            with job.connect(self.name) as client:
+            with job.connect(self.name, compression=job.compression) as client:
                 self._join(client)
                 self._train(client)
                 self._enter("leaving")
@@ -172,7 +183,7 @@ class Trainer:
     def _push(self, client, round, joined):
         job, warned = self.job, len(self.process.warnings)
         names = [name for name in job.parameters if job.random.random() >= job.sparsity]
-        weight = job.random.randint(1, 4)
+        weight = self.number if self.forecast else job.random.randint(1, 4)
         push = Push(len(job.pushes), self, joined, round, weight, names, job.world.now)
         job.pushes.append(push)
         assert push.number < SIZE - 1
@@ -182,22 +193,42 @@ class Trainer:
             if name in names
         }
         self._enter("pushing")
-        push.pulled = client.step(gradients, weight=weight, **job.step_options)
+        options = {"weight": weight, "settings": None, "max_grad_norm": job.max_norm}
+        if self.forecast:
+            early = self._backward(client, gradients)
+            push.pulled = adapters.step(client, gradients, None, forecast=self.forecast, **options)
+            if early:
+                job.fired["redone step" if early.redone else "overlapped step"] += 1
+        else:
+            push.pulled = client.step(gradients, **options)
         push.ended, push.acknowledged = job.world.now, push.pulled.applied
         push.warnings = self.process.warnings[warned:]
         job.world.note(f"{push} gave version {push.pulled.version}")
         job.fired["eviction"] += not push.acknowledged
         return push
 
+    def _backward(self, client, gradients):
+        """Hand the gradients over one by one. Now and then one is not what the step will push."""
+        job, forecast = self.job, self.forecast
+        if forecast.is_on:
+            adapters.begin_early(client, forecast, None)
+        for name in sorted(gradients, reverse=self.number % 3 > 0):
+            sleep(job.random.choice([0, 0.002]))
+            forecast.finished[name] = None
+            if forecast.early:
+                is_edited = job.random.random() < 0.02
+                adapters.offer_early(client, forecast.early, name, gradients[name] + is_edited)
+        sleep(job.random.choice([0, 0.02]))
+        return forecast.early
+
 
 class Job:
     """Each fault is a function of the job, and runs in a thread of its own from the start.
 
-    The seed picks every trait that is not `fixed`. `flags` go to each daemon, and `step_options`
-    to each step.
+    The seed picks every trait that is not `fixed`. `flags` go to each daemon.
     """
 
-    def __init__(self, seed, mode, folder, faults, *, flags=None, step_options=None, **fixed):
+    def __init__(self, seed, mode, folder, faults, *, flags=None, options=None, **fixed):
         self.world, self.mode, self.folder = World(seed), mode, folder
         self.random = random.Random(f"job {seed} {mode}")
         self.fired, self.changed = self.world.fired, Signal()
@@ -209,7 +240,7 @@ class Job:
         self.policy = {"mode": mode, "staleness": self.staleness}
         self.world.scheduler.preemption = traits["preemption"]
         self.world.network.loss, self.world.network.delay = traits["loss"], traits["delay"]
-        self.step_options = step_options or {}
+        self.max_norm, self.overlap, self.compression = options or Options()
         self.flags = {
             "device": "cpu",
             "lease": LEASE,
@@ -252,9 +283,9 @@ class Job:
         """The condition is tried whenever a trainer changes its state, or a process ends."""
         return wait([self.changed], condition, timeout)
 
-    def connect(self, name):
+    def connect(self, name, **options):
         addresses = [str(shard.address) for shard in self.shards]
-        return Client(addresses, name=name, transport=self.transport, timeout=_TIMEOUT)
+        return Client(addresses, name=name, transport=self.transport, timeout=_TIMEOUT, **options)
 
     def status(self, client):
         """One that every shard has answered."""

@@ -137,3 +137,13 @@ class ThreadPoolExecutor:
     def __exit__(self, *_):
         for future in self._futures:
             future.thread.join()
+
+
+class Local:
+    """Stands for an instance of a subclass of threading.local."""
+
+    def __init__(self, kind):
+        self._instances = collections.defaultdict(kind)
+
+    def __getattr__(self, name):
+        return getattr(self._instances[getcurrent()], name)

@@ -92,6 +92,8 @@ class World:
                 for key, value in list(vars(module).items()):
                     if id(value) in stand_ins:
                         patch.setattr(module, key, stand_ins[id(value)])
+                    elif isinstance(value, threading.local):
+                        patch.setattr(module, key, threads.Local(type(value)))
 
     def _modules(self):
         """For each module: what is replaced, and whether its other functions stay real. Where they

@@ -132,7 +132,7 @@ def test_compression_rounds_row_gradients_only(jobs, connect, name, compression)
     ps.set_rows(name, ids, values)
     ps.send_grads({name: Rows(ids, values)})
     assert (ps.get_rows(name, ids) == values + values.astype(compression).astype("f4")).all()
-    with pytest.raises(ValueError, match=f"infinity in {compression}"):
+    with pytest.raises(ValueError, match=f"too large for {compression}"):
         ps.send_grads({name: Rows([1], np.full((1, DIM), 3.4e38))})
 
 

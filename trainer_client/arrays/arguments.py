@@ -12,12 +12,19 @@ from typing import Any, cast
 
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.limits import MAX_TRAINERS
-from pserver_proto.model.tensors import BFLOAT16, FLOAT16, DType
+from pserver_proto.model.clipping import check_max_norm
+from pserver_proto.model.tensors import BFLOAT16, FLOAT16, INT8, DType
 from pserver_proto.parsing import parse_choice, parse_seconds
 
 Names = str | Iterable[str] | None
 
-_COMPRESSIONS = {"float16": FLOAT16, "fp16": FLOAT16, "bfloat16": BFLOAT16, "bf16": BFLOAT16}
+_COMPRESSIONS = {
+    "float16": FLOAT16,
+    "fp16": FLOAT16,
+    "bfloat16": BFLOAT16,
+    "bf16": BFLOAT16,
+    "int8": INT8,
+}
 
 
 def require_mapping(value: Any, what: str) -> None:
@@ -60,6 +67,13 @@ def compression_type(value: Any) -> DType | None:
     if value is None:
         return None
     return _COMPRESSIONS[parse_choice(value, _COMPRESSIONS, "compression")]
+
+
+def max_norm(value: Any) -> float | None:
+    """Infinity clips nothing, as in torch, but has the norm measured."""
+    if value is None:
+        return None
+    return check_max_norm(math.inf if value == math.inf else finite_number(value, "max_grad_norm"))
 
 
 def chosen_names(

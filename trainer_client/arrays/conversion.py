@@ -10,11 +10,25 @@ import numpy as np
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model import tensors
 from pserver_proto.model.specs import ParameterSpec
-from pserver_proto.model.tensors import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, Array, DType
+from pserver_proto.model.tensors import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    INT8,
+    Array,
+    DType,
+)
+from pserver_proto.wire import int8
 from trainer_client.arrays import foreign
 
 # The least magnitudes that round to infinity.
-_OVERFLOWS: dict[DType, float] = {FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+_OVERFLOWS: dict[DType, float] = {
+    FLOAT16: 65520.0,
+    BFLOAT16: 2.0**128 - 2.0**119,
+    INT8: int8.LARGEST,
+}
 
 Form = tuple[DType, tuple[int, ...]]
 _FORM = operator.attrgetter("dtype", "shape")
@@ -127,7 +141,7 @@ def require_compressible(flat: Array, compression: DType, what: str) -> None:
     tensors.require_finite(flat, what)
     if flat.size and (largest := max(float(flat.max()), -float(flat.min()))) >= limit * (1 - 1e-7):
         raise InvalidArgumentError(
-            f"{what} reaches {largest:g}, which is infinity in {compression}"
+            f"{what} reaches {largest:g}, which is too large for {compression} compression"
         )
 
 

@@ -15,6 +15,7 @@ from pserver_proto.release import DELAYED_NESTEROV, require_capability
 from pserver_proto.status_pb2 import Release
 from trainer_client.cluster.losses import Losses
 from trainer_client.plans import Catalog
+from trainer_client.transport.background import BackgroundExchange
 from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS, Link
 from trainer_client.transport.payload import Call
@@ -39,6 +40,7 @@ class Shards:
         self._releases: list[Release] = []  # by shard, as last described
         self.credentials, self._transport = credentials, transport
         self.links: list[Link] = []
+        self.background: BackgroundExchange | None = None
         self.discovery: Discovery | None = None
         if is_etcd_url(address):
             from trainer_client.cluster import discovery  # HTTP and TLS modules are slow to import
@@ -138,9 +140,16 @@ class Shards:
         return part.reply.trainers
 
     def run(self, parts: Sequence[ShardExchange]) -> int:
+        self.free_lanes("the client made another call between backward and step")
         version = exchange(parts, self.deadline())
         self.report_losses(parts)
         return version
+
+    def free_lanes(self, reason: str) -> None:
+        """Cancel the background exchange, if there is one."""
+        if self.background:
+            self.background.cancel(reason)
+            self.background = None
 
     def report_losses(self, parts: Sequence[ShardExchange]) -> None:
         for part in parts:

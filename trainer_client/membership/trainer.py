@@ -1,7 +1,7 @@
 """A client's life as a trainer: joining, the election, rounds, and joining again."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +16,8 @@ from trainer_client.membership.heartbeater import Heartbeater
 from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS
 from trainer_client.transport.payload import Call
+
+Run = Callable[[Sequence[ShardExchange]], None]
 
 _CUT_SHORT = "the push was cut short, so each block has either all of its gradient or none"
 
@@ -138,6 +140,7 @@ class Trainer:
         self.leave()
 
     def leave(self, *, finished: bool = False) -> None:
+        self._shards.free_lanes("the trainer left the job")
         heartbeaters, self._heartbeaters, self._confirmed = self._heartbeaters, [], False
         for heartbeater in heartbeaters:
             heartbeater.leave(finished=finished)
@@ -146,9 +149,21 @@ class Trainer:
         for heartbeater in heartbeaters if finished else ():
             self._shards.losses.check_boot(heartbeater.link, heartbeater.boot_id)
 
-    def push(self, calls: Sequence[list[Call]], pushes: Sequence[bytes]) -> int | None:
-        """One call list and one announcement for each shard. Returns the version, or None if the
-        trainer had been evicted: its gradient is then stale, and goes into no later round."""
+    @property
+    def is_ready(self) -> bool:
+        """Whether a push would start at once."""
+        return self._confirmed and not self.stale
+
+    def part(self, shard: int, calls: list[Call] | None, announcement: bytes) -> ShardExchange:
+        """One shard's part of an exchange in the present round."""
+        heartbeater = self._heartbeaters[shard]
+        header = partial(self._header, heartbeater, announcement)
+        acknowledged = partial(self._acknowledged, heartbeater)
+        return ShardExchange(heartbeater.link, calls, header, acknowledged)
+
+    def push(self, send: Callable[[Run], object]) -> int | None:
+        """`send` runs exchanges until every shard has ended the round. Returns the version, or None
+        if the trainer had been evicted: its gradient is stale, and goes into no later round."""
         if not self._confirmed:
             self.ensure_joined()
         if self.stale:
@@ -156,14 +171,15 @@ class Trainer:
             warn("a push was dropped, since it rests on weights from before the eviction")
             return None
         parts: list[ShardExchange] = []
+
+        def run(more: Sequence[ShardExchange]) -> None:
+            parts.extend(more)
+            exchange(more, self._shards.deadline())
+
         try:
             for heartbeater in self._heartbeaters:
                 heartbeater.require_alive()
-            for heartbeater, own, push in zip(self._heartbeaters, calls, pushes, strict=True):
-                header = partial(self._header, heartbeater, push)
-                acknowledged = partial(self._acknowledged, heartbeater)
-                parts.append(ShardExchange(heartbeater.link, own, header, acknowledged))
-            version = exchange(parts, self._shards.deadline())
+            send(run)
             self._round += 1
         except EvictedError as error:
             fate = _CUT_SHORT if any(part.has_sent for part in parts) else "it was never sent"
@@ -174,8 +190,9 @@ class Trainer:
             if any(part.has_sent for part in parts):
                 error.add_note(f"pserver: {_CUT_SHORT}")
             raise
-        self._shards.report_losses(parts)
-        return version
+        final = [part for part in parts if part.reply and part.reply.verdict is None]
+        self._shards.report_losses(final)
+        return min([part.reply.version for part in final if part.reply])
 
     def pull(self, calls: Sequence[list[Call]]) -> int:
         """In a sync job, this reads exactly the trainer's last round."""
@@ -203,5 +220,6 @@ class Trainer:
         return round_piece(self._round) + heartbeater.header + announcement
 
     def _acknowledged(self, heartbeater: Heartbeater, reply: Outcome) -> None:
-        heartbeater.round = self._round + 1
+        if reply.verdict is None:
+            heartbeater.round = self._round + 1
         heartbeater.note_progress(reply.version, reply.trainers)

@@ -4,68 +4,84 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
+from pserver_proto.model import clipping
 from pserver_proto.model.specs import WEIGHTS, Settings, check_weight, optimizer_for_push
+from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import DType
 from pserver_proto.wire.messages import announcement
+from trainer_client.arrays import arguments
 from trainer_client.arrays.arguments import finite_number, require_mapping
 from trainer_client.arrays.conversion import as_gradient, plain_gradients
 from trainer_client.operations.tables import Tables
 from trainer_client.params import Destinations
-from trainer_client.plans import Catalog, Group, PlanKey, slices_of
+from trainer_client.plans import Catalog, Group, PlanKey
 from trainer_client.rows import RowPush, Rows
-from trainer_client.transport.payload import NOTHING, Call
+from trainer_client.transport.payload import Call
+
+SettingsByName = Mapping[str, Mapping[str, float]] | None
 
 
-class Push:
+class Outline:
+    """All of a push but its values, so that it can start before those exist.
+
+    `names` are the parameters that get a gradient, and `table_names` the tables, sorted.
+    """
+
     def __init__(
         self,
         catalog: Catalog,
         tables: Tables,
-        grads: Mapping[str, Any],
-        pulled: Destinations,
+        names: tuple[str, ...],
+        table_names: tuple[str, ...],
         *,
         weight: float,
         lr: float | None,
-        settings: Mapping[str, Mapping[str, float]] | None,
-        compression: DType | None,
+        settings: SettingsByName,
+        max_grad_norm: float | None,
     ) -> None:
-        require_mapping(grads, "grads")
-        self._weight = check_weight(finite_number(weight, "weight"))
+        self.weight = check_weight(finite_number(weight, "weight"))
         self._lr = None if lr is None else finite_number(lr, "lr")
-        self._catalog, self._tables = catalog, tables
+        self.max_norm = arguments.max_norm(max_grad_norm)
+        self.catalog, self._tables = catalog, tables
+        self.names, self.table_names = names, table_names
         self._settings: dict[Settings, int] = {}  # each distinct set, with its number from 1
         chosen = self._read_settings(settings) if settings is not None else {}
-        self._rows: dict[str, RowPush] = {}  # in the order in which they travel
-        if Rows in map(type, grads.values()):
-            for name in sorted(name for name, value in grads.items() if type(value) is Rows):
-                table = tables.spec(name)
-                optimizer_for_push(name, table.optimizer, self._lr, (), table.kind)
-                self._rows[name] = RowPush(table, grads[name], chosen.get(name, 0), compression)
-            grads = {name: value for name, value in grads.items() if name not in self._rows}
-        names = tuple(grads)
-        group = self._group(names)
-        for spec in group.kinds:
+        # Each table and each parameter, with the number of its settings.
+        self.tables: list[tuple[TableSpec, int]] = [
+            (tables.spec(name), chosen.get(name, 0)) for name in table_names
+        ]
+        self.groups = tuple([chosen.get(name, 0) for name in names]) if chosen else ()
+        self.group = self._group(names)
+        for spec in self.group.kinds:
             optimizer_for_push(spec.name, spec.optimizer, self._lr, ())
-        flats, widened = None, False
-        if group.forms and compression is None:
-            flats = plain_gradients(grads.values(), group.forms)
-        if flats is None:
-            pairs = zip(grads.values(), group.specs, strict=True)
-            flats = [as_gradient(value, spec, compression) for value, spec in pairs]
-            widened = any(f.dtype != s.dtype for f, s in zip(flats, group.specs, strict=True))
-        self._flats = dict(zip(names, flats, strict=True))
-        groups = tuple([chosen.get(name, 0) for name in names]) if chosen else ()
-        pulled.footprint.refuse_overlap(self._flats)
-        key = PlanKey(names, pulled.names, WEIGHTS, True, groups, compression, widened)
-        self._plan, self._pulled = catalog.plan(key), pulled
+        for table, _ in self.tables:
+            optimizer_for_push(table.name, table.optimizer, self._lr, (), table.kind)
+        self.terms = _terms(
+            self.weight, self._lr, tuple(self._settings), table_names, self.max_norm
+        )
+        """What opens the push on every shard, as a piece of a Request."""
+
+    def with_settings(self, settings: SettingsByName) -> "Outline":
+        return Outline(
+            self.catalog,
+            self._tables,
+            self.names,
+            self.table_names,
+            weight=self.weight,
+            lr=self._lr,
+            settings=settings,
+            max_grad_norm=self.max_norm,
+        )
 
     def _group(self, names: tuple[str, ...]) -> Group:
         try:
-            return self._catalog.group(names)
+            return self.catalog.group(names)
         except UnknownNameError:
-            name = next(name for name in names if name not in self._catalog.specs)
+            name = next(name for name in names if name not in self.catalog.specs)
             if self._tables.find(name) is None:
                 raise
         raise InvalidArgumentError(f"{name} is a table, so its gradient must be Rows(ids, values)")
@@ -76,7 +92,7 @@ class Push:
         seen: dict[tuple[int, int], int] = {}  # callers often share one dict among many names
         pairs = list(settings.items())  # kept, or a dict made on demand could reuse another's id
         for name, values in pairs:
-            spec = self._catalog.specs.get(name) or self._tables.find(name)
+            spec = self.catalog.specs.get(name) or self._tables.find(name)
             if spec is None:
                 raise unknown_parameter(name)
             key = id(values), id(spec.optimizer)
@@ -89,32 +105,70 @@ class Push:
             groups[spec.name] = seen[key]
         return groups
 
-    def calls(self) -> list[list[Call]]:
-        """For each shard: its slabs, then its tables."""
-        fetch = slices_of(self._flats)
-        calls = [
-            [
-                Call(message, sent.load(fetch) if sent else NOTHING, received)
-                for (_, message, sent, _), received in zip(*own, strict=True)
-            ]
-            for own in zip(self._plan.requests, self._pulled.payloads(self._plan), strict=True)
-        ]
-        for name, rows in self._rows.items():
-            for array in (rows.ids, rows.values):
-                self._pulled.footprint.refuse_overlap({name: array})
-            for own, call in zip(calls, rows.calls(len(calls)), strict=True):
-                own.append(call)
-        return calls
 
-    def announcements(self) -> list[bytes]:
-        """What opens the push on each shard, as pieces of a Request."""
-        terms = _terms(self._weight, self._lr, tuple(self._settings), tuple(self._rows))
-        return [terms + slabs for slabs in self._plan.announcements]
+class Push:
+    def __init__(
+        self,
+        outline: Outline,
+        grads: Mapping[str, Any],
+        pulled: Destinations,
+        compression: DType | None,
+    ) -> None:
+        self.outline, self.pulled = outline, pulled
+        self._rows = [
+            RowPush(table, grads[table.name], group, compression) for table, group in outline.tables
+        ]
+        values = [grads[name] for name in outline.names] if self._rows else grads.values()
+        flats, widened, group = None, False, outline.group
+        if group.forms and compression is None:
+            flats = plain_gradients(values, group.forms)
+        if flats is None:
+            pairs = zip(values, group.specs, strict=True)
+            flats = [as_gradient(value, spec, compression) for value, spec in pairs]
+            widened = any(f.dtype != s.dtype for f, s in zip(flats, group.specs, strict=True))
+        self.flats = dict(zip(outline.names, flats, strict=True))
+        pulled.footprint.refuse_overlap(self.flats)
+        self.key = PlanKey(
+            outline.names, pulled.names, WEIGHTS, True, outline.groups, compression, widened
+        )
+        self.table_calls: list[list[Call]] = [[] for _ in outline.catalog.slab_counts]
+        """For each shard."""
+        for name, rows in zip(outline.table_names, self._rows, strict=True):
+            for array in (rows.ids, rows.values):
+                pulled.footprint.refuse_overlap({name: array})
+            for own, call in zip(self.table_calls, rows.calls(len(self.table_calls)), strict=True):
+                own.append(call)
+
+    def norm(self) -> float:
+        """Of this push alone, without the gradients that are summed and never clipped."""
+        terms: list[float] = []
+        for spec, flat in zip(self.outline.group.specs, self.flats.values(), strict=True):
+            if spec.optimizer and spec.optimizer.averages:
+                terms += clipping.squares(flat, np.array([0, len(flat)]))
+        for (table, _), rows in zip(self.outline.tables, self._rows, strict=True):
+            if table.optimizer and table.optimizer.averages:
+                terms += rows.squares()
+        return clipping.norm_of(terms)
+
+
+def names_of(grads: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """For an Outline: those of the parameters, and those of the tables."""
+    require_mapping(grads, "grads")
+    if Rows not in map(type, grads.values()):
+        return tuple(grads), ()
+    tables = {name for name, value in grads.items() if type(value) is Rows}
+    return tuple([name for name in grads if name not in tables]), tuple(sorted(tables))
 
 
 @functools.lru_cache(maxsize=32)
 def _terms(
-    weight: float, lr: float | None, settings: tuple[Settings, ...], tables: tuple[str, ...]
+    weight: float,
+    lr: float | None,
+    settings: tuple[Settings, ...],
+    tables: tuple[str, ...],
+    max_norm: float | None,
 ) -> bytes:
     values = [model_pb2.Settings(values=dict(items)) for items in settings]
-    return announcement(weight=weight, lr=lr, settings=values, tables=tables)
+    return announcement(
+        weight=weight, lr=lr, settings=values, tables=tables, max_grad_norm=max_norm
+    )

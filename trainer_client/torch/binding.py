@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from pserver_proto.model.specs import MASTER, STEP
 from trainer_client import adapters
 from trainer_client.client import Client, SettingsByName
 from trainer_client.cluster.losses import PServerWarning
+from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.state import State
+from trainer_client.params import Params
 from trainer_client.torch.mirror import Entry, Mirror
 from trainer_client.torch.state import Slots, from_torch
 from trainer_client.torch.tensors import to_array
@@ -63,7 +66,7 @@ class ModelBinding:
 
     def refill(self) -> None:
         entries = self._mirror.entries
-        pulled = self._mirror.fill(entries, lambda out: self.client.get_params(out=out))
+        pulled = self._mirror.fill(entries, partial(adapters.pull_trained, self.client))
         self._version = pulled.version
         self._mirror.mark(entries)
 
@@ -72,14 +75,29 @@ class ModelBinding:
         tensors = {id(entry.tensor) for entry in pulled}
         self._mirror.mark(entry for entry in self._mirror.entries if id(entry.tensor) in tensors)
 
-    def push(self, grads: Mapping[str, Any], weight: float, settings: SettingsByName) -> None:
+    def push(
+        self,
+        grads: Mapping[str, Any],
+        weight: float,
+        settings: SettingsByName = None,
+        max_grad_norm: float | None = None,
+        forecast: Forecast | None = None,
+    ) -> Params:
         self.send_carried()
-        self._version = self._mirror.fill(
-            self.trained,
-            lambda out: self.client.step(grads, out=out, weight=weight, settings=settings),
-        ).version
+        step = partial(
+            adapters.step,
+            self.client,
+            grads,
+            weight=weight,
+            settings=settings,
+            max_grad_norm=max_grad_norm,
+            forecast=forecast,
+        )
+        pulled = self._mirror.fill(self.trained, step)
+        self._version = pulled.version
         self._mirror.mark(self.trained)
         self._has_pushed, self._handed_out = True, None
+        return pulled
 
     def send_carried(self) -> None:
         self._send(self._mirror.changed(self._carried))

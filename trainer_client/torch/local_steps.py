@@ -4,6 +4,7 @@
 """
 
 import operator
+from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -24,7 +25,8 @@ from trainer_client.torch.updates import Closure, Names, StateDict, evaluate
 class LocalUpdates:
     """The wrapped optimizer takes a window of steps. Their total change is pushed as a gradient.
 
-    A window has `steps` steps, or as many as fit in `seconds`.
+    A window has `steps` steps, or as many as fit in `seconds`. `clip` clips each step's gradient,
+    and returns its norm.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class LocalUpdates:
         steps: int | None,
         seconds: float | str | timedelta | None,
         outer: Optimizer | None,
+        clip: Callable[[], float] | None,
     ) -> None:
         if steps is not None and seconds is not None:
             raise InvalidArgumentError("give local_steps or local_seconds, not both")
@@ -50,6 +53,8 @@ class LocalUpdates:
             option = "local_seconds" if steps is None else "local_steps"
             raise InvalidArgumentError(f"table {lookup.name} cannot be trained with {option}")
         self.table_rules: dict[Lookup, Optimizer] = {}
+        self.grad_norm: float | None = None
+        self.overlap, self._clip = None, clip
         self._optimizer, self._names, self._averages = optimizer, names, outer is None
         self.rules = dict.fromkeys(self._trained_names(), outer or SGD(lr=1.0))
         self._start: dict[str, torch.Tensor] = {}  # the weights when the window opened
@@ -83,13 +88,24 @@ class LocalUpdates:
         if skip:
             loss = evaluate(closure)
         else:
-            loss = self._optimizer.step(closure) if closure else self._optimizer.step()
+            loss = self._step_locally(closure)
             self._weight += weight
         self._taken += 1
         self._timed += 1
         if self._is_window_full():
             self.flush(binding)
         return loss
+
+    def _step_locally(self, closure: Closure) -> Any:
+        def clipped() -> Any:
+            loss = closure() if closure else None
+            self.grad_norm = self._clip() if self._clip else None
+            return loss
+
+        if closure:
+            return self._optimizer.step(clipped)
+        clipped()
+        return self._optimizer.step()
 
     def flush(self, binding: ModelBinding) -> None:
         if not self._taken:
@@ -105,7 +121,7 @@ class LocalUpdates:
             change = start.to(exact) - entry.tensor.detach().cpu()
             if entry.tensor.requires_grad or change.any():
                 changes[entry.name] = to_array(change if share == 1 else change.mul_(share))
-        binding.push(changes, self._weight, None)
+        binding.push(changes, self._weight)
         self._start, self._taken, self._weight = {}, 0, 0.0
         self._restart_clock()
 

@@ -25,13 +25,12 @@ class Entry:
         self.is_parameter = attribute in owner._parameters
         self._holder = owner._parameters if self.is_parameter else owner._buffers
         self._attribute = attribute
-        # BatchNorm's kernels write its statistics without counting a version.
-        self._is_statistic = isinstance(owner, _NormBase) and not self.is_parameter
         self._mark: tuple[int, int] | None = None
         self._marked: torch.Tensor | None = None  # kept, so that its address is not used again
         self._checksum: int | None = None
         self._staging: torch.Tensor | None = None
-        self._edited_unseen = False  # whether a checksum ever found an unversioned edit
+        # Whether it is known to change without counting a version, as BatchNorm's statistics do.
+        self._edited_unseen = isinstance(owner, _NormBase) and not self.is_parameter
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -72,7 +71,7 @@ class Entry:
 
     def has_changed(self, *, audit: bool) -> bool:
         tensor = self.tensor
-        if self._is_statistic or _mark_of(tensor) != self._mark:
+        if _mark_of(tensor) != self._mark:
             return True
         if (audit or self._edited_unseen) and checksum(tensor) != self._checksum:
             self._edited_unseen = True

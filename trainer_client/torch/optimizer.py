@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import nn
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model.specs import Policy
 from trainer_client import adapters
+from trainer_client.arrays import arguments
 from trainer_client.client import Client
 from trainer_client.torch import state
 from trainer_client.torch.binding import ModelBinding
@@ -38,6 +41,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     those of `Client.begin_init_params`. With `local_steps`, `optimizer` runs here, and after that
     many steps the server applies `outer` to the change in the weights; by default it takes the
     trainers' mean. `local_seconds` is the same, with as many steps as fit in that time.
+
+    `max_grad_norm` clips as `clip_grad_norm_` does under DDP. With `overlap`, gradients leave
+    during `backward`, and the results stay the same. `compression` is the Client's.
     """
 
     # GradScaler then calls `step` after an overflow too, so that sync trainers stay in one round.
@@ -59,6 +65,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         local_steps: int | None = None,
         local_seconds: float | str | timedelta | None = None,
         outer: Optimizer | None = None,
+        max_grad_norm: float | None = None,
+        overlap: bool = False,
+        compression: str | None = None,
     ) -> None:
         mirror = _mirror_of(model)
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -70,16 +79,24 @@ class DistributedOptimizer(torch.optim.Optimizer):
         is_local = local_steps is not None or local_seconds is not None
         if outer is not None and not is_local:
             raise InvalidArgumentError("outer needs local_steps or local_seconds")
+        if overlap and (is_local or Policy(mode, staleness).mode != "sync"):
+            raise InvalidArgumentError(
+                'overlap needs mode "sync", and neither local_steps nor local_seconds'
+            )
+        limit = arguments.max_norm(max_grad_norm)
+        clip = None if limit is None else lambda: float(self.clip_grad_norm_(limit))
         self._model, self._wrapped, self._names = model, optimizer, Names(mirror, optimizer)
         self._updates: ServerUpdates | LocalUpdates = (
-            LocalUpdates(optimizer, self._names, local_steps, local_seconds, outer)
+            LocalUpdates(optimizer, self._names, local_steps, local_seconds, outer, clip)
             if is_local
-            else ServerUpdates(optimizer, self._names)
+            else ServerUpdates(optimizer, self._names, limit, overlaps=overlap)
         )
         self._share_hooks(of_step=not is_local)
         self._owns_client, self._closed = client is None, False
         self.client = Client() if client is None else client
         try:
+            if compression is not None:
+                adapters.use_compression(self.client, compression)
             self._binding = ModelBinding(self.client, mirror, self._updates.rules)
             resuming = state.has_trained(optimizer)
             self._binding.join(resuming=resuming, mode=mode, trainers=trainers, staleness=staleness)
@@ -104,6 +121,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """How many steps the job has taken, with those before this trainer joined. Under
         `local_seconds`, how many windows."""
         return self._updates.count_steps(self._binding)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """With `max_grad_norm`: the norm of the last step's gradient, before it was clipped."""
+        return self._updates.grad_norm
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A `backward` inside it only accumulates, which matters only with `overlap`."""
+        overlap = self._updates.overlap
+        if overlap:
+            overlap.pauses += 1
+        try:
+            yield
+        finally:
+            if overlap:
+                overlap.pauses -= 1
 
     @never_compiled
     def step(self, closure: Closure = None, *, weight: float = 1.0) -> Any:
@@ -159,6 +193,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 self.flush()
         finally:
             self._closed = True
+            if self._updates.overlap:
+                self._updates.overlap.close()
             self._release_client()
 
     def _release_client(self) -> None:

@@ -7,10 +7,12 @@ import torch
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError
+from trainer_client.client import SettingsByName
 from trainer_client.torch import state
 from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import Lookup, gather_gradients
 from trainer_client.torch.mirror import Mirror
+from trainer_client.torch.overlap import Overlap
 from trainer_client.torch.rules import Group, Rules, require_flags
 from trainer_client.torch.tensors import require_apart, to_array
 
@@ -63,8 +65,18 @@ class Names:
 class ServerUpdates:
     """Gradients are pushed at every step. The wrapped optimizer only holds the groups."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, names: Names) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        names: Names,
+        max_grad_norm: float | None,
+        *,
+        overlaps: bool,
+    ) -> None:
         self._optimizer, self._names = optimizer, names
+        self._max_grad_norm, self._overlaps = max_grad_norm, overlaps
+        self.grad_norm: float | None = None
+        self.overlap: Overlap | None = None
         self._reader = Rules(optimizer)
         self.rules: dict[str, Optimizer] = {}  # for each parameter that the server trains
         self.table_rules: dict[Lookup, Optimizer] = {}
@@ -99,7 +111,23 @@ class ServerUpdates:
             for (names, _), group in zip(found, groups, strict=True)
         ]
 
+    def _read_settings(self) -> dict[str, dict[str, float]]:
+        """Of each parameter that may get a gradient, and each table that follows its group."""
+        settings, lookups = {}, self._names.lookups
+        groups = zip(self._optimizer.param_groups, self._read_groups(), strict=True)
+        for group, (names, numbers) in groups:
+            for tensor, name in zip(group["params"], names, strict=True):
+                lookup = lookups.get(id(tensor))
+                if lookup is None or lookup._own_rule is None:
+                    settings[name] = numbers
+        return settings
+
     def resume(self, binding: ModelBinding) -> None:
+        self._move_state(binding)
+        if self._overlaps:
+            self.overlap = Overlap(binding, self._read_settings)
+
+    def _move_state(self, binding: ModelBinding) -> None:
         """Move the state that the wrapped optimizer came with to the server."""
         held = self._optimizer.state
         if state.has_trained(self._optimizer):
@@ -109,22 +137,27 @@ class ServerUpdates:
     def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
         loss = evaluate(closure)
         if not binding.send_edits() or skip:
-            binding.push({}, 0, None)
+            self._push(binding, {}, 0, None)
             return loss
         if self._optimizer.state:  # the program has loaded it into the wrapped optimizer
-            self.resume(binding)
+            self._move_state(binding)
         grads: dict[str, Any] = gather_gradients(self.table_rules)
-        settings, lookups = {}, self._names.lookups
-        groups = zip(self._optimizer.param_groups, self._read_groups(), strict=True)
-        for group, (names, numbers) in groups:
+        settings = self._read_settings()
+        for group, (names, _) in zip(self._optimizer.param_groups, self._checked, strict=True):
             for tensor, name in zip(group["params"], names, strict=True):
-                if lookup := lookups.get(id(tensor)):
-                    if lookup._own_rule is None:
-                        settings[name] = numbers
-                elif (grad := tensor.grad) is not None:
-                    grads[name], settings[name] = to_array(grad), numbers
-        binding.push(grads, weight, settings)
+                if id(tensor) not in self._names.lookups and (grad := tensor.grad) is not None:
+                    grads[name] = to_array(grad)
+        self._push(binding, grads, weight, settings)
         return loss
+
+    def _push(
+        self, binding: ModelBinding, grads: dict[str, Any], weight: float, settings: SettingsByName
+    ) -> None:
+        forecast = self.overlap.forecast if self.overlap else None
+        pulled = binding.push(grads, weight, settings, self._max_grad_norm, forecast)
+        self.grad_norm = pulled.grad_norm
+        if self.overlap:
+            self.overlap.update_hooks()
 
     def flush(self, binding: ModelBinding) -> None:
         binding.send_edits()

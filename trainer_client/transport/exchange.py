@@ -15,7 +15,7 @@ from trainer_client.transport.silence import Silence
 
 log = logging.getLogger(__name__)
 
-_NO_CALLS = [Call(b"")]
+_NO_CALL = Call(b"")
 _IDLE_SECONDS = 0.1
 
 
@@ -23,7 +23,7 @@ class ShardExchange:
     """One shard's part of an exchange. It advances on its own, whatever the others do.
 
     `header` gives the bytes that open it on each new lane, and may raise. `on_done` gets the last
-    reply as soon as it is there.
+    reply as soon as it is there. If `calls` is None they are not known yet: `add` them, and `end`.
     """
 
     reply: Outcome | None = None
@@ -37,14 +37,22 @@ class ShardExchange:
     def __init__(
         self,
         link: Link,
-        calls: Sequence[Call],
+        calls: Sequence[Call] | None,
         header: Callable[[], bytes] = bytes,
         on_done: Callable[[Outcome], None] | None = None,
     ) -> None:
         self.link, self._boot_id = link, link.lane_boot_id
-        self._calls = calls or _NO_CALLS
-        self._last = len(self._calls) - 1
+        self._calls = [] if calls is None else list(calls or [_NO_CALL])
+        self._last = len(self._calls) - 1  # -1 until it is known
         self._header, self._on_done = header, on_done
+
+    def add(self, call: Call) -> None:
+        """Another thread may be advancing it meanwhile."""
+        self._calls.append(call)
+
+    def end(self, calls: Sequence[Call]) -> None:
+        self._calls += calls or [_NO_CALL]
+        self._last = len(self._calls) - 1
 
     def advance(self, deadline: Deadline, events: int) -> int:
         """Do what its lane's `events` allow. Returns those to wait for, or 0 if it is done or has
@@ -54,14 +62,15 @@ class ShardExchange:
             if lane is None:
                 return 0
             if events & ~select.POLLOUT:
-                message = lane.receive(self._calls[self._answered].received)
+                due = self._calls[self._answered] if self._answered < self._sent else _NO_CALL
+                message = lane.receive(due.received)
                 if message is not None:
                     deadline.restart()  # a large transfer may take longer than any one wait
                     if self._take(message):
                         return 0
             if lane.unsent:
                 lane.flush()
-            while self._sent <= self._last and lane.has_room():
+            while self._sent < len(self._calls) and lane.has_room():
                 message, payload, _ = self._calls[self._sent]
                 ending = LAST if self._sent == self._last else b""
                 lane.send(self._opening + message + ending, payload)
@@ -100,6 +109,7 @@ class ShardExchange:
             except PServerError as error:
                 error.add_note(f"from {self.link}")
                 raise
+            self._calls[self._answered].received.note(reply)
             if is_last:
                 self.reply = reply
                 if self._on_done:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pserver_proto.errors import PServerError
 from pserver_proto.model.tensors import BYTE, Array, DType
+from pserver_proto.wire.messages import Outcome
 
 # For many smaller pieces than this, one copy is cheaper than handing each to a socket.
 _DIRECT_PART_BYTES = 16 << 10
@@ -48,6 +49,9 @@ class Payload:
             stop = start + len(part)
             part[:] = values[start:stop]
             start = stop
+
+    def note(self, reply: Outcome) -> None:
+        """Called after the payload, if any, of a reply that has a message."""
 
 
 NOTHING = Payload([], BYTE, 0)

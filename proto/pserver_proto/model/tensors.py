@@ -16,6 +16,7 @@ from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError
 
 BYTE = np.dtype(np.uint8)
+INT8 = np.dtype(np.int8)
 INT64 = np.dtype(np.int64)
 HALVES: frozenset[DType] = frozenset({FLOAT16, BFLOAT16})
 FLOATS: frozenset[DType] = HALVES | {FLOAT32, FLOAT64}

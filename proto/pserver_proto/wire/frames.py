@@ -3,7 +3,7 @@
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,6 +20,8 @@ SLOT_BYTES = 2 << 20
 _RING_LEAD = 256
 RING_BYTES = _RING_LEAD + RING_SLOTS * SLOT_BYTES
 NO_BYTES: Array = np.empty(0, BYTE)
+
+ReplyBuffer = Callable[[int], Array]  # gives room for a reply's payload of that many bytes
 
 _PREFIX = struct.Struct("<III")
 _GRPC_FIELD = b"\x0a"  # Frame.data

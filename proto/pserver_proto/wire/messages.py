@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pserver_proto.errors import PServerError, from_wire, wire_message
-from pserver_proto.lane_pb2 import Error, Header, Push, Reply, Request
+from pserver_proto.lane_pb2 import Error, Header, Push, Reply, Request, Verdict
 
 LAST = Request(last=True).SerializeToString()
 
@@ -23,12 +23,15 @@ _VERSION, _TRAINERS, _LOST = _TAGS = _OUTCOME.unpack(
 
 
 class Outcome(NamedTuple):
-    """What a shard reports at the end of a push or pull."""
+    """A Reply that is no error."""
 
     version: int
     trainers: int
     lost: int
     warnings: tuple[str, ...] = ()
+    verdict: Verdict | None = None
+    stamp: int = 0
+    base: int = 0
 
 
 def announcement(**fields: Any) -> bytes:
@@ -47,10 +50,18 @@ def split_round(message: bytes) -> tuple[int | None, bytes]:
     return None, message
 
 
-def encode_outcome(version: int, trainers: int, lost: int, warnings: Sequence[str] = ()) -> bytes:
+def encode_outcome(
+    version: int,
+    trainers: int,
+    lost: int,
+    warnings: Sequence[str] = (),
+    verdict: Verdict | None = None,
+) -> bytes:
     """The reply that ends a push or pull. It is never empty, even if all counts are 0."""
     counts = _OUTCOME.pack(_VERSION, version, _TRAINERS, trainers, _LOST, lost)
-    return counts + Reply(warnings=warnings).SerializeToString() if warnings else counts
+    if warnings or verdict is not None:
+        return counts + Reply(warnings=warnings, verdict=verdict).SerializeToString()
+    return counts
 
 
 def encode_error(error: PServerError) -> bytes:
@@ -60,8 +71,12 @@ def encode_error(error: PServerError) -> bytes:
 def decode_reply(message: bytes) -> Outcome:
     """If the reply holds an error, this raises it."""
     if len(message) == _OUTCOME.size and (fields := _OUTCOME.unpack(message))[::2] == _TAGS:
-        return tuple.__new__(Outcome, (*fields[1::2], ()))  # spares a Python-level __new__
+        return tuple.__new__(
+            Outcome, (*fields[1::2], (), None, 0, 0)
+        )  # spares a Python-level __new__
     reply = Reply.FromString(message)
     if reply.HasField("error"):
         raise from_wire(reply.error.code, reply.error.message)
-    return Outcome(reply.version, reply.trainers, reply.lost, tuple(reply.warnings))
+    counts = reply.version, reply.trainers, reply.lost
+    verdict = reply.verdict if reply.HasField("verdict") else None
+    return Outcome(*counts, tuple(reply.warnings), verdict, reply.stamp, reply.base)

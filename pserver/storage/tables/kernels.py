@@ -11,14 +11,14 @@ and entry slot + 1 holds its older and newer neighbours' entries and the time of
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from pserver_proto.machine.compiling import compiled
 from pserver_proto.model.tensors import Array
 
 ID, NEXT = 0, 1
@@ -29,24 +29,6 @@ _AHEAD = 12  # how many rows ahead to prefetch
 _LINE_VALUES = 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FRACTION_BITS = 32 - QUANTILE_BITS
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _compiled(signature: str | None = None) -> Callable[[_Function], _Function]:
-    """With a signature, a function is compiled on import and never during a step.
-
-    Without one it is a helper, which is cached as a part of its callers.
-    """
-
-    def compile_(function: _Function) -> _Function:
-        jit = partial(numba.njit, signature, nogil=True, error_model="numpy")
-        try:
-            return cast(_Function, jit(cache=signature is not None)(function))
-        except (RuntimeError, OSError):  # there is no folder, or no room, for the cache
-            return cast(_Function, jit()(function))
-
-    return compile_
 
 
 def _emit_prefetch(_: Any, array: Any, index: Any) -> Any:
@@ -66,7 +48,7 @@ def _emit_prefetch(_: Any, array: Any, index: Any) -> Any:
 _prefetch: Callable[[Array, int], None] = intrinsic(_emit_prefetch)
 
 
-@_compiled()
+@compiled()
 def _mix(number: Any) -> Any:
     """As in model.proto. Shards are chosen by its high half, and buckets by its low half."""
     x = np.uint64(number)
@@ -75,12 +57,12 @@ def _mix(number: Any) -> Any:
     return x ^ x >> np.uint64(31)
 
 
-@_compiled()
+@compiled()
 def _hash(id_: int) -> Any:
     return np.int64(_mix(id_) & np.uint64(0xFFFFFFFF))
 
 
-@_compiled()
+@compiled()
 def _mask(number: int) -> int:
     """The least number of the form 2**k - 1 that is at least `number`."""
     for shift in (1, 2, 4, 8, 16, 32):
@@ -88,13 +70,13 @@ def _mask(number: int) -> int:
     return number
 
 
-@_compiled()
+@compiled()
 def _bucket(id_: int, rows: int, mask: int) -> Any:
     bucket = _hash(id_) & mask
     return bucket if bucket <= 2 * rows else bucket & mask >> 1
 
 
-@_compiled("i8(i8[::1], i8, i8)")
+@compiled("i8(i8[::1], i8, i8)")
 def first_stray(ids: Array, shard: int, shards: int) -> int:
     """The position of an id that lives on another shard, or -1."""
     for i in range(len(ids)):
@@ -103,7 +85,7 @@ def first_stray(ids: Array, shard: int, shards: int) -> int:
     return -1
 
 
-@_compiled("i8(i4[::1], i8[:, ::1], i8, i8[::1], i8[::1])")
+@compiled("i8(i4[::1], i8[:, ::1], i8, i8[::1], i8[::1])")
 def find(heads: Array, nodes: Array, rows: int, ids: Array, slots: Array) -> int:
     """Fill in each id's slot, or -1. Returns how many are absent."""
     count, mask, absent = len(ids), _mask(2 * rows), 0
@@ -125,7 +107,7 @@ def find(heads: Array, nodes: Array, rows: int, ids: Array, slots: Array) -> int
     return absent
 
 
-@_compiled("void(i4[::1], i8[:, ::1], i8, i8)")
+@compiled("void(i4[::1], i8[:, ::1], i8, i8)")
 def split(heads: Array, nodes: Array, rows: int, more: int) -> None:
     """Add the buckets for `more` rows."""
     for new in range(2 * rows + 1, 2 * (rows + more) + 1):
@@ -140,7 +122,7 @@ def split(heads: Array, nodes: Array, rows: int, more: int) -> None:
             slot = following
 
 
-@_compiled("void(i4[::1], i8[:, ::1], i8, i8[::1], i8[::1])")
+@compiled("void(i4[::1], i8[:, ::1], i8, i8[::1], i8[::1])")
 def link(heads: Array, nodes: Array, rows: int, ids: Array, slots: Array) -> None:
     """Add new ids to the index, at free slots. `rows` already includes them."""
     count, mask = len(ids), _mask(2 * rows)
@@ -151,7 +133,7 @@ def link(heads: Array, nodes: Array, rows: int, ids: Array, slots: Array) -> Non
         heads[bucket] = slot
 
 
-@_compiled("void(i4[::1], i8[:, ::1], i8, i8[::1])")
+@compiled("void(i4[::1], i8[:, ::1], i8, i8[::1])")
 def unlink(heads: Array, nodes: Array, rows: int, slots: Array) -> None:
     count, mask = len(slots), _mask(2 * rows)
     for i in range(count):
@@ -167,7 +149,7 @@ def unlink(heads: Array, nodes: Array, rows: int, slots: Array) -> None:
         nodes[before, NEXT] = nodes[slot, NEXT]
 
 
-@_compiled("i8(i4[::1], i8[:, ::1], i8, i8, i8, i8[::1])")
+@compiled("i8(i4[::1], i8[:, ::1], i8, i8, i8, i8[::1])")
 def scan(heads: Array, nodes: Array, rows: int, part: int, parts: int, ids: Array) -> int:
     """Count the ids whose hash is `part` modulo `parts`, and write as many as fit."""
     stride, count = min(parts, (_mask(2 * rows) >> 1) + 1), 0
@@ -184,7 +166,7 @@ def scan(heads: Array, nodes: Array, rows: int, part: int, parts: int, ids: Arra
     return count
 
 
-@_compiled("void(i8[:, ::1], i8[::1], i8)")
+@compiled("void(i8[:, ::1], i8[::1], i8)")
 def touch(order: Array, slots: Array, clock: int) -> None:
     """Make slots the most recently used, at times clock + 1 and on. Negative ones are skipped."""
     count = len(slots)
@@ -204,7 +186,7 @@ def touch(order: Array, slots: Array, clock: int) -> None:
         order[newest, NEWER] = order[0, OLDER] = entry
 
 
-@_compiled("i8(i8[:, ::1], i8, i8[::1])")
+@compiled("i8(i8[:, ::1], i8, i8[::1])")
 def oldest(order: Array, clock: int, slots: Array) -> int:
     """Fill in the slots unused for longest, but none used after `clock`. Returns how many."""
     entry, count = order[0, NEWER], 0
@@ -214,7 +196,7 @@ def oldest(order: Array, clock: int, slots: Array) -> int:
     return count
 
 
-@_compiled("void(i8[::1], i8[::1], i4[::1])")
+@compiled("void(i8[::1], i8[::1], i4[::1])")
 def first_positions(ids: Array, firsts: Array, seen: Array) -> None:
     """Where each id first occurs. `seen` is zeros; its length is a power of two above len(ids)."""
     mask = len(seen) - 1
@@ -227,7 +209,7 @@ def first_positions(ids: Array, firsts: Array, seen: Array) -> None:
         firsts[i] = seen[cell] - 1
 
 
-@_compiled("void(i8[::1], i8[::1], f4[:, ::1])")
+@compiled("void(i8[::1], i8[::1], f4[:, ::1])")
 def fold(firsts: Array, slots: Array, gradients: Array) -> None:
     """Add each repeated id's gradient to its first one, and set the repeat's slot to -1."""
     for i in range(len(firsts)):
@@ -238,7 +220,7 @@ def fold(firsts: Array, slots: Array, gradients: Array) -> None:
                 total[column] += repeat[column]
 
 
-@_compiled("void(f4[:, :, ::1], i8[::1], f4[:, ::1])")
+@compiled("void(f4[:, :, ::1], i8[::1], f4[:, ::1])")
 def gather(records: Array, slots: Array, out: Array) -> None:
     """Copy the first array of each slot's record. Rows of negative slots are left as they are."""
     count, (_, arrays, dim) = len(slots), records.shape
@@ -252,7 +234,7 @@ def gather(records: Array, slots: Array, out: Array) -> None:
                 target[column] = source[column]
 
 
-@_compiled("void(f4[:, :, ::1], i8[::1], f4[:, ::1])")
+@compiled("void(f4[:, :, ::1], i8[::1], f4[:, ::1])")
 def scatter(records: Array, slots: Array, values: Array) -> None:
     """The reverse of `gather`. The last values for a repeated slot win."""
     for i in range(len(slots)):
@@ -262,7 +244,7 @@ def scatter(records: Array, slots: Array, values: Array) -> None:
                 target[column] = source[column]
 
 
-@_compiled("void(i8[::1], i8[::1], f4[:, :, ::1], u8, f4[::1], f4[::1])")
+@compiled("void(i8[::1], i8[::1], f4[:, :, ::1], u8, f4[::1], f4[::1])")
 def draw(
     ids: Array, slots: Array, records: Array, seed: int, quantiles: Array, state: Array
 ) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pserver.logic.round import Update
+from pserver.logic.round import Mean, Update
 from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
 from pserver.storage.tables import kernels
@@ -18,6 +18,7 @@ from pserver.storage.tables.store import RowStore, distinct, first_positions
 from pserver_optimizers import Optimizer
 from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model import clipping
 from pserver_proto.model.placement import Place
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
@@ -120,6 +121,7 @@ class Table:
         if not shares:
             return
         scale, (ids, values, optimizer) = shares[0] if len(shares) == 1 else (1.0, _join(shares))
+        scale *= update.factor if self.spec.optimizer.averages else 1.0
         firsts = first_positions(ids)
         count = self.steps
         self.steps += 1  # also if this shard is full, since the other shards count it
@@ -133,6 +135,19 @@ class Table:
         overflowed = update_rows(optimizer, count, self.rows.records, slots, values, scale)
         if overflowed is not None:
             self._overflows.in_row(self.spec.name, int(ids[overflowed]))
+
+    def average(self, update: Update, *, measures: bool) -> Mean:
+        """Keep the gradients for a later `apply`. With `measures`, the Mean has its squares."""
+        assert self.spec.optimizer
+        copies = [(weight, g._replace(values=g.values.copy())) for weight, g in update.gradients]
+        update, squares = update._replace(gradients=copies), []
+        if measures and self.spec.optimizer.averages and (shares := update.shares(mean=True)):
+            ids, values, _ = _join(shares)
+            slots = np.zeros(len(ids), INT64)
+            kernels.fold(first_positions(ids), slots, values)
+            rows = values[slots == 0].reshape(-1)
+            squares = clipping.squares(rows, np.arange(0, len(rows) + 1, self.spec.dim))
+        return Mean(self.apply, update, squares)
 
     def _admit(self, pushes: Sequence[Array]) -> Array | None:
         """Count the pushes of ids that have no row, and return those that now get one.

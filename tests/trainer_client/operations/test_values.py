@@ -128,7 +128,7 @@ def test_compression_rounds_gradients_and_training_pulls_alone(
     assert np.array_equal(ps.get_params("big")["big"], exact)
     assert params["i32"].tolist() == [100_001, 3]
     assert_same_bits({name: params[name] for name in TYPED}, TYPED)
-    with pytest.raises(ValueError, match=f"parameter w .* infinity in {compression}"):
+    with pytest.raises(ValueError, match=f"parameter w .* too large for {compression}"):
         ps.send_grads({"w": CLEAN + (7e4 if compression == "float16" else 3.4e38)})
 
 

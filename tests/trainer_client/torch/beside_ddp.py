@@ -3,13 +3,17 @@
 import math
 import os
 import sys
+import warnings
+from functools import partial
 
-from torch import distributed, optim
+import pytest
+from torch import distributed, nn, optim
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.trainer_client.torch.loops import STEPS, assert_same, normed, train
+from tests.trainer_client.torch.loops import STEPS, assert_same, loss_of, normed, train, wide
 from tests.trainer_client.torch.ranker import Ranker
+from trainer_client import PServerWarning
 from trainer_client.torch import DistributedOptimizer
 
 
@@ -31,6 +35,25 @@ def dense(rank):
     assert_same(dict(model.named_parameters()), dict(reference.named_parameters()))
     if rank == 0:  # DDP gives its buffers to the others
         assert_same(model, reference)
+
+
+def clipped(rank, overlap=False):
+    """With a norm that bites at some steps and not at others."""
+    size, limit, model, reference = distributed.get_world_size(), 1.0, wide(), wide()
+    options = {"max_grad_norm": limit, "overlap": overlap}
+    optimizer = DistributedOptimizer(model, optim.AdamW(model.parameters(), 0.003), **options)
+    ddp, local = DistributedDataParallel(reference), optim.AdamW(reference.parameters(), 0.003)
+    norms = []
+    for step in range(50):
+        for network, own in ((model, optimizer), (ddp, local)):
+            own.zero_grad()
+            (loss_of(network, size * step + rank) * (0.02, 0.02, 1)[step % 3]).backward()
+        norms.append(nn.utils.clip_grad_norm_(reference.parameters(), limit).item())
+        local.step()
+        optimizer.step()
+        assert optimizer.grad_norm == pytest.approx(norms[-1], rel=1e-9)
+    assert 10 <= sum(norm > limit for norm in norms) <= 40, norms
+    assert_same(model, reference)
 
 
 def tables(rank):
@@ -70,10 +93,12 @@ def tables(rank):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    rank = int(os.environ["RANK"])
-    store = distributed.FileStore(os.environ["MEETING_FILE"], 2)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    {"dense": dense, "tables": tables}[sys.argv[1]](rank)
+    warnings.simplefilter("error", PServerWarning)  # such as that overlap has turned itself off
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = distributed.FileStore(os.environ["MEETING_FILE"], size)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    scenarios = {"dense": dense, "tables": tables, "clipped": clipped}
+    (scenarios | {"overlapped": partial(clipped, overlap=True)})[sys.argv[1]](rank)
     distributed.barrier()
     distributed.destroy_process_group()
     print("matches DDP")

@@ -19,11 +19,18 @@ def cluster(start_cluster):
     return start_cluster(2)
 
 
-@pytest.fixture
-def wrap(cluster, connect):
-    """wrap(model, optimizer, **options): a new trainer of the test's job."""
+_OVERLAP_MARKS = [pytest.mark.extended, pytest.mark.filterwarnings("ignore:overlap is now off")]
+_RULE_OUT_OVERLAP = {"mode", "local_steps", "local_seconds"}
+
+
+@pytest.fixture(params=["plain", pytest.param("overlap", marks=_OVERLAP_MARKS)])
+def wrap(request, cluster, connect):
+    """wrap(model, optimizer, **options): a new trainer of the test's job. The extended tests run
+    every such loop again with overlap."""
 
     def wrap(model, optimizer, **options):
+        if request.param == "overlap" and not _RULE_OUT_OVERLAP & options.keys():
+            options["overlap"] = True
         return DistributedOptimizer(model, optimizer, client=connect(cluster), **options)
 
     return wrap

@@ -11,6 +11,13 @@ def mlp(seed=0, dtype=torch.float64):
     return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3)).to(dtype)
 
 
+def wide(seed=0, dtype=torch.float64):
+    """It has several slabs on each of two shards."""
+    torch.manual_seed(seed)
+    layers = [nn.Linear(6, 520), nn.Tanh(), nn.Linear(520, 520), nn.Tanh(), nn.Linear(520, 520)]
+    return nn.Sequential(*layers, nn.Tanh(), nn.Linear(520, 3)).to(dtype)
+
+
 def normed(seed=0):
     torch.manual_seed(seed)
     layers = nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3)

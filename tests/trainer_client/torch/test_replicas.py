@@ -27,10 +27,9 @@ def loss(model, inputs, targets):
 
 
 @pytest.mark.parametrize("use_cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_two_trainers_of_two_replicas_equal_one_process(request, use_cuda):
+def test_two_trainers_of_two_replicas_equal_one_process(wrap, use_cuda):
     if use_cuda and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    wrap = request.getfixturevalue("wrap")
     reference, *models = (Twins() for _ in range(3))
 
     def run(rank):

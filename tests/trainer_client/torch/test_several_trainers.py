@@ -6,10 +6,20 @@ from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp
 
 
-@pytest.mark.parametrize("scenario", ["dense", "tables"])
-def test_two_trainers_beside_ddp_on_gloo(run_trainers, scenario):
-    output = run_trainers("-m", "tests.trainer_client.torch.beside_ddp", scenario)
-    assert output.count("matches DDP") == 2
+@pytest.mark.parametrize(
+    ("scenario", "trainers"),
+    [
+        ("dense", 2),
+        ("tables", 2),
+        ("overlapped", 3),
+        pytest.param("overlapped", 2, marks=pytest.mark.extended),
+        pytest.param("clipped", 2, marks=pytest.mark.extended),
+        pytest.param("clipped", 3, marks=pytest.mark.extended),
+    ],
+)
+def test_trainers_beside_ddp_on_gloo(run_trainers, scenario, trainers):
+    script = "tests.trainer_client.torch.beside_ddp"
+    assert run_trainers("-m", script, scenario, trainers=trainers).count("matches DDP") == trainers
 
 
 def test_weights_give_the_mean_over_uneven_batches_and_an_overflow_sits_out(wrap):

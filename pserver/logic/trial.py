@@ -1,0 +1,53 @@
+"""Phase one of a two-phase round: the gradients arrive and are averaged, but nothing changes."""
+
+from itertools import chain
+
+from pserver.logic.round import Mean, Round, Unit
+from pserver_proto.lane_pb2 import Verdict
+from pserver_proto.model.clipping import exact_sum
+
+
+class Trial(Round):
+    """A Round whose units are settled by keeping their mean. It has a verdict once all of its
+    trainers have voted, or once it is discarded. With a verdict, it keeps nobody waiting."""
+
+    def __init__(
+        self, attempt: int = 0, order: tuple[int, ...] = (), verdict: Verdict | None = None
+    ) -> None:
+        super().__init__()
+        self.attempt, self.order, self.verdict = attempt, order, verdict
+        self.means: dict[Unit, Mean] = {}
+        self.voters: set[str] = set()
+
+    @property
+    def is_clean(self) -> bool:
+        return self.verdict is not None and self.verdict.kind == Verdict.CLEAN
+
+    @property
+    def stands(self) -> bool:
+        """Whether it may yet be committed."""
+        return self.verdict is None or self.is_clean
+
+    def is_ready(self, unit: Unit) -> bool:
+        return self.verdict is None and super().is_ready(unit)
+
+    def is_settled(self, unit: Unit) -> bool:
+        return self.verdict is not None or super().is_settled(unit)
+
+    def keep(self, unit: Unit, mean: Mean) -> None:
+        if self.verdict is None:
+            self.means[unit] = mean
+
+    def offer(self, trainer: str, unit: Unit, gradient: object) -> None:
+        if self.verdict is None:
+            super().offer(trainer, unit, gradient)
+
+    def count_votes(self) -> None:
+        if self.verdict is None and self.done and self.voters.issuperset(self.pushes):
+            squares = exact_sum(chain.from_iterable(mean.squares for mean in self.means.values()))
+            self.verdict = Verdict(kind=Verdict.CLEAN, squares=squares)
+
+    def discard(self, norm: float | None = None) -> None:
+        """`norm` is that with which a trainer has committed the round on other shards."""
+        self.verdict, self.means = Verdict(kind=Verdict.REDO, norm=norm, order=self.order), {}
+        self._offers.clear()

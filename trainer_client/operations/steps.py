@@ -1,0 +1,109 @@
+"""A client's steps and its pulls of weights, in the compression that it has."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pserver_proto import release
+from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.model.tensors import INT8, DType
+from trainer_client.arrays.arguments import chosen_names
+from trainer_client.cluster.shards import Shards
+from trainer_client.membership.trainer import Trainer
+from trainer_client.operations.forecast import Forecast
+from trainer_client.operations.overlap import EarlyPush
+from trainer_client.operations.pushes import Outline, Push, SettingsByName
+from trainer_client.operations.rounds import Round
+from trainer_client.operations.slab_calls import SlabCalls
+from trainer_client.params import Destinations, Params
+from trainer_client.plans import Catalog, PlanKey
+from trainer_client.transport.payload import Call
+
+Out = Mapping[str, Any] | None
+
+
+class Steps:
+    """Call it with the client's lock. `run` runs the calls of a pull."""
+
+    def __init__(self, shards: Shards, run: Callable[[Sequence[list[Call]]], int]) -> None:
+        self.compression: DType | None = None
+        self._shards, self._run = shards, run
+        self._last_out: Destinations | None = None
+        self._slabs = SlabCalls()
+
+    def use_compression(self, compression: DType | None) -> None:
+        """Refused if it has another."""
+        if self.compression is not None and self.compression is not compression:
+            raise InvalidArgumentError(
+                f"compression is {compression} here, but {self.compression} in the client; "
+                "give just one"
+            )
+        if compression is INT8:
+            self._shards.require(release.INT8, 'compression="int8"')
+        self.compression = compression
+
+    def free_buffers(self) -> None:
+        self._last_out, self._slabs = None, SlabCalls()
+
+    def destinations(self, catalog: Catalog, out: Out) -> Destinations:
+        if isinstance(out, dict) and self._last_out and self._last_out.are_for(out):
+            return self._last_out
+        pulled = Destinations(catalog.lookup(chosen_names(None, out, catalog.specs)), out)
+        if pulled.is_reusable:
+            self._last_out = pulled
+        return pulled
+
+    def prepare(self, outline: Outline, grads: Mapping[str, Any], pulled: Destinations) -> Push:
+        if outline.max_norm is not None:
+            self._shards.require(release.TWO_PHASE, "max_grad_norm")
+        return Push(outline, grads, pulled, self.compression)
+
+    def take(self, trainer: Trainer, push: Push, out: Out, forecast: Forecast | None) -> Params:
+        early = forecast.early if forecast else None
+        if not (early and early.stands_for(push)):
+            early = None
+            self._shards.free_lanes("the client took another step")
+        round = Round(trainer, push, self._slabs, early)
+        version = round.take()
+        if forecast:
+            forecast.learn(push, round.norm)
+        if version is None:
+            version = self.pull_trained(trainer, push.outline.catalog, push.pulled)
+            return push.pulled.finish(version, out, applied=False)
+        return push.pulled.finish(version, out, grad_norm=round.norm)
+
+    def begin_early(self, trainer: Trainer, forecast: Forecast, settings: SettingsByName) -> None:
+        """Start the push that `forecast` expects, with these settings, if the trainer can."""
+        if not (forecast.last and trainer.is_ready):
+            return
+        try:
+            self._shards.require(release.TWO_PHASE, "overlap")
+        except StateError as error:
+            forecast.turn_off(str(error))
+            return
+        last, key = forecast.last
+        forecast.early = EarlyPush(
+            self._shards,
+            trainer,
+            self._slabs,
+            last.with_settings(settings),
+            key,
+            forecast.orders,
+            has_previews=forecast.wants_previews,
+        )
+
+    def pull(
+        self, trainer: Trainer | None, catalog: Catalog, pulled: Destinations, **form: Any
+    ) -> int:
+        plan = catalog.plan(PlanKey(received=pulled.names, **form))
+        version = self._run(self._slabs.for_plan(plan, {}, pulled))
+        self._slabs.deliver(plan, pulled)
+        if trainer and pulled.flats:
+            trainer.stale = False
+        return version
+
+    def pull_trained(self, trainer: Trainer | None, catalog: Catalog, pulled: Destinations) -> int:
+        """Pull the weights that the other trainers hold, which int8 rounds in a sync job."""
+        if self.compression is INT8 and catalog.policy.mode == "sync":
+            self._shards.free_lanes("the client pulled weights between backward and step")
+            return self.pull(trainer, catalog, pulled, gradients=True, compression=INT8)
+        return self.pull(trainer, catalog, pulled)
