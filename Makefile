@@ -24,6 +24,8 @@ chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.system.chaos
 
 bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.whole_step
+	$(BIN)/python -m benchmarks.whole_step
 	$(BIN)/python -m benchmarks.steps
 
 bench-all: bench

@@ -10,53 +10,23 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
+from benchmarks.link import capped, running, two_hosts
 from benchmarks.steps import contenders
 from benchmarks.steps.turns import Contender, race
 from benchmarks.steps.workloads import WORKLOADS
 
 WORKLOAD = "big, capped"
-SHARD, TRAINER = "10.99.0.1", "10.99.0.2"
-CAP = "root tbf rate 1gbit burst 256kb latency 10ms"
 REPEATS = 2
 
 
-@contextmanager
-def running(command, **options):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def far_host():
-    """Yields the words that run a command at the link's other end."""
-    with running(["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE) as host:
-        host.stdout.readline()
-        there = ["nsenter", f"--target={host.pid}", "--net"]
-        subprocess.run(f"ip link add near type veth peer far netns {host.pid}".split(), check=True)
-        for prefix, device, address in (([], "near", SHARD), (there, "far", TRAINER)):
-            for command in (
-                f"ip address add {address}/24 dev {device}",
-                f"ip link set {device} up",
-                f"tc qdisc add dev {device} {CAP}",
-            ):
-                subprocess.run(prefix + command.split(), check=True)
-        yield there
-
-
-def one_direction(there):
+def one_direction(near, far):
     """Seconds for a bare socket to move one step's gradient."""
-    size = 4 * WORKLOADS[WORKLOAD].size
-    sender = (
-        f"import socket; socket.create_connection(('{SHARD}', 7000)).sendall(bytes({3 * size}))"
-    )
+    size, address = 4 * WORKLOADS[WORKLOAD].size, (near.address, 7000)
+    sender = f"import socket; socket.create_connection({address}).sendall(bytes({3 * size}))"
     with (
-        socket.create_server((SHARD, 7000)) as server,
-        running([*there, sys.executable, "-c", sender]),
+        socket.create_server(address) as server,
+        running([*far.enter, sys.executable, "-c", sender]),
     ):
         connection, buffer, marks = server.accept()[0], bytearray(size), []
         with connection:
@@ -66,23 +36,26 @@ def one_direction(there):
     return (marks[2] - marks[0]) / 2
 
 
-def step(there, compression):
+def step(near, far, compression):
     token = {"PSERVER_TOKEN": secrets.token_hex(16)}
-    serve = [sys.executable, "-m", "pserver", "serve", f"--listen={SHARD}", "--device=cpu"]
+    serve = [sys.executable, "-m", "pserver", "serve", f"--listen={near.address}", "--device=cpu"]
     with running(serve, env=os.environ | token, stderr=subprocess.DEVNULL) as shard:
         shard.stdout.readline()
-        command = [*there, *contenders.module("ours"), WORKLOAD, "auto"]
+        command = [*far.enter, *contenders.module("ours"), WORKLOAD, "auto"]
         command += [compression] if compression else []
-        variables = token | {"PSERVER_ADDRESS": SHARD, "RANK": "0", "WORLD_SIZE": "1"}
+        variables = token | {"PSERVER_ADDRESS": near.address, "RANK": "0", "WORLD_SIZE": "1"}
         field = {"ours": Contender([(command, variables)], trainers=1)}
         return statistics.median(race(field, WORKLOADS[WORKLOAD].turns)["ours"])
 
 
 def main():
     contenders.isolate()
-    with far_host() as there:
+    with two_hosts() as (near, far), capped([near, far], "1gbit"):
         passes = [
-            [one_direction(there), *(step(there, kind) for kind in (None, "float16", "bfloat16"))]
+            [
+                one_direction(near, far),
+                *(step(near, far, kind) for kind in (None, "float16", "bfloat16")),
+            ]
             for _ in range(REPEATS)
         ]
     bare, plain, *compressed = map(statistics.median, zip(*passes, strict=True))

@@ -7,16 +7,18 @@ import sys
 
 from benchmarks.steps.turns import Contender
 
-_ports = itertools.count(20_000)  # the namespace is our own, so these are free
-_PEER_ENVIRONMENT = {
-    "MASTER_ADDR": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "TP_SOCKET_IFNAME": "lo",
+ports = itertools.count(20_000)  # the namespace is our own, so these are free
+TORCH_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     # Or glibc would map and unmap every piece that arrives.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(2 << 30),
     "MALLOC_TOP_PAD_": str(64 << 20),
+}
+_PEER_ENVIRONMENT = TORCH_ENVIRONMENT | {
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TP_SOCKET_IFNAME": "lo",
 }
 
 
@@ -44,7 +46,7 @@ def pserver(name, transport, trainers, shards, variables=None):
 
 def _ranks(command, trainers, servers):
     shared = _PEER_ENVIRONMENT | {
-        "MASTER_PORT": str(next(_ports)),
+        "MASTER_PORT": str(next(ports)),
         "WORLD_SIZE": str(trainers + servers),
         "TRAINERS": str(trainers),
     }

@@ -10,7 +10,7 @@ import struct
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 import psutil
 
@@ -136,15 +136,19 @@ class Contender:
             process.wait()
 
 
-def race(contenders, turns):
-    """Takes a dict of Contenders. Returns, under the same keys, each one's time in every turn."""
+def race(contenders, turns, conditions=nullcontext):
+    """Takes a dict of Contenders. Returns, under the same keys, each one's time in every turn.
+
+    The turns run inside `conditions()`, and starting and finishing outside.
+    """
     times = {name: [] for name in contenders}
     with ExitStack() as stack:
         for contender in contenders.values():
             stack.enter_context(contender)
-        for _ in range(turns):
-            for name, contender in contenders.items():
-                times[name].append(contender.turn())
+        with conditions():
+            for _ in range(turns):
+                for name, contender in contenders.items():
+                    times[name].append(contender.turn())
         for contender in contenders.values():
             contender.finish()
     return times

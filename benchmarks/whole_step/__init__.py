@@ -1,0 +1,1 @@
+"""Forward, backward and step together, on two hosts: pserver beside DistributedDataParallel."""

@@ -1,0 +1,82 @@
+"""Who takes part, and the processes of each on the two hosts."""
+
+import json
+import os
+import secrets
+import sys
+from typing import NamedTuple
+
+from benchmarks.steps.contenders import TORCH_ENVIRONMENT, ports
+from benchmarks.steps.turns import Contender
+
+LOOSE, TIGHT = 1e4, 0.01  # norms that no step's gradient passes, and that every step's does
+
+
+class Entry(NamedTuple):
+    label: str
+    kind: str  # "ddp", "pserver", or "alone" for trainers that exchange nothing
+    options: dict  # for pserver, the keywords of DistributedOptimizer
+    equals: str | None = None  # the contender whose weights it must end with
+
+
+EVEN = {
+    "ddp": Entry("DDP", "ddp", {}),
+    "ddp-clipped": Entry("DDP, clipping at every step", "ddp", {"max_grad_norm": TIGHT}),
+    "ddp-float16": Entry("DDP, float16 hook", "ddp", {"hook": "float16"}),
+    "ddp-powersgd": Entry("DDP, PowerSGD hook", "ddp", {"hook": "powersgd"}),
+    "plain": Entry("pserver", "pserver", {}, "ddp"),
+    "overlap": Entry("pserver, overlap", "pserver", {"overlap": True}, "ddp"),
+    "overlap-loose": Entry(
+        "pserver, overlap, a norm that never clips",
+        "pserver",
+        {"overlap": True, "max_grad_norm": LOOSE},
+        "ddp",
+    ),
+    "overlap-clipped": Entry(
+        "pserver, overlap, clipping at every step",
+        "pserver",
+        {"overlap": True, "max_grad_norm": TIGHT},
+        "ddp-clipped",
+    ),
+    "overlap-int8": Entry(
+        "pserver, overlap, int8", "pserver", {"overlap": True, "compression": "int8"}
+    ),
+}
+
+# With one trainer slower than the other.
+UNEVEN = {
+    "alone": Entry("each trainer alone", "alone", {}),
+    "ddp": EVEN["ddp"],
+    "local-seconds": Entry("pserver, local_seconds", "pserver", {}),
+}
+
+
+def launch(hosts, plan):
+    """A trainer on each host, with a shard beside it for pserver. `plan` is a `trainer.Plan`."""
+    port, commands = next(ports), []
+    shared = {
+        "WORLD_SIZE": str(len(hosts)),
+        "MASTER_ADDR": hosts[0].address,
+        "MASTER_PORT": str(port),
+        "PSERVER_ADDRESS": ",".join(f"{host.address}:{port}" for host in hosts),
+        "PSERVER_TOKEN": secrets.token_hex(16),
+    }
+    for rank, host in enumerate(hosts):
+        python = [*host.enter, "taskset", "--cpu-list", _cores(rank), sys.executable, "-m"]
+        own = {"RANK": str(rank), "GLOO_SOCKET_IFNAME": host.device}
+        trainer = [*python, "benchmarks.whole_step.trainer", host.device, json.dumps(plan)]
+        commands.append((trainer, shared | own | TORCH_ENVIRONMENT))
+        if plan["kind"] == "pserver":
+            shard = [*python, "pserver", "serve", f"--listen={host.address}:{port}", "--device=cpu"]
+            shard += [f"--index={rank}", f"--shards={len(hosts)}", "--exit-when-done"]
+            commands.append(([*shard, "--lease=1h"], shared))  # it is frozen between its turns
+    return Contender(commands, len(hosts))
+
+
+def _cores(rank):
+    """Half of the cores, since one host cannot borrow the other's."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        raise SystemExit("this benchmark needs a core for each of its two hosts")
+    half = len(cores) // 2
+    return ",".join(map(str, cores[rank * half : (rank + 1) * half]))
