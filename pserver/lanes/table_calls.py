@@ -1,7 +1,5 @@
 """What a lane's TableCall means. lane.proto is the contract."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np

@@ -43,6 +43,7 @@ TESTS = (
     "trainer_client/arrays",
     "trainer_client/parallel/test_batches.py",
     "trainer_client/test_jax.py",
+    "trainer_client/torch/test_overlap.py::test_tables_beside_dense_weights",
     "trainer_client/torch/test_embeddings.py::test_loss_scaling_and_clipping_cover_rows_and_dense_gradients",
     "trainer_client/torch/test_local_steps.py::test_two_trainers_match_a_replay_in_one_process",
     "trainer_client/torch/test_replicas.py",
