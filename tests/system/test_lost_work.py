@@ -22,7 +22,7 @@ from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import SendGradRequest
 from tests.support.daemons import ONES, command, counts, join_counting
-from tests.support.harness import in_threads, join, shard_status, wait_for
+from tests.support.harness import freeze, in_threads, join, shard_status, wait_for
 from tests.support.systems import linux_only
 from trainer_client import Client, PServerError, PServerWarning, Rows
 from trainer_client.operations import model_files
@@ -140,6 +140,29 @@ def test_a_newcomers_push_of_a_round_that_has_gone_by_is_not_acknowledged(
         params = new.step({"n": 100})
     assert not params.applied and params["n"] == 0
     assert any("was dropped" in str(warning.message) for warning in told)
+
+
+def step_and_list_warnings(ps):
+    with warnings.catch_warnings(record=True, action="always") as told:
+        return counts(ps.step(ONES)), [str(warning.message) for warning in told]
+
+
+def test_a_push_that_a_checkpoint_overtakes_after_a_clean_stop_is_reported(
+    start_cluster, connect, remote, tmp_path
+):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path, lease=60)
+    trainer = remote(cluster)
+    trainer.start(join, {"count": ONES["count"] * 0}, Sum())
+    trainer.result()
+    assert stop(cluster, 1) == 0
+    trainer.start(step_and_list_warnings)
+    wait_for(lambda: shard_status(cluster.shards[0].address).version == 1)
+    freeze(trainer.process)
+    cluster.restart(1)
+    connect(cluster).save_checkpoint()  # of round 1, so shard 1 goes on without round 0
+    os.kill(trainer.process.pid, signal.SIGCONT)
+    found, told = trainer.result()
+    assert found == [0, 1] and len(told) == 1 and re.match("shard 1 .* lost 1 update,", told[0])
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -3,6 +3,7 @@
 An acknowledged change may be missing from a shard only if that shard ended unsaved after the call
 began, no acknowledged checkpoint came between, and a warning named the shard afterwards. The
 warning must reach the author if it made another call; if it had left, any client will do.
+For a sync push that was under way, a clean stop counts too, since its round may go by meanwhile.
 """
 
 import math
@@ -43,20 +44,21 @@ class Death(NamedTuple):
 
     begin: int
     end: int
+    saved: bool
 
 
-def _unsaved_deaths(events, shard):
+def _deaths(events, shard):
     own = [event for event in events if event.what in ("death", "dead") and event.shard == shard]
     pairs = zip(own[::2], own[1::2], strict=True)
-    return [Death(before.at, after.at) for before, after in pairs if after.status != 0]
+    return [Death(before.at, after.at, after.status == 0) for before, after in pairs]
 
 
 class Books:
     """`problems` is empty if they balance. `lost` has the kind and number of each reported loss."""
 
-    def __init__(self, events, state):
-        self._state, self._calls = state, calls_in(events)
-        self._deaths = [_unsaved_deaths(events, shard) for shard in range(SHARDS)]
+    def __init__(self, events, state, mode):
+        self._state, self._mode, self._calls = state, mode, calls_in(events)
+        self._deaths = [_deaths(events, shard) for shard in range(SHARDS)]
         self._warnings = [event for event in events if event.what == "warning"]
         self.problems, self.lost = [], set()
         for shard in range(SHARDS):
@@ -107,6 +109,8 @@ class Books:
         deaths = [
             death for death in self._deaths[shard] if call.begin < death.end and death.begin < saved
         ]
+        is_in_round = call.kind == "push" and self._mode == "sync"
+        deaths = [d for d in deaths if not d.saved or (is_in_round and d.end < call.end)]
         if call.kind == "load":  # one that knows of a restart must begin again
             told = [w.at for w in self._naming(shard) if w.client == call.client]
             deaths = [d for d in deaths if not any(d.end < at < call.end for at in told)]

@@ -167,7 +167,7 @@ class Chaos:
         self._wait_for_clients()
         with self._script().connected() as ps:
             state = model.State(ps)
-        books = Books(self.events.read(), state)
+        books = Books(self.events.read(), state, self.policy["mode"])
         assert not books.problems, "\n".join(["the books do not balance:", *books.problems[:10]])
         self.lost |= books.lost
 
