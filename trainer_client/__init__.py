@@ -15,6 +15,7 @@ from pserver_proto.files.targets import FileError
 from pserver_proto.net.credentials import TLS
 from trainer_client.client import Client
 from trainer_client.cluster.losses import PServerWarning
+from trainer_client.operations.initialiser import RestartedError
 from trainer_client.parallel.executor import ParallelExecutor
 from trainer_client.params import Params
 from trainer_client.rows import Rows
@@ -32,6 +33,7 @@ __all__ = [
     "PServerWarning",
     "ParallelExecutor",
     "Params",
+    "RestartedError",
     "Rows",
     "StateError",
     "UnavailableError",

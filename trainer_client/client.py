@@ -237,6 +237,7 @@ class Client:
     def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace all or part of what `get_state` returns. The last writer wins."""
         with self._changing():
+            self._weight_changes += 1  # "master" sets them
             optimizer_state.write(self._shards.catalog(wait=False), state, self._run)
 
     def init_table(

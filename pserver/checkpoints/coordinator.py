@@ -91,7 +91,8 @@ class Checkpointer:
 
     def save_regularly(self, seconds: float, stopped: threading.Event) -> None:
         while self._leads and not stopped.wait(seconds):
-            if self._shard.job.initialized and self._knows_peers():
+            # A restored shard may not know its peers yet, which is no failure until it changes.
+            if self._shard.job.initialized and (self._shard.journal.count or self._knows_peers()):
                 self._save_or_log(if_changed=True)
 
     def _knows_peers(self) -> bool:

@@ -110,12 +110,18 @@ class CheckpointDir:
         listed = [
             _Listed(int(match["number"]), match["name"], path) for match, path in matches if match
         ]
-        restored, _, highest = self._read(_RESTORED).partition(" ")
-        stands = highest == str(max((item.number for item in listed), default=0))
+        restored, highest = self._restored()
+        stands = all(item.number <= highest for item in listed)
         return sorted(listed, key=lambda i: (not stands or i.folder.name != restored, -i.number))
 
+    def _restored(self) -> tuple[str, int]:
+        """The folder that --restore last chose, and the highest number at that time."""
+        folder, _, highest = self._read(_RESTORED).partition(" ")
+        return folder, int(highest) if highest.isdecimal() else 0
+
     def _highest_number(self) -> int:
-        return max((item.number for item in self._listed()), default=0)
+        """So far. After --restore, `make_room` may have removed the checkpoint that had it."""
+        return max([self._restored()[1], *(item.number for item in self._listed())])
 
     def _read(self, name: str) -> str:
         with suppress(FileNotFoundError):

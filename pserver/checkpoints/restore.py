@@ -41,8 +41,8 @@ def start_from(
         marker.remove()
         raise
     unsaved, newest = marker.predecessors(), directory.newest()
-    has_skipped = checkpoint and newest and checkpoint.folder.name != newest[0]
-    if (unsaved or has_skipped) and not name:
+    has_skipped = not name and checkpoint and newest and checkpoint.folder.name != newest[0]
+    if unsaved or has_skipped:
         log.warning("no usable checkpoint has this shard's latest changes, so any are lost")
         if checkpoint:
             shard.lost_before_restart = shard.job.report().lost

@@ -1,7 +1,6 @@
 """Flags, variables, paths and files as people type and save them."""
 
 import codecs
-import inspect
 import os
 import stat
 from datetime import timedelta
@@ -13,9 +12,7 @@ from safetensors.numpy import load_file
 import trainer_client
 from pserver import cli, flags
 from pserver_optimizers import SGD
-from pserver_proto import errors
 from pserver_proto.etcd.client import Access, Etcd
-from pserver_proto.files import targets
 from pserver_proto.net.credentials import read_secret
 from tests.support.certificates import Authority
 from tests.support.harness import join
@@ -166,8 +163,10 @@ def test_secrets_and_certificates_as_windows_saves_them(home, start_cluster, con
         read_secret("PSERVER_TOKEN", "token")
 
 
-def test_every_error_of_the_wire_and_of_files_is_exported():
-    for name, kind in (vars(errors) | vars(targets)).items():
-        if inspect.isclass(kind) and issubclass(kind, Exception):
-            assert name in trainer_client.__all__
-            assert getattr(trainer_client, name) is kind
+def test_every_error_that_a_client_raises_is_exported():
+    kinds = [PServerError]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if kind.__module__.startswith(("trainer_client.", "pserver_proto.")):
+            assert kind.__name__ in trainer_client.__all__
+            assert getattr(trainer_client, kind.__name__) is kind

@@ -48,9 +48,9 @@ def checkpoints(root):
     return sorted(path.name for path in root.glob("checkpoint-*"))
 
 
-def send_grad(cluster, _):
-    one = model_pb2.Tensor(name="b", dtype=model_pb2.INT64, content=np.int64(1).tobytes())
-    with closing(Channel(parse_address(cluster.shards[1].address), Credentials())) as channel:
+def send_grad(cluster, _, name="b", shard=1):
+    one = model_pb2.Tensor(name=name, dtype=model_pb2.INT64, content=np.int64(1).tobytes())
+    with closing(Channel(parse_address(cluster.shards[shard].address), Credentials())) as channel:
         channel.call("SendGrad", SendGradRequest(gradients=[one]), 10)
 
 
@@ -235,7 +235,7 @@ def test_a_wrapped_model_is_initialised_again(start_cluster, connect, monkeypatc
 
 def test_a_folder_that_is_in_use_or_unfit_is_refused(start_cluster, connect, tmp_path):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
-    join_counting(connect(cluster))
+    join_counting(connect(cluster)).close()
     cluster.kill(1)
     label = f"--cluster={cluster._flags['cluster']}"
     refusals = [
@@ -301,12 +301,27 @@ def test_the_warning_ends_when_a_save_succeeds(start_cluster, connect, tmp_path)
     wait_for(lambda: not shard_status(cluster.address).warnings)
 
 
-@pytest.mark.parametrize("keep", [1, 2])
-def test_a_disk_with_room_for_just_those_kept(start_cluster, connect, stack, tmp_path, keep):
-    mount = ["mount", "-t", "tmpfs", "-o", f"size={keep * 1100 + 100}k", "tmpfs", tmp_path]
+def test_a_shard_that_cannot_name_the_others_says_that_it_cannot_save(
+    start_cluster, connect, tmp_path
+):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path)
+    join(connect(cluster), {"a": 0, "b": 0}, Sum(), mode="async").close()
+    crash(cluster, 0, checkpoint_every=0.05)
+    send_grad(cluster, None, "a", 0)  # a stub's push brings no addresses
+    (warning,) = wait_for(lambda: shard_status(cluster.shards[0].address).warnings, 10)
+    assert re.match("checkpoints keep failing.* addresses", warning)
+
+
+def mount_small_disk(stack, folder, checkpoints):
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={checkpoints * 1100 + 100}k", "tmpfs", folder]
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("mounting a small disk needs root")
-    stack.callback(subprocess.run, ["umount", "--lazy", tmp_path], check=True)
+    stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+def test_a_disk_with_room_for_just_those_kept(start_cluster, connect, stack, tmp_path, keep):
+    mount_small_disk(stack, tmp_path, keep)
     ps = join_counting(connect(start_cluster(2, checkpoint_dir=tmp_path, keep=keep)))
     if keep == 1:  # the only one is never given up
         with pytest.raises(PServerError, match="No space"):
@@ -314,6 +329,31 @@ def test_a_disk_with_room_for_just_those_kept(start_cluster, connect, stack, tmp
         assert checkpoints(tmp_path) == ["checkpoint-000001"]
     else:
         assert [ps.save_checkpoint() for _ in range(4)][-2:] == checkpoints(tmp_path)
+
+
+def test_work_after_a_restore_on_a_full_disk_is_the_newest(start_cluster, connect, stack, tmp_path):
+    mount_small_disk(stack, tmp_path, 2)
+    cluster = start_cluster(1, checkpoint_dir=tmp_path, keep=2)
+    join_counting(connect(cluster)).close()
+    assert stop(cluster, 0) == 0
+    cluster.restart(0, restore="checkpoint-000001")
+    with join_counting(Client(cluster.address)) as ps:
+        ps.send_grads(ONES)
+    assert stop(cluster, 0) == 0  # its checkpoint takes the room of the abandoned one
+    cluster.restart(0)
+    assert counts(connect(cluster).get_params()) == [1, 1]
+
+
+def test_a_crash_is_told_also_if_the_restart_repeats_restore(start_cluster, connect, tmp_path):
+    cluster = start_cluster(1, checkpoint_dir=tmp_path)
+    join_counting(connect(cluster)).close()
+    assert stop(cluster, 0) == 0
+    cluster.restart(0, restore="checkpoint-000001")
+    with join_counting(Client(cluster.address)) as ps:
+        ps.send_grads(ONES)
+    crash(cluster, 0, restore="checkpoint-000001")  # as Compose and Kubernetes would
+    with pytest.warns(PServerWarning, match="may have lost updates"):
+        assert counts(connect(cluster).get_params()) == [0, 0]
 
 
 def test_all_shards_go_back_to_the_checkpoint_before_a_rollback(start_cluster, connect, tmp_path):

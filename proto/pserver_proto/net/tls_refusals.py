@@ -1,12 +1,12 @@
 """Why a daemon hangs up on a new connection. gRPC sends no TLS alert, so a refusal looks like a
 proxy with nothing behind it, until a handshake of our own shows the difference."""
 
-import os
 import socket
 import ssl
 
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.credentials import TLS
+from pserver_proto.parsing import parse_path
 
 _PROBE_SECONDS = 2.0
 _PROBES = 2  # a daemon that dies may also hang up after a handshake, but only once
@@ -50,7 +50,6 @@ def _handshake(address: Address, tls: TLS) -> ssl.SSLSocket:
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     if tls.cert and tls.key:
-        cert, key = os.path.expanduser(tls.cert), os.path.expanduser(tls.key)
-        context.load_cert_chain(cert, key, password="")
+        context.load_cert_chain(parse_path(tls.cert), parse_path(tls.key), password="")
     with socket.create_connection(address, _PROBE_SECONDS) as connection:
         return context.wrap_socket(connection, server_hostname=address.host)

@@ -99,6 +99,13 @@ def test_a_step_starts_from_what_the_client_has_written(client, tmp_path):
         executor.step(*data(0, 6))
 
 
+def test_a_step_starts_from_a_master_copy_that_the_client_has_set(start_cluster, connect):
+    ps = join(connect(start_cluster(1)), {"w": np.zeros(1, np.float16)}, SGD())
+    with ParallelExecutor(ps, lambda params, _: (params["w"][0], {}), replicas=1) as executor:
+        ps.set_state({"w": {"master": [5]}})
+        assert executor.step(np.zeros(1)) == 5
+
+
 def test_rows_are_weighted_like_dense_gradients(client):
     client.init_table("means", 1, SGD(lr=1), init_std=0)
     client.init_table("counts", 1, Sum(), init_std=0)
