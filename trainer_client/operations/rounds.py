@@ -6,7 +6,7 @@ from typing import cast
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.lane_pb2 import Verdict
-from pserver_proto.model.clipping import norm_of
+from pserver_proto.model.clipping import clip_factor, norm_of
 from pserver_proto.wire.messages import Outcome, announcement
 from trainer_client.membership.trainer import Run, Trainer
 from trainer_client.operations.overlap import EARLY_ATTEMPT, EarlyPush
@@ -42,7 +42,8 @@ class Round:
             self._commit(run, attempt)
         else:
             self._send_plain(run)
-        self._slabs.advance_residuals(push.outline.group.specs, push.outline.weight)
+        factor = clip_factor(push.outline.max_norm, self.norm)
+        self._slabs.advance_residuals(push.outline.group.specs, push.outline.weight, factor)
         self._slabs.deliver(self._plan(push.key), push.pulled, holds=self._holds)
 
     def _send_plain(self, run: Run, shards: Iterable[int] | None = None) -> None:

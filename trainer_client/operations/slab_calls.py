@@ -79,9 +79,14 @@ class SlabCalls:
                     if layout and (holds or layout.is_int8):
                         self._held_for(shard, slab, layout).deliver(destination)
 
-    def advance_residuals(self, specs: Iterable[ParameterSpec], weight: float) -> None:
-        """Call it once the shards have taken a push of these parameters."""
+    def advance_residuals(
+        self, specs: Iterable[ParameterSpec], weight: float, factor: float
+    ) -> None:
+        """Call it once the shards have taken a push of these parameters, clipped by `factor`."""
         for spec in specs if self._residuals else ():
             pair = self._residuals.get(spec.name)
             if pair and spec.optimizer and (weight or not spec.optimizer.averages):
-                self._residuals[spec.name] = pair[1], pair[0]
+                spent, dropped = pair
+                if factor != 1 and spec.optimizer.averages:
+                    dropped *= factor  # or a spike's remainder would reach the next step whole
+                self._residuals[spec.name] = dropped, spent
