@@ -25,7 +25,6 @@ chaos: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.whole_step
-	$(BIN)/python -m benchmarks.whole_step
 	$(BIN)/python -m benchmarks.steps
 
 bench-all: bench

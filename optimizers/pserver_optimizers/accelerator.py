@@ -115,7 +115,7 @@ class Accelerator(Device):
         """Run the kernel on no values, since drivers leave some compiling for the first launch."""
         lock, (queue, *_) = self._pipes[0]
         memories = [queue.gradient] * (2 + len(program.states))
-        scalars = _scalars(0, 0, False, dtype, [0.0] * program.coefficients)
+        scalars = _scalars((0, 0, False, False), dtype, [0.0] * program.coefficients)
         with lock:
             queue.run(self._kernels[program, dtype], memories, scalars, 1)
             queue.wait()
@@ -153,10 +153,38 @@ class Accelerator(Device):
         addends: Addends = (),
         overflow: threading.Event | None = None,
     ) -> None:
-        dtype = buffers[0].dtype
-        kernel = self._kernel(program, dtype)
         for factor, addend in addends:  # on the host, so that only the sum crosses the bus
             HOST.launch(ADD, (gradient,), 0, addend, (factor,), False)
+        self._run(program, buffers, start, gradient, coefficients, overflow, echo=echo, store=True)
+        for _, addend in addends if echo else ():
+            addend[:] = gradient
+
+    def preview(
+        self,
+        program: Program,
+        buffers: Sequence[_Buffer],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+    ) -> None:
+        """It is the update's own kernel: a driver would take long to compile a second one, and
+        might round otherwise in it."""
+        self._run(program, buffers, start, gradient, coefficients, None, echo=True, store=False)
+
+    def _run(
+        self,
+        program: Program,
+        buffers: Sequence[_Buffer],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+        overflow: threading.Event | None,
+        *,
+        echo: bool,
+        store: bool,
+    ) -> None:
+        dtype = buffers[0].dtype
+        kernel = self._kernel(program, dtype)
 
         def begin(part: _Part) -> None:
             queue, size, flag_at = part.queue, len(part.host), part.staged.nbytes
@@ -165,22 +193,19 @@ class Accelerator(Device):
             queue.staging[flag_at:end] = 0
             queue.upload(queue.gradient, 0, end)
             memories = [*(buffer.chunks[part.chunk] for buffer in buffers), queue.gradient]
-            queue.run(kernel, memories, _scalars(part.start, size, echo, dtype, coefficients), size)
+            scalars = _scalars((part.start, size, echo, store), dtype, coefficients)
+            queue.run(kernel, memories, scalars, size)
             first = 0 if echo else flag_at
             queue.download(queue.gradient, first, end - first)
             if overflow:
                 queue.awaited = queue.staging[flag_at - first : end - first].view(dtype), overflow
 
         _pipeline(buffers[0], start, gradient, begin, fetch=echo)
-        for _, addend in addends if echo else ():
-            addend[:] = gradient
 
 
-def _scalars(
-    start: int, size: int, echo: bool, dtype: DType, coefficients: Sequence[float]
-) -> list[Any]:
+def _scalars(integers: Sequence[int], dtype: DType, coefficients: Sequence[float]) -> list[Any]:
     """A kernel's scalar arguments in their exact types, because no driver converts them."""
-    return [np.int32(start), np.int32(size), np.int32(echo), *map(dtype.type, coefficients)]
+    return [*map(np.int32, integers), *map(dtype.type, coefficients)]
 
 
 def _pipeline(

@@ -1,10 +1,12 @@
 """Programs printed as CUDA C and OpenCL C.
 
-Either kernel is update(weights, *states, gradient, int start, int size, int echo, *coefficients),
-with the arrays and the coefficients in one float type. It works with any number of threads.
+Either kernel is update(weights, *states, gradient, start, size, echo, store, *coefficients).
+The arrays and the coefficients have one float type, and the rest are ints. It works with any number
+of threads.
 
 It sets gradient[size] to 1 if the program's `fits` is false for any value. With `echo`, it leaves
-the new weights in the gradient, so that one copy fetches both.
+the new weights in the gradient, so that one copy fetches both. Without `store`, it changes neither
+the weights nor the states.
 """
 
 from typing import NamedTuple
@@ -58,6 +60,7 @@ def kernel_source(program: Program, dtype: DType, dialect: Dialect) -> str:
         "int start",
         "int size",
         "int echo",
+        "int store",
         *(f"{real} c{n}" for n in range(program.coefficients)),
     ]
     body = []
@@ -71,7 +74,7 @@ def kernel_source(program: Program, dtype: DType, dialect: Dialect) -> str:
         expression = (leaves | _OPERATIONS | _CONDITIONS)[operation]
         kind = "bool" if operation in _CONDITIONS else real
         body.append(f"const {kind} v{number} = {expression.format(*(f'v{n}' for n in operands))};")
-    body += [f"a{array}[start + i] = v{step};" for array, step in program.stores.items()]
+    body += [f"if (store) a{n}[start + i] = v{step};" for n, step in program.stores.items()]
     body.append(f"if (echo) gradient[i] = v{program.weight};")
     if program.fits is not None:
         body.append(f"if (!v{program.fits}) gradient[size] = 1;")

@@ -117,5 +117,16 @@ class Cpu(Device):
             if echo:
                 gradient[...] = plain
 
+    def preview(
+        self,
+        program: Program,
+        buffers: Sequence[Array],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+    ) -> None:
+        """Its kernel is compiled at the first use, so that jobs without overlap never pay."""
+        self.launch(program.preview, buffers, start, gradient, coefficients, True)
+
 
 HOST = Cpu()

@@ -30,7 +30,7 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, programs: Iterable[Program], dtype: DType) -> None:
-        """Compile now, so that no later call with these programs and this type has to."""
+        """Compile now, so that no later update with these programs and this type has to."""
 
     @abstractmethod
     def allocate(self, dtype: DType, size: int, used: Sequence[bool]) -> list[Any]:
@@ -64,3 +64,14 @@ class Device(ABC):
         `overflow` is set if the program's `fits` is false for any value. Without `echo`, a device
         may set it as late as in the next call on that value.
         """
+
+    @abstractmethod
+    def preview(
+        self,
+        program: Program,
+        buffers: Sequence[Any],
+        start: int,
+        gradient: Array,
+        coefficients: Sequence[float],
+    ) -> None:
+        """Leave in `gradient` the very weights that `launch` would give, and store nothing."""

@@ -27,7 +27,7 @@ def _home(device: Device, dtype: DType, optimizer: Optimizer | None) -> Device:
 
 
 def prepare(device: Device, dtype: DType, optimizer: Optimizer | None) -> None:
-    """Compile all that weights of this kind can need, so that training never waits for it."""
+    """Compile all that updates of such weights can need, so that training never waits for it."""
     dtype = working_dtype(dtype, optimizer)
     _home(device, dtype, optimizer).compile(optimizer.programs if optimizer else (), dtype)
 
@@ -125,9 +125,7 @@ class Weights:
         values = out if out.dtype == self.dtype else np.empty(len(out), self.dtype)
         values[:] = gradient
         coefficients = self._coefficients(scale, optimizer, count)
-        self._device.launch(
-            optimizer.program.preview, self._buffers, start, values, coefficients, True
-        )
+        self._device.preview(optimizer.program, self._buffers, start, values, coefficients)
         if values is not out:
             HOST.read(values, 0, out)
 

@@ -87,9 +87,9 @@ def test_the_fake_punishes_what_hardware_would(cuda_on_fake):
     device, cupy = cuda_on_fake()
     kernel, queue = device._kernel(Sum().program, FLOAT32), device._pipes[0].queues[0]
     small = cupy.empty(4, np.uint8)
-    memories, scalars = [small, queue.gradient], [*np.int32([0, 1, 0]), *np.float32([1, 9])]
+    memories, scalars = [small, queue.gradient], [*np.int32([0, 1, 0, 1]), *np.float32([1, 9])]
     with pytest.raises(AssertionError, match="float c1 got 1"):
-        queue.run(kernel, memories, [*scalars[:4], 1.0], 1)
+        queue.run(kernel, memories, [*scalars[:-1], 1.0], 1)
     with pytest.raises(AssertionError, match="int start got 0"):
         queue.run(kernel, memories, [0, *scalars[1:]], 1)
     with pytest.raises(AssertionError, match="leaves its allocation"):

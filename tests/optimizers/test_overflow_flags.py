@@ -40,6 +40,20 @@ def test_a_late_flag_goes_to_the_weights_that_overflowed(device):
     assert [overflows(weights) for weights in everyone] == [{None: [1]}, *[{}] * 8]
 
 
+def test_a_preview_raises_no_flag_and_loses_none(device):
+    weights, huge, out = (
+        Weights(device, FLOAT32, Sum(), 2),
+        np.float32([0, 3e38]),
+        np.empty(2, "f4"),
+    )
+    weights.update(0, huge, 1.0, Sum(), 0)
+    weights.preview(0, huge, 1.0, Sum(), 0, out)
+    assert out.tolist() == [0, np.inf] and not weights._overflow.is_set()
+    weights.update(0, huge, 1.0, Sum(), 0)
+    weights.preview(0, huge, 1.0, Sum(), 0, out)
+    assert overflows(weights) == {None: [1]}
+
+
 def test_a_sum_of_gradients_that_overflows(device):
     weights, (first, second) = Weights(device, FLOAT32, Sum(), 2), np.float32([[1, 3e38]] * 2)
     weights.update(0, first, 1.0, Sum(), 0, echo=True, addends=((1.0, second),))

@@ -46,6 +46,27 @@ def test_rule_matches_its_reference(device, name, dtype):
         assert worst_error(read(state), values, 0) <= TOLERANCES[dtype], state
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("name", CASES)
+def test_a_preview_has_the_bits_of_the_update_and_changes_nothing(device, name, dtype):
+    case, (first, gradients, *_) = CASES[name], problem(name)
+    weights = Weights(device, np.dtype(dtype), case.optimizer, START + first.size)
+    weights.write(START, first)
+
+    def stored():
+        arrays = np.empty((1 + len(case.optimizer.state_names), START + first.size), dtype)
+        for state, out in zip((None, *case.optimizer.state_names), arrays, strict=True):
+            weights.read(0, out, state)
+        return arrays
+
+    for k, gradient in enumerate(gradients[:15].astype(dtype)):
+        before, preview = stored(), np.empty_like(gradient)
+        weights.preview(START, gradient, 0.3, case.optimizer_at(k), k, preview)
+        assert stored().tobytes() == before.tobytes()
+        weights.update(START, gradient, 0.3, case.optimizer_at(k), k)
+        assert stored()[0, START:].tobytes() == preview.tobytes()
+
+
 def test_the_table_has_every_public_name_and_setting():
     classes = {getattr(pserver_optimizers, name) for name in pserver_optimizers.__all__}
     classes -= {pserver_optimizers.Optimizer, pserver_optimizers.Schedule}

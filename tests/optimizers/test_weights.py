@@ -146,6 +146,21 @@ def test_any_span_of_many_chunks(device, dtype):
     np.testing.assert_array_equal(contents(weights, size), expected)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_preview_of_many_chunks_in_any_type(device, dtype):
+    rng, size = np.random.default_rng(0), 3 * CHUNK_BYTES // 4 + 101
+    weights = Weights(device, dtype, Adam(), size)
+    weights.write(0, rng.standard_normal(size).astype(dtype))
+    for count in range(2):  # the second preview follows an update that nobody has waited for
+        gradient = frozen(rng.standard_normal(size - 7).astype(weights.dtype))
+        previews = [np.empty(size - 7, wire) for wire in FLOATS]
+        for preview in previews:
+            weights.preview(7, gradient, 0.3, Adam(), count, preview)
+        weights.update(7, gradient, 0.3, Adam(), count)
+    for preview in previews:
+        assert preview.tobytes() == contents(weights, size, preview.dtype)[7:].tobytes()
+
+
 def test_threads_share_a_device_and_hand_weights_to_each_other(device):
     size, threads = 20_011, 6
     slabs = [Weights(device, FLOAT32, Sum(), size) for _ in range(threads)]
@@ -226,6 +241,8 @@ def test_nothing_compiles_after_prepare(device, dtype, monkeypatch):
     for wire in FLOATS:
         for momentum in (0, 0.9):
             pushed = sgd.for_push(1, (("momentum", momentum), ("weight_decay", 0.01)))
+            if device is not HOST:
+                weights.preview(0, np.ones(5, weights.dtype), 1, pushed, 0, np.empty(5, wire))
             weights.update(0, np.ones(5, wire), 1, pushed, 0, echo=True)
         add_scaled(np.ones(5, weights.dtype), contents(weights, 5, wire), 2)
     assert (contents(weights, 5) > 7).all()

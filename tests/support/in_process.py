@@ -17,7 +17,7 @@ from pserver.rpc.server import RpcServer
 from pserver.shard.shard import Shard
 from pserver.storage.memory import Budget
 from pserver_optimizers import Adam, Sum
-from pserver_optimizers.devices import open_device
+from pserver_optimizers.cpu import HOST
 from pserver_proto import lane_pb2, model_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.model.optimizer_config import optimizer_to_proto
@@ -48,10 +48,8 @@ class Context:
         return True
 
 
-def empty_shard():
-    return Shard(
-        Place(0, 1), open_device("cpu"), Budget(1 << 20), boot_id="b", lease=1e6, cluster=""
-    )
+def empty_shard(device=HOST, memory=1 << 20):
+    return Shard(Place(0, 1), device, Budget(memory), boot_id="b", lease=1e6, cluster="")
 
 
 @contextmanager

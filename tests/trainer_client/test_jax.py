@@ -36,37 +36,86 @@ def loss(params, rows):
 
 
 gradient = jax.jit(jax.grad(loss, allow_int=True))
+RULES = {"layers": SGD(lr=0.1, momentum=0.9), "gain": None, "nothing": None, "order": None}
+DATA = np.random.default_rng(0).standard_normal((20, 8, 6), np.float32)
+
+
+def one_jax_loop(max_norm=np.inf):
+    """RULES on the whole of each batch. Returns the weights, and each step's norm."""
+    params, norms = network(0), []
+    velocity = jax.tree.map(jnp.zeros_like, params["layers"])
+    for rows in DATA:
+        grads = gradient(params, rows)["layers"]
+        norms.append(jnp.sqrt(sum(jnp.sum(g**2) for g in jax.tree.leaves(grads))))
+        factor = min(1, max_norm / (norms[-1] + 1e-6))
+        velocity = jax.tree.map(lambda v, g, f=factor: 0.9 * v + f * g, velocity, grads)
+        params["layers"] = jax.tree.map(lambda w, v: w - 0.1 * v, params["layers"], velocity)
+    return params, norms
+
+
+def train(params, client, rank, batches=DATA, **options):
+    """Two trainers split each batch unevenly."""
+    for rows in batches[:, :3] if rank else batches[:, 3:]:
+        params = psjax.step(gradient(params, rows), client, weight=len(rows), **options)
+    return params
+
+
+def assert_close(tree, expected, error):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=error), tree, expected)
 
 
 def test_two_trainers_match_one_jax_loop_and_a_reader_gets_the_tree(start_cluster, connect):
     cluster = start_cluster(2)
-    data = np.random.default_rng(0).standard_normal((20, 8, 6), np.float32)
-    rules = {"layers": SGD(lr=0.1, momentum=0.9), "gain": None, "nothing": None, "order": None}
 
     def run(rank):
         client = connect(cluster)
-        params = psjax.init(network(0), client, rules, trainers=2)
-        history = []
-        for rows in data[:, :3] if rank else data[:, 3:]:
-            history.append(params)
-            params = psjax.step(gradient(params, rows), client, weight=len(rows))
-        return params, history[0]
-
-    expected = network(0)
-    velocity = jax.tree.map(jnp.zeros_like, expected["layers"])
-    for rows in data:
-        grads = gradient(expected, rows)["layers"]
-        velocity = jax.tree.map(lambda v, g: 0.9 * v + g, velocity, grads)
-        expected["layers"] = jax.tree.map(lambda w, v: w - 0.1 * v, expected["layers"], velocity)
+        first = psjax.init(network(0), client, RULES, trainers=2)
+        return train(first, client, rank), first
 
     (params, first), _ = in_threads(run, 2)
-    reader = connect(cluster)
+    reader, (expected, _) = connect(cluster), one_jax_loop()
     for tree in (params, psjax.pull(jax.eval_shape(lambda: network(1)), reader, newer_than=19)):
         assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), tree, expected)
+        assert_close(tree, expected, 1e-5)
     jax.tree.map(np.testing.assert_array_equal, first, network(0))  # old trees are not overwritten
     assert psjax.pull({"gain": 0.0}, reader) == {"gain": 0.5}
     assert "layers.1.w" in reader.get_params()
+
+
+def test_max_grad_norm_clips_the_mean_of_the_trained_leaves(start_cluster, connect):
+    cluster, limit = start_cluster(2), 1.0
+    expected, norms = one_jax_loop(limit)
+    assert min(norms) < limit < max(norms)
+
+    def run(rank):
+        client = connect(cluster)
+        params = psjax.init(network(0), client, RULES, trainers=2)
+        return train(params, client, rank, max_grad_norm=limit)
+
+    for params in in_threads(run, 2):
+        assert_close(params, expected, 1e-5)
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_int8_trainers_and_a_late_one_hold_the_same_weights(start_cluster, connect, limit):
+    cluster = start_cluster(2)
+    clients = [connect(cluster, compression="int8") for _ in range(3)]
+
+    def run(trees, batches):
+        def loop(n):
+            return train(trees[n], clients[n], n, batches, max_grad_norm=limit)
+
+        return in_threads(loop, len(trees))
+
+    trees = run([psjax.init(network(0), client, RULES) for client in clients[:2]], DATA)
+    trees.append(psjax.init(network(1), clients[2], RULES))
+    stored = psjax.pull(trees[0], connect(cluster))
+    assert_close(stored, one_jax_loop(limit or np.inf)[0], 0.01)
+    assert_close(trees[0], stored, 0.001)
+    assert not np.array_equal(trees[0]["layers"][0].w, stored["layers"][0].w)
+    for first, *others in trees, run(trees, DATA[:5]):
+        for other in others:
+            assert_close(other, first, 0)
 
 
 def test_bfloat16_and_refusals(start_cluster, connect):
