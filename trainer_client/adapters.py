@@ -1,6 +1,7 @@
 """What the framework adapters share: reading what a job holds, and comparing it with a model."""
 
 import logging
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -41,6 +42,11 @@ def share_of_mean(client: Client) -> float:
         return 1.0  # the shards take the mean
     with client._turn():
         return 1 / max(1, client._shards.count_trainers())
+
+
+def on_missed_rounds(client: Client, method: Callable[[], None]) -> None:
+    """Call `method`, while its object lives, when rounds went by as the client waited for tasks."""
+    client._catch_up = weakref.WeakMethod(method)
 
 
 def use_compression(client: Client, compression: str) -> None:

@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -78,6 +78,7 @@ class Client:
         self._lock = threading.RLock()
         self._trainer: Trainer | None = None
         self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
+        self._catch_up: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
         self._steps = Steps(self._shards, self._run)

@@ -16,6 +16,7 @@ from trainer_client.cluster.losses import PServerWarning
 from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.state import State
 from trainer_client.params import Params
+from trainer_client.torch.listeners import StepListeners
 from trainer_client.torch.mirror import Entry, Mirror
 from trainer_client.torch.state import Slots, from_torch
 from trainer_client.torch.tensors import to_array
@@ -36,6 +37,7 @@ class ModelBinding:
         self.trained = [entry for entry in mirror.entries if entry.name in rules]
         self._carried = [entry for entry in mirror.entries if entry.name not in rules]
         self._parameters = [entry for entry in mirror.entries if entry.is_parameter]
+        self.listeners = StepListeners()
         self._version = 0
         self._earlier = 0  # updates before these shards, in a job that was resumed from files
         self._has_pushed = False
@@ -113,6 +115,7 @@ class ModelBinding:
         self.refill()
         if all(map(np.array_equal, own, (to_array(entry.tensor) for entry in edited))):
             return True
+        self.listeners.after_discard()
         self._warn_of_kept("weights")
         return False
 

@@ -124,6 +124,14 @@ class LocalUpdates:
         binding.push(changes, self._weight)
         self._start, self._taken, self._weight = {}, 0, 0.0
         self._restart_clock()
+        binding.listeners.after_push()
+
+    def catch_up(self, binding: ModelBinding) -> None:
+        """An open window goes on from its own weights."""
+        if not self._taken:
+            self.flush(binding)
+            binding.refill()
+            self._restart_clock()
 
     def count_steps(self, binding: ModelBinding) -> int:
         """A window by the clock counts as one, since its steps differ between trainers."""

@@ -108,6 +108,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._release_client()
             raise
         _bindings[self.client] = self._binding
+        self._listeners = self._binding.listeners
+        self._steps_by_clock = local_seconds is not None  # so trainers differ in their steps
+        adapters.on_missed_rounds(self.client, self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._updates.catch_up(self._binding)
 
     def _share_hooks(self, *, of_step: bool) -> None:
         """Share the wrapped optimizer's hooks; step hooks only if it takes no steps itself."""
@@ -149,7 +155,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overflowed = bool(getattr(self, "found_inf", False))
         if (scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
             self._scale_grads(1 / float(scale))
-        return self._updates.step(self._binding, closure, weight, skip=overflowed)
+        counts = self._listeners.before_step()
+        return self._updates.step(self._binding, closure, weight, skip=overflowed or not counts)
 
     @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:

@@ -158,10 +158,15 @@ class ServerUpdates:
         self.grad_norm = pulled.grad_norm
         if self.overlap:
             self.overlap.update_hooks()
+        binding.listeners.after_push()
 
     def flush(self, binding: ModelBinding) -> None:
         binding.send_edits()
         binding.send_carried()
+
+    def catch_up(self, binding: ModelBinding) -> None:
+        self.flush(binding)
+        binding.refill()
 
     def count_steps(self, binding: ModelBinding) -> int:
         return binding.updates
