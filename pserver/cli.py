@@ -72,6 +72,11 @@ def _parser() -> argparse.ArgumentParser:
     shard_count, trainer_count = (flags.number(int, 1, n) for n in (MAX_SHARDS, MAX_TRAINERS))
     run.add_argument("--shards", type=shard_count, default=1, metavar="N", help="(default: 1)")
     run.add_argument("--trainers", type=trainer_count, default=1, metavar="N", help="(default: 1)")
+    run.add_argument(
+        "--torchrun",
+        action="store_true",
+        help="also set torchrun's variables, for a script that starts a process group",
+    )
     flags.add_flags(run, _RUN_FLAGS)
     run.add_argument("script", help="a Python script, or a program")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to it")
@@ -132,7 +137,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
     passed = {name: getattr(arguments, name) for name in _RUN_FLAGS}
     command = [arguments.script, *arguments.arguments]
-    return run(command, shards=arguments.shards, trainers=arguments.trainers, flags=passed)
+    counts = {"shards": arguments.shards, "trainers": arguments.trainers}
+    return run(command, **counts, flags=passed, as_torchrun=arguments.torchrun)
 
 
 def _export(arguments: argparse.Namespace) -> int:

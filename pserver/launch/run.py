@@ -9,10 +9,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pserver.launch import torchrun
 from pserver.launch.cluster import LocalCluster
 from pserver.launch.processes import ProcessGroup
 from pserver_proto.errors import InvalidArgumentError, PServerError
@@ -20,7 +20,7 @@ from pserver_proto.machine.resources import usable_cores
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
-from pserver_proto.status_pb2 import StatusRequest
+from pserver_proto.status_pb2 import ShardStatus, StatusRequest
 
 _POLL_SECONDS = 0.02
 _STATUS_SECONDS = 0.5  # between questions to a shard
@@ -43,6 +43,22 @@ class _LabelledCluster(LocalCluster):
         dead = (i for i, shard in enumerate(self._shards) if shard.process.poll() is not None)
         return next(dead, None)
 
+    def _status(self) -> ShardStatus | None:
+        address = parse_address(self._shards[0].address)
+        credentials = Credentials.for_client(None, None)
+        with (
+            contextlib.suppress(PServerError),
+            contextlib.closing(Channel(address, credentials)) as channel,
+        ):
+            status: ShardStatus = channel.call("Status", StatusRequest(), 1.0)
+            return status
+        return None
+
+    def is_unused(self) -> bool:
+        """Whether no trainer has joined yet."""
+        status = self._status()
+        return status is not None and not status.trainers and not status.sent_bytes
+
     def waits_beyond(self, trainers: int, since: float) -> bool:
         """Whether the first round needs more than the `trainers` that still run, which have joined.
 
@@ -50,19 +66,34 @@ class _LabelledCluster(LocalCluster):
         `since`, a time.monotonic(). A process may hold several clients, which share its name.
         """
         seconds = time.monotonic() - since
-        address = parse_address(self._shards[0].address)
-        credentials = Credentials.for_client(None, None)
-        try:
-            with contextlib.closing(Channel(address, credentials)) as channel:
-                status = channel.call("Status", StatusRequest(), 1.0)
-        except PServerError:
+        if (status := self._status()) is None:
             return False
         short = any(whom.endswith(" to join") for whom in status.waiting_for)
         alive = {each.name for each in status.trainers if each.seconds_since_seen < seconds}
         return short and len(alive) == trainers
 
 
-def run(command: Sequence[str], *, shards: int, trainers: int, flags: dict[str, Any]) -> int:
+class _Trainer:
+    def __init__(
+        self, group: ProcessGroup, command: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
+        self._label = f"trainer {environment['RANK']}"
+        self.lacks_variables = False
+        self.process = group.start(command, environment, self._report)
+
+    def _report(self, line: str | None) -> None:
+        _say(self._label, line)
+        self.lacks_variables |= torchrun.is_missed(line or "")
+
+
+def run(
+    command: Sequence[str],
+    *,
+    shards: int,
+    trainers: int,
+    flags: dict[str, Any],
+    as_torchrun: bool = False,
+) -> int:
     """Returns 0, or the status of the first trainer that failed. The others go on without it."""
     command = _resolve(command)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -72,14 +103,19 @@ def run(command: Sequence[str], *, shards: int, trainers: int, flags: dict[str, 
             signal.signal(number, lambda number, _: signals.append(number))
         group = ProcessGroup()
         try:
-            running = {}
-            for rank in range(trainers):
-                environment = _environment(cluster.address, rank, trainers)
-                running[rank] = group.start(command, environment, partial(_say, f"trainer {rank}"))
-            return _supervise(running, cluster, signals)
+            extras = torchrun.variables(trainers) if as_torchrun else [{}] * trainers
+            started = [
+                _Trainer(group, command, _environment(cluster.address, rank, trainers) | extra)
+                for rank, extra in enumerate(extras)
+            ]
+            running = {rank: trainer.process for rank, trainer in enumerate(started)}
+            status = _supervise(running, cluster, signals, has_group=as_torchrun)
         finally:
             group.kill()
             signal.signal(signal.SIGINT, signal.default_int_handler)
+    if status and not as_torchrun and any(trainer.lacks_variables for trainer in started):
+        _say("pserver", torchrun.ADVICE)
+    return status
 
 
 def _resolve(command: Sequence[str]) -> list[str]:
@@ -105,8 +141,13 @@ def _environment(address: str, rank: int, trainers: int) -> dict[str, str]:
 
 
 def _supervise(
-    running: dict[int, subprocess.Popen[bytes]], cluster: _LabelledCluster, signals: list[int]
+    running: dict[int, subprocess.Popen[bytes]],
+    cluster: _LabelledCluster,
+    signals: list[int],
+    *,
+    has_group: bool,
 ) -> int:
+    """`has_group` says that trainers may wait in a process group before they join."""
     status, last_heartbeat, next_question = 0, math.inf, math.inf
     while running and not signals:
         time.sleep(_POLL_SECONDS)
@@ -121,7 +162,8 @@ def _supervise(
             _say("pserver", f"shard {index} has died, so the job ends")
             return status or 1
         if running and time.monotonic() > next_question:
-            if cluster.waits_beyond(len(running), since=last_heartbeat):
+            stuck = has_group and status and cluster.is_unused()
+            if stuck or cluster.waits_beyond(len(running), since=last_heartbeat):
                 _say("pserver", "a trainer ended before it joined, so the first round cannot start")
                 return status or 1
             next_question = time.monotonic() + _STATUS_SECONDS

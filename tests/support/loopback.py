@@ -1,0 +1,14 @@
+"""Keeps programs that look names up, or listen on every interface, off the network."""
+
+
+def only_loopback():
+    """The start of a command that runs the rest in a network namespace of its own."""
+    return [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
