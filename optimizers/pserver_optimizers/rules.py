@@ -17,8 +17,12 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "DelayedNesterov",
     "Ftrl",
+    "Lion",
+    "NAdam",
+    "RAdam",
     "RMSprop",
     "Sum",
 ]
@@ -163,23 +167,21 @@ class Adadelta(Descent):
 
 
 @dataclass(frozen=True)
-class _AdamFamily(Descent):
+class _Moments(Descent):
+    """What the rules with `betas` share: running means, and decay that may be decoupled."""
+
     _: KW_ONLY
     betas: Betas = (0.9, 0.999)
-    eps: Amount = 1e-8
-    amsgrad: Flag = False
 
     @property
-    def state_names(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
+    def decouples(self) -> bool:
+        return getattr(self, "decoupled_weight_decay", False)
 
     def coefficients(self, count: int) -> dict[str, float]:
         beta1, beta2 = self.betas
         rate = self.rate(count)
-        root = math.sqrt(1 - beta2 ** (count + 1))
         return {
-            "rate": rate * root / (1 - beta1 ** (count + 1)),  # with both bias corrections
-            "eps": self.eps * root,
+            "rate": rate,
             "decay": self.decay,
             "shrink": rate * self.decay,
             "beta1": beta1,
@@ -188,17 +190,46 @@ class _AdamFamily(Descent):
             "mix2": 1 - beta2,
         }
 
+    def corrections(self, count: int) -> tuple[float, float]:
+        """The bias corrections of the two means."""
+        return 1 - self.betas[0] ** (count + 1), 1 - self.betas[1] ** (count + 1)
+
+    def decayed(self, w: Scalar, g: Scalar, c: Names) -> tuple[Scalar, Scalar]:
+        """The weight and the gradient, one of them with the decay."""
+        if not self.decouples:
+            return w, self.regularized(w, g, c.decay)
+        w = w * (1 - c.shrink) if self.regularization == "l2" else w - c.shrink * sign(w)
+        return w, self.directed(g)
+
+
+def _update_moments(g: Scalar, state: Names, c: Names) -> None:
+    state.exp_avg = c.beta1 * state.exp_avg + c.mix1 * g
+    state.exp_avg_sq = c.beta2 * state.exp_avg_sq + c.mix2 * g * g
+
+
+@dataclass(frozen=True)
+class _AdamFamily(_Moments):
+    _: KW_ONLY
+    eps: Amount = 1e-8
+    amsgrad: Flag = False
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        c, (first, second) = super().coefficients(count), self.corrections(count)
+        root = math.sqrt(second)
+        c["rate"], c["eps"] = c["rate"] * root / first, self.eps * root
+        return c
+
     def row_coefficients(self, count: int) -> dict[str, float]:
         return self.coefficients(count) | {"eps": self.eps}  # as torch.optim.SparseAdam has it
 
     def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
-        if getattr(self, "decoupled_weight_decay", True):  # AdamW lacks it, and always decouples
-            g = self.directed(g)
-            w = w * (1 - c.shrink) if self.regularization == "l2" else w - c.shrink * sign(w)
-        else:
-            g = self.regularized(w, g, c.decay)
-        state.exp_avg = c.beta1 * state.exp_avg + c.mix1 * g
-        square = state.exp_avg_sq = c.beta2 * state.exp_avg_sq + c.mix2 * g * g
+        w, g = self.decayed(w, g, c)
+        _update_moments(g, state, c)
+        square = state.exp_avg_sq
         if self.amsgrad:
             square = state.max_exp_avg_sq = maximum(square, state.max_exp_avg_sq)
         return w - c.rate * state.exp_avg / (sqrt(square) + c.eps)
@@ -218,6 +249,116 @@ class AdamW(_AdamFamily):
 
     _: KW_ONLY
     weight_decay: Amount = 1e-2
+
+    decouples = True
+
+
+@dataclass(frozen=True)
+class NAdam(_Moments):
+    """torch.optim.NAdam.
+
+    `mu_product` depends on the betas of earlier pushes, so it is state. Torch has one number for
+    a parameter, and here each value has a copy.
+    """
+
+    lr: Amount = 2e-3
+    _: KW_ONLY
+    eps: Amount = 1e-8
+    momentum_decay: Amount = 4e-3
+    decoupled_weight_decay: Flag = False
+
+    state_names = ("exp_avg", "exp_avg_sq", "mu_product")
+
+    def initial_value(self, state_name: str) -> float:
+        return 1.0 if state_name == "mu_product" else 0.0
+
+    def _mu(self, step: int) -> float:
+        return self.betas[0] * (1 - 0.5 * math.pow(0.96, step * self.momentum_decay))
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        c, root = super().coefficients(count), math.sqrt(self.corrections(count)[1])
+        mus = {"mu": self._mu(count + 1), "next_mu": self._mu(count + 2), "ceiling": 1.0}
+        return c | mus | {"rate": c["rate"] * root, "eps": self.eps * root}
+
+    def row_coefficients(self, count: int) -> dict[str, float]:
+        # mu grows, so this bounds the product of a row that had every update. Without the bound,
+        # a late row would get the first step's correction of one mean but not of the other.
+        return self.coefficients(count) | {"ceiling": self._mu(count + 1) ** (count + 1)}
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        w, g = self.decayed(w, g, c)
+        _update_moments(g, state, c)
+        product = state.mu_product * c.mu
+        product = where(product > c.ceiling, c.ceiling, product)
+        state.mu_product = where(product > 1e-30, product, 0)  # subnormal numbers are slow
+        ahead = c.next_mu * state.exp_avg / (1 - product * c.next_mu)
+        step = (1 - c.mu) * g / (1 - product) + ahead
+        return w - c.rate * step / (sqrt(state.exp_avg_sq) + c.eps)
+
+
+@dataclass(frozen=True)
+class RAdam(_Moments):
+    """torch.optim.RAdam. Its first few steps are not adaptive."""
+
+    _: KW_ONLY
+    eps: Amount = 1e-8
+    decoupled_weight_decay: Flag = False
+
+    state_names = ("exp_avg", "exp_avg_sq")
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        c, (first, second) = super().coefficients(count), self.corrections(count)
+        beta2, rate = self.betas[1], c["rate"] / first
+        limit = 2 / (1 - beta2) - 1
+        rho = limit - 2 * (count + 1) * beta2 ** (count + 1) / second
+        if rho > 5:
+            rectified = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+            rate *= math.sqrt(rectified * second)
+        return c | {"rate": rate, "eps": self.eps, "adapts": float(rho > 5)}
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        w, g = self.decayed(w, g, c)
+        _update_moments(g, state, c)
+        return w - c.rate * state.exp_avg / where(c.adapts > 0, sqrt(state.exp_avg_sq) + c.eps, 1)
+
+
+@dataclass(frozen=True)
+class Adamax(_Moments):
+    """torch.optim.Adamax."""
+
+    lr: Amount = 2e-3
+    _: KW_ONLY
+    eps: Amount = 1e-8
+
+    state_names = ("exp_avg", "exp_inf")
+
+    def coefficients(self, count: int) -> dict[str, float]:
+        c = super().coefficients(count)
+        return c | {"rate": c["rate"] / self.corrections(count)[0], "eps": self.eps}
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        w, g = self.decayed(w, g, c)
+        state.exp_avg = c.beta1 * state.exp_avg + c.mix1 * g
+        state.exp_inf = maximum(c.beta2 * state.exp_inf, abs(g) + c.eps)
+        return w - c.rate * state.exp_avg / state.exp_inf
+
+
+@dataclass(frozen=True)
+class Lion(_Moments):
+    """Chen et al., arXiv 2302.06675. Its decay is decoupled, as AdamW's is."""
+
+    lr: Amount = 1e-4
+    _: KW_ONLY
+    betas: Betas = (0.9, 0.99)
+
+    decouples = True
+    state_names = ("exp_avg",)
+
+    def rule(self, w: Scalar, g: Scalar, state: Names, c: Names) -> Scalar:
+        w, g = self.decayed(w, g, c)
+        direction = sign(c.beta1 * state.exp_avg + c.mix1 * g)
+        state.exp_avg = c.beta2 * state.exp_avg + c.mix2 * g
+        return w - c.rate * direction
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Optimizer(_message.Message):
-    __slots__ = ("sum", "sgd", "adagrad", "adam", "adamw", "rmsprop", "adadelta", "ftrl", "delayed_nesterov")
+    __slots__ = ("sum", "sgd", "adagrad", "adam", "adamw", "rmsprop", "adadelta", "ftrl", "delayed_nesterov", "nadam", "radam", "adamax", "lion")
     SUM_FIELD_NUMBER: _ClassVar[int]
     SGD_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,10 @@ class Optimizer(_message.Message):
     ADADELTA_FIELD_NUMBER: _ClassVar[int]
     FTRL_FIELD_NUMBER: _ClassVar[int]
     DELAYED_NESTEROV_FIELD_NUMBER: _ClassVar[int]
+    NADAM_FIELD_NUMBER: _ClassVar[int]
+    RADAM_FIELD_NUMBER: _ClassVar[int]
+    ADAMAX_FIELD_NUMBER: _ClassVar[int]
+    LION_FIELD_NUMBER: _ClassVar[int]
     sum: Sum
     sgd: SGD
     adagrad: Adagrad
@@ -25,7 +29,11 @@ class Optimizer(_message.Message):
     adadelta: Adadelta
     ftrl: Ftrl
     delayed_nesterov: DelayedNesterov
-    def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., sgd: _Optional[_Union[SGD, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., rmsprop: _Optional[_Union[RMSprop, _Mapping]] = ..., adadelta: _Optional[_Union[Adadelta, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., delayed_nesterov: _Optional[_Union[DelayedNesterov, _Mapping]] = ...) -> None: ...
+    nadam: NAdam
+    radam: RAdam
+    adamax: Adamax
+    lion: Lion
+    def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., sgd: _Optional[_Union[SGD, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., rmsprop: _Optional[_Union[RMSprop, _Mapping]] = ..., adadelta: _Optional[_Union[Adadelta, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., delayed_nesterov: _Optional[_Union[DelayedNesterov, _Mapping]] = ..., nadam: _Optional[_Union[NAdam, _Mapping]] = ..., radam: _Optional[_Union[RAdam, _Mapping]] = ..., adamax: _Optional[_Union[Adamax, _Mapping]] = ..., lion: _Optional[_Union[Lion, _Mapping]] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ()
@@ -176,6 +184,98 @@ class AdamW(_message.Message):
     eps: float
     amsgrad: bool
     def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ..., regularization: _Optional[str] = ..., lr_mult: _Optional[float] = ..., decay_mult: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., betas: _Optional[_Iterable[float]] = ..., eps: _Optional[float] = ..., amsgrad: bool = ...) -> None: ...
+
+class NAdam(_message.Message):
+    __slots__ = ("lr", "weight_decay", "maximize", "regularization", "lr_mult", "decay_mult", "schedule", "betas", "eps", "decoupled_weight_decay", "momentum_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    REGULARIZATION_FIELD_NUMBER: _ClassVar[int]
+    LR_MULT_FIELD_NUMBER: _ClassVar[int]
+    DECAY_MULT_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    DECOUPLED_WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    weight_decay: float
+    maximize: bool
+    regularization: str
+    lr_mult: float
+    decay_mult: float
+    schedule: Schedule
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    eps: float
+    decoupled_weight_decay: bool
+    momentum_decay: float
+    def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ..., regularization: _Optional[str] = ..., lr_mult: _Optional[float] = ..., decay_mult: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., betas: _Optional[_Iterable[float]] = ..., eps: _Optional[float] = ..., decoupled_weight_decay: bool = ..., momentum_decay: _Optional[float] = ...) -> None: ...
+
+class RAdam(_message.Message):
+    __slots__ = ("lr", "weight_decay", "maximize", "regularization", "lr_mult", "decay_mult", "schedule", "betas", "eps", "decoupled_weight_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    REGULARIZATION_FIELD_NUMBER: _ClassVar[int]
+    LR_MULT_FIELD_NUMBER: _ClassVar[int]
+    DECAY_MULT_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    DECOUPLED_WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    weight_decay: float
+    maximize: bool
+    regularization: str
+    lr_mult: float
+    decay_mult: float
+    schedule: Schedule
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    eps: float
+    decoupled_weight_decay: bool
+    def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ..., regularization: _Optional[str] = ..., lr_mult: _Optional[float] = ..., decay_mult: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., betas: _Optional[_Iterable[float]] = ..., eps: _Optional[float] = ..., decoupled_weight_decay: bool = ...) -> None: ...
+
+class Adamax(_message.Message):
+    __slots__ = ("lr", "weight_decay", "maximize", "regularization", "lr_mult", "decay_mult", "schedule", "betas", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    REGULARIZATION_FIELD_NUMBER: _ClassVar[int]
+    LR_MULT_FIELD_NUMBER: _ClassVar[int]
+    DECAY_MULT_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    weight_decay: float
+    maximize: bool
+    regularization: str
+    lr_mult: float
+    decay_mult: float
+    schedule: Schedule
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ..., regularization: _Optional[str] = ..., lr_mult: _Optional[float] = ..., decay_mult: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., betas: _Optional[_Iterable[float]] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class Lion(_message.Message):
+    __slots__ = ("lr", "weight_decay", "maximize", "regularization", "lr_mult", "decay_mult", "schedule", "betas")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    REGULARIZATION_FIELD_NUMBER: _ClassVar[int]
+    LR_MULT_FIELD_NUMBER: _ClassVar[int]
+    DECAY_MULT_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    weight_decay: float
+    maximize: bool
+    regularization: str
+    lr_mult: float
+    decay_mult: float
+    schedule: Schedule
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ..., regularization: _Optional[str] = ..., lr_mult: _Optional[float] = ..., decay_mult: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., betas: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Ftrl(_message.Message):
     __slots__ = ("lr", "beta", "l1", "l2", "initial_accumulator_value")

@@ -5,12 +5,19 @@ from pserver_proto.status_pb2 import Release
 
 VERSION = "0.2.0"
 
-DELAYED_NESTEROV = "delayed_nesterov"
+# The rules that release 0.1.0 lacks, by the names of their classes.
+RULE_CAPABILITIES = {
+    "DelayedNesterov": "delayed_nesterov",
+    "NAdam": "nadam",
+    "RAdam": "radam",
+    "Adamax": "adamax",
+    "Lion": "lion",
+}
 INT8 = "int8"
 TWO_PHASE = "two_phase"
 
 THIS_RELEASE = Release(
-    version=VERSION, capabilities=[DELAYED_NESTEROV, INT8, TWO_PHASE], lane_version=1
+    version=VERSION, capabilities=[*RULE_CAPABILITIES.values(), INT8, TWO_PHASE], lane_version=1
 )
 _FIRST_RELEASE = Release(version="0.1.0", lane_version=1)
 

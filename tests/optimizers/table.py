@@ -25,10 +25,18 @@ class Case(NamedTuple):
         return self.optimizer.for_push(None, tuple(self.pushes(k).items()))
 
 
+def torch_optimizer(name, w, **settings):
+    optimizer = getattr(torch.optim, name)([w], **settings)
+    if name == "NAdam":  # torch would keep its product in float32
+        zeros = {key: torch.zeros_like(w) for key in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[w] = zeros | {"step": torch.tensor(0.0), "mu_product": w.new_ones(())}
+    return optimizer
+
+
 def like_torch(name, pushes=lambda k: {}, **settings):
     def reference(w, gradients, pushes):
         w = torch.tensor(w)
-        optimizer = getattr(torch.optim, name)([w], **settings)
+        optimizer = torch_optimizer(name, w, **settings)
         group = optimizer.param_groups[0]
         original = dict(group)
         for k, g in enumerate(gradients):
@@ -38,9 +46,22 @@ def like_torch(name, pushes=lambda k: {}, **settings):
             w.grad = torch.tensor(g)
             optimizer.step()
         state = optimizer.state[w]
-        return w.numpy(), {key: state[key].numpy() for key in state if key != "step"}
+        return w.numpy(), {key: state[key].numpy() for key in state if state[key].ndim}
 
     return Case(getattr(ours, name)(**settings), reference, pushes)
+
+
+def steps_of_torch(name, shape):
+    """gradient -> what torch's rule then takes from the weights, at a rate of 1."""
+    w = torch.zeros(shape, dtype=torch.float64)
+    optimizer = functools.cache(lambda: torch_optimizer(name, w, lr=1))
+
+    def step(g):
+        w.zero_().grad = torch.tensor(g)
+        optimizer().step()
+        return -w.numpy()
+
+    return step
 
 
 def like_caffe(name, factor=lambda k: 1, **settings):
@@ -51,10 +72,11 @@ def like_caffe(name, factor=lambda k: 1, **settings):
 
     def reference(w, gradients, pushes):
         m = h = d = 0
+        unit_step = steps_of_torch(name, w.shape)
         for k, g in enumerate(gradients):
             rate = (settings | pushes(k))["lr"] * factor(k) * get("lr_mult", 1)
             penalty = decay * (np.sign(w) if l1 else w)
-            w, g = (w - rate * penalty, g) if name == "AdamW" else (w, g + penalty)
+            w, g = (w - rate * penalty, g) if name in ("AdamW", "Lion") else (w, g + penalty)
             if name == "SGD":
                 step = m = get("momentum", 0) * m + g
             elif name == "Adagrad":
@@ -67,6 +89,11 @@ def like_caffe(name, factor=lambda k: 1, **settings):
                 h = 0.9 * h + 0.1 * g**2
                 step = g * np.sqrt((d + 1e-6) / (h + 1e-6))
                 d = 0.9 * d + 0.1 * step**2
+            elif name == "Lion":  # Algorithm 2 of Chen et al.
+                (beta1, beta2), g = get("betas", (0.9, 0.99)), -g if get("maximize") else g
+                step, m = np.sign(beta1 * m + (1 - beta1) * g), beta2 * m + (1 - beta2) * g
+            elif name in ("NAdam", "RAdam", "Adamax"):
+                step = unit_step(g)
             else:
                 m, h = 0.9 * m + 0.1 * g, 0.999 * h + 0.001 * g**2
                 step = m / (1 - 0.9 ** (k + 1)) / (np.sqrt(h / (1 - 0.999 ** (k + 1))) + 1e-8)
@@ -116,6 +143,7 @@ def cosine(k, steps):
 
 
 L1 = {"weight_decay": 0.05, "regularization": "l1"}
+DECOUPLED = {"weight_decay": 0.2, "decoupled_weight_decay": True, "maximize": True}
 MULTIPLIERS = {"weight_decay": 0.1, "lr_mult": 2.5, "decay_mult": 0.4}
 
 CASES = {
@@ -155,6 +183,21 @@ CASES = {
     "adamw": like_torch("AdamW", lr=0.05),
     "adamw-betas": like_torch("AdamW", lr=0.05, betas=(0.0, 0.99), eps=1e-6),
     "adamw-options": like_torch("AdamW", lr=0.05, weight_decay=0.3, amsgrad=True, maximize=True),
+    "nadam": like_torch("NAdam"),
+    "nadam-options": like_torch(
+        "NAdam", lr=0.01, betas=(0.5, 0.9), eps=1e-5, momentum_decay=0.5, weight_decay=1e-3
+    ),
+    "nadam-decoupled": like_torch("NAdam", lr=0.05, **DECOUPLED),
+    "nadam-pushes": like_torch("NAdam", lambda k: {"beta1": 0.95 - k % 5 / 10}),
+    "radam": like_torch("RAdam", lr=0.1),
+    "radam-options": like_torch("RAdam", lr=0.01, betas=(0.5, 0.9), eps=1e-5, weight_decay=1e-3),
+    "radam-never-adaptive": like_torch("RAdam", lr=0.1, betas=(0.9, 0.6), **DECOUPLED),
+    "adamax": like_torch("Adamax"),
+    "adamax-options": like_torch(
+        "Adamax", lr=0.01, betas=(0.5, 0.9), eps=1e-5, weight_decay=1e-3, maximize=True
+    ),
+    "lion": like_caffe("Lion", lr=0.01),
+    "lion-options": like_caffe("Lion", lr=0.01, betas=(0.5, 0.8), weight_decay=0.5, maximize=True),
     "ftrl": like_the_paper(0.1),
     "ftrl-options": like_the_paper(0.5, beta=0.0, l1=1e-6, l2=0.3),
     "ftrl-sparse": like_the_paper(0.5, beta=0.2, l1=5.0, initial_accumulator_value=0.1),
@@ -165,6 +208,10 @@ CASES = {
     "l1-rmsprop": like_caffe("RMSprop", lr=0.005, **L1),
     "l1-adadelta": like_caffe("Adadelta", lr=2.0, **L1),
     "l1-adam": like_caffe("Adam", lr=0.01, **L1),
+    "l1-nadam": like_caffe("NAdam", lr=0.01, **L1),
+    "l1-radam": like_caffe("RAdam", lr=0.1, **L1),
+    "l1-adamax": like_caffe("Adamax", lr=0.01, **L1),
+    "l1-lion": like_caffe("Lion", lr=0.01, **L1 | {"weight_decay": 0.5}),
     "l1-adamw": like_caffe("AdamW", lr=0.01, **L1 | {"weight_decay": 0.5}),
     **{
         f"multipliers-{name.lower()}": like_caffe(
@@ -177,6 +224,10 @@ CASES = {
             ("Adadelta", 5.0),
             ("Adam", 1e-3),
             ("AdamW", 0.05),
+            ("NAdam", 1e-3),
+            ("RAdam", 3e-3),
+            ("Adamax", 1e-3),
+            ("Lion", 0.01),
         ]
     },
     "step": scheduled(ours.StepDecay(7, 0.5), lambda k: 0.5 ** math.floor(k / 7)),

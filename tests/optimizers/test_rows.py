@@ -3,9 +3,12 @@ import pytest
 import torch
 
 import pserver_optimizers
-from pserver_optimizers import SGD, Adagrad, Adam, DelayedNesterov, jit
+from pserver_optimizers import SGD, Adagrad, Adam, DelayedNesterov, NAdam, jit
 from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
 from tests.optimizers.table import CASES, SCALES, TOLERANCES, problem, worst_error
+
+# Adam's rows have SparseAdam's epsilon, and NAdam's assume a steady beta1.
+LIKE_DENSE = [n for n in CASES if not {"adam", "adamw"} & {*n.split("-")} and n != "nadam-pushes"]
 
 
 def new_storage(optimizer, weights):
@@ -15,7 +18,7 @@ def new_storage(optimizer, weights):
     return storage
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "adam" not in name])
+@pytest.mark.parametrize("name", LIKE_DENSE)
 def test_rows_that_are_always_touched_follow_the_dense_rule(name):
     case, rows = CASES[name], len(SCALES)
     first, gradients, expected, _ = problem(name)
@@ -63,6 +66,17 @@ def test_a_row_that_misses_the_end_of_a_period_keeps_its_sum():
     assert storage.ravel().tolist() == [-8, 0, 16]
     update_rows(rule, 3, storage, np.array([0]), gradient, 1)
     assert storage.ravel().tolist() == [-12 - 0.5 * 12, 12, 0]
+
+
+def test_a_late_row_takes_the_step_of_a_nadam_that_has_had_no_gradient_so_far():
+    w = torch.zeros(1)
+    reference = torch.optim.NAdam([w])
+    for gradient in [0.0] * 200 + [3.0]:
+        w.grad = torch.tensor([gradient])
+        reference.step()
+    storage = new_storage(NAdam(), np.zeros((1, 1)))
+    update_rows(NAdam(), 200, storage, np.array([0]), np.float32([[3]]), 1)
+    assert storage[0, 0, 0] == pytest.approx(w.item(), rel=1e-5)
 
 
 def test_negative_slots_are_skipped_and_nothing_compiles_late(monkeypatch):

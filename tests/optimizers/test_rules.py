@@ -88,7 +88,9 @@ def test_a_misplaced_epsilon_would_show():
     assert worst_error(w, expected, first) > 0.1
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW"])
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW", "NAdam", "RAdam", "Adamax"]
+)
 def test_names_and_defaults_are_those_of_torch(name):
     optimizer = getattr(pserver_optimizers, name)()
     defaults = getattr(torch.optim, name)([torch.zeros(1)]).defaults
@@ -145,9 +147,10 @@ def test_the_rule_that_the_manual_adds(device):
     manual = (ROOT / "docs/optimizers.md").read_text().partition("## Adding a rule")[2]
     names = dict(vars(pserver_optimizers.rules))
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
-    lion = names["Lion"](0.01, weight_decay=0.1)
+    signum = names["Signum"](0.01, weight_decay=0.1)
     gradients = np.random.default_rng(0).standard_normal((50, 37))
     w, m = np.ones(37), 0
     for g in gradients:
-        w, m = w - 0.01 * (np.sign(0.9 * m + 0.1 * g) + 0.1 * w), 0.99 * m + 0.01 * g
-    np.testing.assert_allclose(train(device, lambda k: lion, np.ones(37), gradients)(), w, 1e-12)
+        m = 0.9 * m + 0.1 * g
+        w = w - 0.01 * (np.sign(m) + 0.1 * w)
+    np.testing.assert_allclose(train(device, lambda k: signum, np.ones(37), gradients)(), w, 1e-12)

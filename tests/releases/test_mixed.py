@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pserver import LocalCluster
-from pserver_optimizers import SGD, DelayedNesterov
+from pserver_optimizers import SGD, DelayedNesterov, Lion
 from pserver_proto.errors import StateError
 from pserver_proto.release import VERSION
 from tests.releases import trainer
@@ -83,6 +83,8 @@ def test_a_rule_that_the_first_release_lacks_is_refused_by_name(trees, monkeypat
         ps.init_param("w", np.zeros(1), rule)
     with pytest.raises(StateError, match=refusal):
         ps.init_table("t", 2, rule)
+    with pytest.raises(StateError, match='Lion needs the capability "lion"'):
+        ps.init_param("w", np.zeros(1), Lion())
     ps.init_param("w", np.zeros(1), SGD(1))
     ps.finish_init_params()
     assert ps.step({"w": np.ones(1)})["w"] == -1

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from pserver_optimizers import DelayedNesterov, Optimizer
+from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.net.addresses import is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.net.deadline import Deadline
-from pserver_proto.release import DELAYED_NESTEROV, require_capability
+from pserver_proto.release import RULE_CAPABILITIES, require_capability
 from pserver_proto.status_pb2 import Release
 from trainer_client.cluster.losses import Losses
 from trainer_client.plans import Catalog
@@ -97,8 +97,8 @@ class Shards:
                 require_capability(info.release, capability, shard=link, feature=feature)
 
     def require_rule(self, rule: Optimizer | None) -> None:
-        if isinstance(rule, DelayedNesterov):
-            self.require(DELAYED_NESTEROV, "DelayedNesterov")
+        if (name := type(rule).__name__) in RULE_CAPABILITIES:
+            self.require(RULE_CAPABILITIES[name], name)
 
     def catalog(self, *, wait: bool) -> Catalog:
         """What the job holds. Before initialisation ends, either wait or fail."""

@@ -13,7 +13,7 @@ from pserver_proto.errors import InvalidArgumentError
 
 Group = Mapping[str, Any]
 
-_NAMES = ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW")
+_NAMES = ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW", "NAdam", "RAdam", "Adamax")
 _KINDS = {getattr(torch.optim, name): name for name in _NAMES} | {torch.optim.SparseAdam: "Adam"}
 _KERNEL_CHOICES = {"foreach", "fused", "capturable"}  # they do not change the arithmetic
 _WAY_OUT = "With local_steps, any optimizer runs on the trainer"

@@ -12,13 +12,17 @@ from trainer_client.torch.tensors import to_array, to_tensor
 
 Slots = dict[str, Any]
 
+_SCALARS = (STEP, "mu_product")  # torch keeps one number for a whole parameter
+
 
 def to_torch(slots: Slots) -> Slots:
     """Empty before the first update, as in torch, where only Adagrad starts with state."""
     if not slots[STEP] and "sum" not in slots:
         return {}
     return {
-        slot: torch.tensor(float(value)) if slot == STEP else to_tensor(value)
+        slot: torch.tensor(float(np.max(value, initial=0)))
+        if slot in _SCALARS
+        else to_tensor(value)
         for slot, value in slots.items()
     }
 
@@ -34,11 +38,12 @@ def from_torch(saved: Mapping[str, Any], spec: ParameterSpec, weights: torch.Ten
         )
     slots: Slots = {STEP: int(given.get(STEP, bool(given)))}  # torch's SGD does not count
     for slot, dtype in spec.slots.items():
-        if slot in given and slot != STEP:
+        if slot in given and slot not in _SCALARS:
             slots[slot] = np.asarray(to_array(given[slot]), dtype)
             spec.check_shape(slots[slot].shape, f"loaded {slot}")
         elif slot not in (WEIGHTS, STEP, MASTER):
-            slots[slot] = np.full(spec.shape, spec.optimizer.initial_value(slot), dtype)
+            value = float(given.get(slot, spec.optimizer.initial_value(slot)))
+            slots[slot] = np.full(spec.shape, value, dtype)
     # The master copy adds precision to the model's weights, and must not bring back other ones.
     if MASTER in slots and not torch.equal(given[MASTER].to(weights), weights):
         del slots[MASTER]

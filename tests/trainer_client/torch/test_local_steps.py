@@ -15,13 +15,13 @@ from trainer_client.torch import DistributedOptimizer, local_steps, pull
 
 
 def test_two_trainers_match_a_replay_in_one_process(wrap, cluster, connect):
-    """NAdam is not among the server's rules. The last window is cut short."""
+    """ASGD is not among the server's rules. The last window is cut short."""
     windows = [range(20), range(20, 40), range(40, 60), range(60, 67)]
     models = [normed(), normed()]
 
     def run(rank):
         model, outer = models[rank], SGD(lr=0.7, momentum=0.9, nesterov=True)
-        inner = optim.NAdam(model.parameters(), lr=0.01)
+        inner = optim.ASGD(model.parameters(), lr=0.01)
         optimizer = wrap(model, inner, trainers=2, local_steps=20, outer=outer)
         scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
         train(model, optimizer, range(1000 * rank, 1000 * rank + 67), lambda _: scheduler.step())
@@ -32,7 +32,7 @@ def test_two_trainers_match_a_replay_in_one_process(wrap, cluster, connect):
 
     shared, workers = normed(), [normed(), normed()]
     outer = optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
-    inners = [optim.NAdam(worker.parameters(), lr=0.01) for worker in workers]
+    inners = [optim.ASGD(worker.parameters(), lr=0.01) for worker in workers]
     schedulers = [optim.lr_scheduler.ExponentialLR(inner, 0.99) for inner in inners]
     for window in windows:
         for rank, worker in enumerate(workers):

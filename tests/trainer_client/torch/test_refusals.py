@@ -20,7 +20,7 @@ def test_what_the_server_cannot_run_is_refused_by_name(wrap):
     tensors = list(model.parameters())
     for optimizer, options, message in [
         (optim.LBFGS(tensors), {}, "LBFGS.*local_steps"),
-        (optim.NAdam(tensors), {}, "NAdam"),
+        (optim.Rprop(tensors), {}, "Rprop"),
         (Tweaked(tensors), {}, "Tweaked"),
         (optim.SparseAdam(tensors), {}, "SparseAdam only on tables, but 0.weight"),
         (optim.Adam(tensors, differentiable=True), {}, "differentiable=True"),

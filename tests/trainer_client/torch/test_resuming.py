@@ -6,7 +6,7 @@ import torch
 from torch import optim
 
 from pserver_optimizers import SGD
-from tests.trainer_client.torch.loops import STEPS, assert_same, mlp, normed, train
+from tests.trainer_client.torch.loops import STEPS, assert_same, mlp, normed, train, unwrapped
 from trainer_client import PServerWarning
 from trainer_client.torch import DistributedOptimizer, pull
 
@@ -25,6 +25,22 @@ def save(model, optimizer):
     file = io.BytesIO()
     torch.save([model.state_dict(), optimizer.state_dict()], file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_nadam_takes_its_product_of_changing_betas_to_the_server_and_back(wrap):
+    def run(places):
+        model, state = mlp(), None
+        for number, place in enumerate(places):
+            optimizer = place(model, optim.NAdam(model.parameters(), lr=0.05))
+            if state:
+                optimizer.load_state_dict(state)
+            optimizer.param_groups[0]["betas"] = 0.95 - number / 10, 0.99
+            state = save(train(model, optimizer, range(2)), optimizer)[1]
+        return model, state["state"]
+
+    (model, state), (reference, expected) = run([unwrapped, wrap, unwrapped]), run([unwrapped] * 3)
+    assert_same(model, reference, 1e-7)  # torch's product is float32
+    assert_same(state, expected, 1e-7)
 
 
 @pytest.mark.parametrize(

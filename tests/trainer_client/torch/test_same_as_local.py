@@ -54,6 +54,8 @@ GROUPS = {
         {"decoupled_weight_decay": True, "weight_decay": 0.1},
     ],
     optim.AdamW: [{}, {"weight_decay": 0, "maximize": True, "name": "of the user's own"}],
+    optim.RAdam: [{}, {"betas": (0.5, 0.8), "decoupled_weight_decay": True, "weight_decay": 0.1}],
+    optim.Adamax: [{}, {"betas": (0.5, 0.8), "maximize": True, "weight_decay": 0.1}],
 }
 
 
