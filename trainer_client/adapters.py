@@ -36,6 +36,11 @@ def weight_changes(client: Client) -> int:
     return client._weight_changes
 
 
+def note_ties(client: Client, ties: list[list[str]]) -> None:
+    """Tell `load_model` all the names of each tied tensor. The job knows only the first."""
+    client._ties = ties
+
+
 def share_of_mean(client: Client) -> float:
     """The factor with which one push from each present trainer adds up to their mean."""
     if client._catalog().policy.mode == "sync":

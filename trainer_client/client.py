@@ -79,6 +79,7 @@ class Client:
         self._trainer: Trainer | None = None
         self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
         self._catch_up: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference
+        self._ties: list[list[str]] = []  # the names of each tied tensor, if an adapter knows
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
         self._steps = Steps(self._shards, self._run)
@@ -289,6 +290,7 @@ class Client:
     def load_model(self, path: str | os.PathLike[str]) -> None:
         """Replace all weights and rows with those of a file such as `save_model` writes.
 
+        `path` may also be the JSON index of a model in several files, or a folder with either.
         The initialiser may call it before `finish_init_params`, so that nobody sees other values.
         """
         file = parse_path(path)
@@ -297,11 +299,11 @@ class Client:
             initialiser = self._initialiser
             if initialiser.specs or initialiser.attempt:
                 upload = partial(model_files.stage, initialiser)
-                model_files.load(initialiser.specs, self._tables, file, upload)
+                model_files.load(initialiser.specs, self._tables, file, self._ties, upload)
                 return
             catalog = self._shards.catalog(wait=False)
             upload = partial(model_files.replace, catalog, self._run)
-            load = partial(model_files.load, catalog.specs, self._tables, file, upload)
+            load = partial(model_files.load, catalog.specs, self._tables, file, self._ties, upload)
             self._shards.between_restarts(load, f"the load of {file}")
 
     def save_checkpoint(self, name: str | None = None) -> str:

@@ -1,5 +1,7 @@
 """A job's weights and tables to and from one safetensors file, a few slabs at a time."""
 
+import itertools
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +11,8 @@ import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnknownNameError
 from pserver_proto.files.model_files import model_shapes, table_of, write_model
+from pserver_proto.files.saved_models import SavedModel, Ties, open_saved_model
 from pserver_proto.files.targets import FileError
-from pserver_proto.files.tensor_files import TensorFile, open_tensor_file
 from pserver_proto.model.placement import SLAB_BYTES, Place
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
@@ -23,6 +25,7 @@ from trainer_client.plans import Catalog, Fetch, Plan, PlanKey
 from trainer_client.transport.payload import Call
 
 _BATCH_BYTES = 32 << 20
+_COMPARED_NAMES = 20
 
 Run = Callable[[list[list[Call]]], object]
 
@@ -70,12 +73,14 @@ def load(
     specs: Mapping[str, ParameterSpec],
     tables: Tables,
     path: Path,
+    ties: Ties,
     upload: Callable[[Fetch], None],
 ) -> None:
     """Nothing changes until all of the file has been read and found to fit. Then `upload` gets the
     values of the parameters."""
     table_specs = [table.spec for table in tables.listed()]
-    with _file_errors("read", path), open_tensor_file(path) as file:
+    with _file_errors("read", path), open_saved_model(path) as saved:
+        file = saved.under_names(specs, ties)
 
         def fetch(name: str, start: int, stop: int) -> Array:
             what = f"parameter {name} in {path}"
@@ -96,19 +101,34 @@ def load(
 
 
 def _check_names(
-    specs: Mapping[str, ParameterSpec], tables: list[TableSpec], file: TensorFile, path: Path
+    specs: Mapping[str, ParameterSpec], tables: list[TableSpec], file: SavedModel, path: Path
 ) -> None:
     due = model_shapes(specs.values(), dict.fromkeys(tables, 0))
+    missing = [name for name in specs if name not in file.entries]
     if unknown := [name for name in file.entries if name not in due]:
         if table := table_of(unknown[0], file.entries):
             raise UnknownNameError(
                 f"table: {table} does not exist, but {path} has it; call init_table first"
             )
-        raise UnknownNameError(f"parameter: {unknown[0]} does not exist, but {path} has it")
-    if missing := [name for name in specs if name not in file.entries]:
-        raise InvalidArgumentError(f"{path} lacks the parameters {', '.join(missing)}")
+        advice = _advise_on_names(unknown, missing)
+        raise UnknownNameError(f"parameter: {unknown[0]} does not exist, but {path} has it{advice}")
+    if missing:
+        is_part = re.search(r"-\d+-of-\d+", path.name)
+        advice = "; it is one part of a model, so load its index or its folder" if is_part else ""
+        raise InvalidArgumentError(f"{path} lacks the parameters {', '.join(missing)}{advice}")
     if missing := [name for name in due if name not in file.entries]:
         raise InvalidArgumentError(f"{path} lacks these tensors of tables: {', '.join(missing)}")
+
+
+def _advise_on_names(unknown: list[str], missing: list[str]) -> str:
+    """Wrappers such as DDP and torch.compile add a prefix to names, as a model's head does."""
+    for theirs, own in itertools.product(unknown[:_COMPARED_NAMES], missing):
+        if theirs.endswith(f".{own}") or own.endswith(f".{theirs}"):
+            return (
+                f". Its {theirs} differs from the job's {own} by a prefix; rename the tensors, "
+                "or load the file into the model with the library that wrote it"
+            )
+    return ""
 
 
 def stage(initialiser: Initialiser, fetch: Fetch) -> None:

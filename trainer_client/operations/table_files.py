@@ -8,7 +8,7 @@ import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.files.model_files import table_tensors
-from pserver_proto.files.tensor_files import TensorFile
+from pserver_proto.files.saved_models import SavedModel
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
 from trainer_client.operations.tables import Tables
@@ -40,7 +40,7 @@ class IdSpool:
             yield ids, self._tables.read(spec, ids, create=False)
 
 
-def check(spec: TableSpec, file: TensorFile, path: Path) -> None:
+def check(spec: TableSpec, file: SavedModel, path: Path) -> None:
     """Read all of a table from the file, and raise unless it fits."""
     ids, values = (file.entries[name].shape for name in table_tensors(spec.name))
     if len(ids) != 1 or values != (*ids, spec.dim):
@@ -59,7 +59,7 @@ def check(spec: TableSpec, file: TensorFile, path: Path) -> None:
         raise InvalidArgumentError(f"in {path}, {error}") from None
 
 
-def require_room(tables: Tables, specs: Iterable[TableSpec], file: TensorFile) -> None:
+def require_room(tables: Tables, specs: Iterable[TableSpec], file: SavedModel) -> None:
     def ids_of(spec: TableSpec) -> Iterator[Array]:
         name = table_tensors(spec.name)[0]
         for start, stop in _batches(spec, file.entries[name].size):
@@ -68,13 +68,13 @@ def require_room(tables: Tables, specs: Iterable[TableSpec], file: TensorFile) -
     tables.require_room({spec: ids_of(spec) for spec in specs})
 
 
-def load(tables: Tables, spec: TableSpec, file: TensorFile) -> None:
+def load(tables: Tables, spec: TableSpec, file: SavedModel) -> None:
     tables.clear(spec)
     for batch in _read(spec, file):
         tables.write(spec, *batch)
 
 
-def _read(spec: TableSpec, file: TensorFile) -> Iterator[tuple[Array, Array]]:
+def _read(spec: TableSpec, file: SavedModel) -> Iterator[tuple[Array, Array]]:
     ids, values = table_tensors(spec.name)
     for start, stop in _batches(spec, file.entries[ids].size):
         rows = file.read(values, start * spec.dim, stop * spec.dim).reshape(-1, spec.dim)

@@ -91,10 +91,11 @@ class Mirror:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        entries: dict[int, Entry] = {}
+        entries: dict[int, list[Entry]] = {}
         for entry in _entries(model, ""):
-            entries.setdefault(id(entry.tensor), entry)
-        self.entries = list(entries.values())
+            entries.setdefault(id(entry.tensor), []).append(entry)
+        self.entries = [tied[0] for tied in entries.values()]
+        self.ties = [[entry.name for entry in tied] for tied in entries.values() if tied[1:]]
         self.lookups = [module for module in model.modules() if isinstance(module, Lookup)]
         self._pulls = 0
 

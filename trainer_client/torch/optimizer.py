@@ -108,6 +108,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._release_client()
             raise
         _bindings[self.client] = self._binding
+        adapters.note_ties(self.client, mirror.ties)
         self._listeners = self._binding.listeners
         self._steps_by_clock = local_seconds is not None  # so trainers differ in their steps
         adapters.on_missed_rounds(self.client, self._catch_up)
@@ -237,6 +238,7 @@ def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> 
     mirror = _mirror_of(model)
     specs = {entry.name: entry.spec() for entry in mirror.entries}
     adapters.require_same(specs, adapters.held_specs(client))
+    adapters.note_ties(client, mirror.ties)
     for lookup in mirror.lookups:
         lookup._read_from(client)
     pulled = mirror.fill(

@@ -19,8 +19,11 @@ import numpy as np
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model.tensors import BFLOAT16, BYTE, DTYPES, Array, DType
 
+NO_PICKLES = "load it into the model with torch, or save it as safetensors"
+
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_TORCH_SAVE_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a")  # a zip archive, and the older pickle
 _TYPE_NAMES = {dtype: f"{dtype.kind.upper()}{dtype.itemsize * 8}" for dtype in DTYPES}
 _TYPE_NAMES |= {BFLOAT16: "BF16", np.dtype(bool): "BOOL"}
 _TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
@@ -41,9 +44,13 @@ class Entry(NamedTuple):
 class TensorFile:
     """An open file whose tensors are addressed as flat arrays."""
 
-    def __init__(self, file: BinaryIO, entries: dict[str, Entry]) -> None:
+    def __init__(self, file: BinaryIO, header: Any, base: int, file_size: int) -> None:
+        """The header's offsets count from `base`."""
         self._file = file
-        self.entries = entries
+        self.entries = _entries(header, base, file_size)
+        noted = dict(header).get("__metadata__")
+        pairs = noted.items() if isinstance(noted, dict) else ()
+        self.metadata = {key: value for key, value in pairs if isinstance(value, str)}
 
     @property
     def shapes(self) -> Shapes:
@@ -123,7 +130,7 @@ def create_tensor_file(path: Path, shapes: Shapes) -> Iterator[TensorFile]:
     with replace_durably(path) as file:
         file.write(_LENGTH.pack(len(text)) + text)
         file.truncate(base + end)
-        yield TensorFile(file, _entries(json.loads(text), base, base + end))
+        yield TensorFile(file, json.loads(text), base, base + end)
 
 
 @contextmanager
@@ -131,15 +138,19 @@ def open_tensor_file(path: Path) -> Iterator[TensorFile]:
     with path.open("rb") as file:
         file_size = os.fstat(file.fileno()).st_size
         try:
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+            (length,) = _LENGTH.unpack(start := file.read(_LENGTH.size))
             if length > min(_MAX_HEADER_BYTES, file_size):
+                if start.startswith(_TORCH_SAVE_MAGIC):
+                    raise ValueError(f"it seems to come from torch.save, so {NO_PICKLES}")
                 raise ValueError(f"its header claims {length} bytes")
-            entries = _entries(json.loads(file.read(length)), _LENGTH.size + length, file_size)
+            opened = TensorFile(
+                file, json.loads(file.read(length)), _LENGTH.size + length, file_size
+            )
         except (struct.error, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InvalidArgumentError(
                 f"{path} is not a usable safetensors file: {error}"
             ) from None
-        yield TensorFile(file, entries)
+        yield opened
 
 
 def _entries(header: Any, base: int, file_size: int) -> dict[str, Entry]:
