@@ -76,7 +76,6 @@ class EarlyPush:
             parts.append(
                 trainer.part(shard, None, outline.terms + terms + plan.announcements[shard])
             )
-        shards.free_lanes("two optimizers share the client")
         self._exchange = shards.background = BackgroundExchange(parts, shards.deadline)
 
     @property

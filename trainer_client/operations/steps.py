@@ -29,6 +29,8 @@ class Steps:
         self._shards, self._run = shards, run
         self._last_out: Destinations | None = None
         self._slabs = SlabCalls()
+        # Whether this round has had an early push. Shards would take a second for its retry.
+        self._has_begun = False
 
     def use_compression(self, compression: DType | None) -> None:
         """Refused if it has another."""
@@ -63,9 +65,12 @@ class Steps:
             early = None
             self._shards.free_lanes("the client took another step")
         round = Round(trainer, push, self._slabs, early)
-        version = round.take()
-        if forecast:
-            forecast.learn(push, round.norm)
+        self._has_begun = False
+        try:
+            version = round.take()
+        finally:  # a round that fails has used up its early push too
+            if forecast:
+                forecast.learn(push, round.norm)
         if version is None:
             version = self.pull_trained(trainer, push.outline.catalog, push.pulled)
             return push.pulled.finish(version, out, applied=False)
@@ -73,7 +78,7 @@ class Steps:
 
     def begin_early(self, trainer: Trainer, forecast: Forecast, settings: SettingsByName) -> None:
         """Start the push that `forecast` expects, with these settings, if the trainer can."""
-        if not (forecast.last and trainer.is_ready):
+        if self._has_begun or not (forecast.last and trainer.is_ready):
             return
         try:
             self._shards.require(release.TWO_PHASE, "overlap")
@@ -81,6 +86,7 @@ class Steps:
             forecast.turn_off(str(error))
             return
         last, key = forecast.last
+        self._has_begun = True
         forecast.early = EarlyPush(
             self._shards,
             trainer,

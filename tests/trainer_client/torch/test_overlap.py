@@ -174,6 +174,34 @@ def test_overlap_turns_itself_off_and_says_why_once(cluster, connect):
     assert_same(model, reference)
 
 
+def test_the_step_after_one_that_timed_out_counts(cluster, connect):
+    model, reference = mlp(), mlp()
+    options = {"client": connect(cluster, timeout=1), "overlap": True}
+    optimizer = DistributedOptimizer(model, optim.SGD(model.parameters(), 0.1), **options)
+    train(model, optimizer, [0])
+    with connect(cluster) as idle:
+        idle.begin_init_params()
+        with pytest.raises(TimeoutError):
+            train(model, optimizer, [1])
+    train(model, optimizer, [2, 3])
+    assert_same(model, train(reference, optim.SGD(reference.parameters(), 0.1), [0, 2, 3]))
+
+
+def test_two_optimizers_on_one_client_each_push_their_own_gradient(cluster, connect):
+    client, models, reference = connect(cluster), [mlp(), mlp()], mlp()
+    first, second = [
+        DistributedOptimizer(model, optim.SGD(model.parameters(), 0.1), client=client, overlap=True)
+        for model in models
+    ]
+    train(models[0], first, [0])
+    train(models[1], second, [1])
+    loss_of(models[0], 2).backward()
+    wait_for(lambda: any(part._answered for part in early_push(first)._exchange.parts))
+    reference.load_state_dict(models[1].state_dict())
+    train(models[1], second, [3])
+    assert_same(models[1], train(reference, optim.SGD(reference.parameters(), 0.1), [3]))
+
+
 def die_in_backward(address):
     """At its third step, once the last layers' gradients have reached the shards."""
     torch.set_num_threads(1)
