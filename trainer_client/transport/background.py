@@ -4,6 +4,7 @@ import select
 import socket
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from pserver_proto.net.deadline import Deadline
 from trainer_client.transport.exchange import ShardExchange
@@ -21,6 +22,7 @@ class BackgroundExchange:
         self.failure: Exception | None = None  # for whoever goes on with the parts to raise
         self._deadline, self._is_stopped = deadline, False
         self._alarm, self._signal = socket.socketpair()
+        self._signal.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="pserver-overlap", daemon=True)
         self._thread.start()
 
@@ -30,7 +32,8 @@ class BackgroundExchange:
 
     def _wake(self) -> None:
         if self._thread.is_alive():
-            self._signal.send(b"\1")
+            with suppress(BlockingIOError):  # it has many signals still to read
+                self._signal.send(b"\1")
 
     def stop(self) -> None:
         """Leave the parts as they are, for `exchange` to finish."""
