@@ -228,9 +228,15 @@ class Session:
             after = mean.update
         dtype = None if wanted.is_int8 else wanted.dtype
         stamp, base, data = wanted.slab.read_news(wanted.spans, dtype, held, reply_buffer, after)
+        if self._trial and _overflows(wanted, data):  # the commit may yet clip the gradient
+            return b"", NO_BYTES
         return pb.Reply(stamp=stamp, base=base).SerializeToString(), data
 
     def _checked_reply(self, wanted: Selection, data: Array) -> Array:
-        if wanted.is_cast and wanted.dtype == FLOAT16 and not all_finite(data.view(FLOAT16)):
+        if _overflows(wanted, data):
             raise StateError(f"a value of {wanted} is too large for float16")
         return data
+
+
+def _overflows(wanted: Selection, data: Array) -> bool:
+    return wanted.is_cast and wanted.dtype == FLOAT16 and not all_finite(data.view(FLOAT16))

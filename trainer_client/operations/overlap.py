@@ -101,6 +101,7 @@ class EarlyPush:
             except InvalidArgumentError as error:
                 self._shards.free_lanes(str(error))
             else:
+                flat = flat.copy()  # an edit that is undone before the step must not leave
                 self._digests[name] = _digest(flat)
                 self._send(name, flat)
 

@@ -174,6 +174,41 @@ def test_overlap_turns_itself_off_and_says_why_once(cluster, connect):
     assert_same(model, reference)
 
 
+def test_a_gradient_that_is_edited_and_put_back_arrives_as_it_was(start_cluster, connect):
+    cluster, models, reference = start_cluster(1), [wide(), wide()], wide()
+    optimizers = [
+        DistributedOptimizer(
+            model, optim.SGD(model.parameters(), 0.1), client=connect(cluster), overlap=True
+        )
+        for model in models
+    ]
+    in_threads(lambda rank: train(models[rank], optimizers[rank], [0]), 2)
+    for model, optimizer in zip(models, optimizers, strict=True):
+        optimizer.zero_grad()
+        loss_of(model, 1).backward()  # the first's last slabs wait for the second's backward
+        for parameter in model.parameters():
+            parameter.grad.data.neg_()
+    parts = [early_push(optimizer)._exchange.parts[0] for optimizer in optimizers]
+    wait_for(lambda: all(part._answered == len(part._calls) for part in parts))
+    for parameter in [*models[0].parameters(), *models[1].parameters()]:
+        parameter.grad.data.neg_()
+    in_threads(lambda rank: optimizers[rank].step(), 2)
+    assert_same(models[0], train(reference, optim.SGD(reference.parameters(), 0.1), [0, 1]))
+
+
+def test_a_preview_beyond_float16_does_not_fail_a_step_that_is_clipped(cluster, connect):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    options = {"overlap": True, "compression": "float16", "max_grad_norm": 1}
+    inner = optim.SGD(model.parameters(), 4)
+    optimizer = DistributedOptimizer(model, inner, client=connect(cluster), **options)
+    for gradient in (0.5, 30_000):
+        optimizer.zero_grad()
+        (gradient * model.weight).sum().backward()
+        optimizer.step()
+    assert model.weight.item() == -6
+
+
 def test_the_step_after_one_that_timed_out_counts(cluster, connect):
     model, reference = mlp(), mlp()
     options = {"client": connect(cluster, timeout=1), "overlap": True}
