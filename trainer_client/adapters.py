@@ -85,6 +85,10 @@ def step(
     return client._step(grads, out, weight, None, settings, max_grad_norm, forecast)
 
 
+def is_closed(client: Client) -> bool:
+    return client._shards.closed.is_set()
+
+
 def begin_early(client: Client, forecast: Forecast, settings: SettingsByName) -> None:
     with client._turn():
         if client._trainer:

@@ -43,7 +43,7 @@ class Overlap:
 
     def take(self, name: str, gradient: torch.Tensor) -> None:
         forecast, binding = self.forecast, self._binding
-        if self.pauses or not forecast.is_on:
+        if self.pauses or not forecast.is_on or adapters.is_closed(binding.client):
             return
         is_first, forecast.finished[name] = not forecast.finished, None
         if is_first and forecast.last and not forecast.early:

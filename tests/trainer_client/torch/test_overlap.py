@@ -209,6 +209,17 @@ def test_a_preview_beyond_float16_does_not_fail_a_step_that_is_clipped(cluster, 
     assert model.weight.item() == -6
 
 
+def test_backward_works_once_the_client_is_closed(cluster, connect):
+    model = mlp()
+    with connect(cluster) as client:
+        inner = optim.SGD(model.parameters(), 0.1)
+        optimizer = DistributedOptimizer(model, inner, client=client, overlap=True)
+        train(model, optimizer, [0])
+    optimizer.zero_grad()
+    loss_of(model, 1).backward()
+    assert model[0].weight.grad.any()
+
+
 def test_the_step_after_one_that_timed_out_counts(cluster, connect):
     model, reference = mlp(), mlp()
     options = {"client": connect(cluster, timeout=1), "overlap": True}
