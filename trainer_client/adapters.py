@@ -2,24 +2,32 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from pserver_optimizers import Optimizer
+from pserver_proto import release
 from pserver_proto.errors import InvalidArgumentError, StateError
-from pserver_proto.model.specs import ParameterSpec
+from pserver_proto.model.specs import STEP, ParameterSpec, Policy
 from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.service_pb2 import DescribeRequest, ShardInfo
 from trainer_client.arrays.arguments import compression_type
 from trainer_client.client import Client, SettingsByName
+from trainer_client.operations import edits, state
 from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import RestartedError
 from trainer_client.operations.overlap import EarlyPush
 from trainer_client.params import Destinations, Params
+from trainer_client.transport.payload import Call
 
 log = logging.getLogger(__name__)
 
 _MAX_DIFFERENCES = 12
+_ONE_MODEL = (
+    "A job holds one model. Start new shards for another, or put all networks in one model, "
+    "such as an nn.ModuleDict with a list of optimizers"
+)
 
 Specs = Mapping[str, ParameterSpec]
 
@@ -41,9 +49,13 @@ def note_ties(client: Client, ties: list[list[str]]) -> None:
     client._ties = ties
 
 
+def is_sync(client: Client) -> bool:
+    return client._catalog().policy.mode == "sync"
+
+
 def share_of_mean(client: Client) -> float:
     """The factor with which one push from each present trainer adds up to their mean."""
-    if client._catalog().policy.mode == "sync":
+    if is_sync(client):
         return 1.0  # the shards take the mean
     with client._turn():
         return 1 / max(1, client._shards.count_trainers())
@@ -52,6 +64,61 @@ def share_of_mean(client: Client) -> float:
 def on_missed_rounds(client: Client, method: Callable[[], None]) -> None:
     """Call `method`, while its object lives, when rounds went by as the client waited for tasks."""
     client._catch_up = weakref.WeakMethod(method)
+
+
+def on_save(client: Client, method: Callable[[], None]) -> None:
+    """Call `method`, while its object lives, before the client saves a model or a checkpoint."""
+    client._before_save = weakref.WeakMethod(method)
+
+
+def on_close(client: Client, function: Callable[[bool], None]) -> None:
+    """Call `function` before the client closes: with True if the program is ending in success."""
+    client._before_close.append(function)
+
+
+def job_id(client: Client) -> str | None:
+    return client._shards.links[0].job
+
+
+def count_trainers(client: Client) -> int:
+    """As of the trainer's last push or heartbeat."""
+    return client._trainer.count if client._trainer else 1
+
+
+def initialiser_rank(client: Client) -> int:
+    """Of the trainer that gave the job its first weights. 0 if that is not known."""
+    return client._trainer.initialiser_rank if client._trainer else 0
+
+
+def describe(client: Client) -> ShardInfo:
+    shards = client._shards
+    info: ShardInfo = shards.links[0].call("Describe", DescribeRequest(), shards.deadline())
+    return info
+
+
+def read_counts(client: Client, names: Iterable[str]) -> dict[str, int]:
+    """How many updates each of these parameters has had."""
+    catalog = client._catalog()
+    with client._turn():
+        counts = state.read(catalog, catalog.lookup(names), client._run, only_counts=True)
+    return {name: slots[STEP] for name, slots in counts.items()}
+
+
+def edit_params(client: Client, changes: Mapping[str, edits.Edit]) -> bool:
+    """Write the values that have changed. False if the trainer had been evicted."""
+    masked = client._shards.have(release.MASKED_WRITES)
+    return _edit(client, edits.calls(client._catalog(), changes, masked=masked))
+
+
+def edit_state(client: Client, slots: state.State) -> bool:
+    """`set_state`, of which a sync round takes one trainer's. False if it had been evicted."""
+    return _edit(client, state.write_calls(client._catalog(), slots))
+
+
+def _edit(client: Client, calls: list[list[Call]]) -> bool:
+    with client._changing():
+        client._weight_changes += 1
+        return client._as_trainer(client._catalog()).edit(calls)
 
 
 def use_compression(client: Client, compression: str) -> None:
@@ -73,11 +140,13 @@ def step(
     out: Mapping[str, Any],
     *,
     weight: float,
-    settings: SettingsByName,
-    max_grad_norm: float | None,
-    forecast: Forecast | None,
+    settings: SettingsByName = None,
+    max_grad_norm: float | None = None,
+    forecast: Forecast | None = None,
+    local_steps: int = 0,
 ) -> Params:
     """`Client.step`, which `forecast` may have begun and then learns from."""
+    client._steps.local_steps = local_steps
     if forecast is None:  # a subclass of Client may override the public method
         return client.step(
             grads, out=out, weight=weight, settings=settings, max_grad_norm=max_grad_norm
@@ -127,8 +196,13 @@ def join(
     mode: str,
     trainers: int | None,
     staleness: int | None,
+    rank: int | None = None,
 ) -> bool:
-    """Join a job that holds just these parameters. If elected, initialise it and return True."""
+    """Join a job that holds just these parameters. If elected, initialise it and return True.
+
+    With a `rank`, it leaves that to lower ones.
+    """
+    client._rank, client._steps.sends_digest = rank, Policy(mode, staleness).mode == "sync"
     # Compare before joining, or a running job would wait for a trainer that is then refused.
     with suppress(StateError):
         require_same(specs, held_specs(client, wait=False), optimizers=True)
@@ -159,9 +233,8 @@ def require_same(own: Specs, held: Specs, *, optimizers: bool = False) -> None:
     if len(differences) > _MAX_DIFFERENCES:
         differences[_MAX_DIFFERENCES:] = [f"and {len(differences) - _MAX_DIFFERENCES} more"]
     if differences:
-        raise InvalidArgumentError(
-            "\n  ".join(["the model differs from the one on the server:", *differences])
-        )
+        lines = "\n  ".join(["the model differs from the one on the server:", *differences])
+        raise InvalidArgumentError(f"{lines}\n{_ONE_MODEL}" if optimizers else lines)
 
 
 def _traits(spec: ParameterSpec) -> dict[str, object]:

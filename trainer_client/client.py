@@ -79,6 +79,10 @@ class Client:
         self._trainer: Trainer | None = None
         self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
         self._catch_up: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference
+        self._before_save: Callable[[], Callable[[], None] | None] = lambda: None  # likewise
+        # An adapter's, for work that it has not sent. It is told whether it may still send that.
+        self._before_close: list[Callable[[bool], None]] = []
+        self._rank: int | None = None  # if set, a lower rank initialises the job
         self._ties: list[list[str]] = []  # the names of each tied tensor, if an adapter knows
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
@@ -108,7 +112,7 @@ class Client:
                 raise InvalidArgumentError(
                     f"this client has joined in mode {self._trainer.policy}, not {policy}"
                 )
-            trainer = self._trainer or Trainer(self._shards, self._name, policy, count)
+            trainer = self._trainer or Trainer(self._shards, self._name, policy, count, self._rank)
             attempt = trainer.begin()
             self._trainer = trainer
             if attempt != self._initialiser.attempt:
@@ -240,7 +244,7 @@ class Client:
         """Replace all or part of what `get_state` returns. The last writer wins."""
         with self._changing():
             self._weight_changes += 1  # "master" sets them
-            optimizer_state.write(self._shards.catalog(wait=False), state, self._run)
+            self._run(optimizer_state.write_calls(self._shards.catalog(wait=False), state))
 
     def init_table(
         self,
@@ -283,6 +287,7 @@ class Client:
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write all weights and rows to one safetensors file here, whole or not at all."""
         catalog, file = self._catalog(), file_to_write(path)
+        self._prepare_save()
         with self._turn():
             save = partial(model_files.save, catalog, self._tables, file, self._run)
             self._shards.between_restarts(save, str(file))
@@ -314,10 +319,15 @@ class Client:
         if name is not None:
             check_name(name)
         self._catalog()
+        self._prepare_save()
         request = pb.SaveRequest(name=name, addresses=self._shards.addresses)
         reply = self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True)
         self._shards.report_restarts()  # the checkpoint lacks what those lost
         return str(reply.name)
+
+    def _prepare_save(self) -> None:
+        if prepare := self._before_save():
+            prepare()
 
     def status(self) -> dict[str, Any]:
         """What `pserver status --json` prints. It does not wait for a step in another thread."""
@@ -335,11 +345,18 @@ class Client:
         self._close(finished=kind is None or is_clean_exit(*details[:1]))
 
     def _close_at_exit(self, end: ScriptEnd) -> None:
-        self._close(finished=end.is_success())
+        self._close(finished=end.is_success(), may_wait=end.is_success())
 
-    def _close(self, *, finished: bool) -> None:
+    def _close(self, *, finished: bool, may_wait: bool = False) -> None:
         if os.getpid() != self._pid or self._shards.closed.is_set():
             return
+        try:
+            while self._before_close:
+                self._before_close.pop()(may_wait)
+        finally:
+            self._disconnect(finished=finished)
+
+    def _disconnect(self, *, finished: bool) -> None:
         self._shards.closed.set()
         atexit.unregister(self._close_at_exit)
         with self._lock:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pserver_proto import lane_pb2 as pb
@@ -119,6 +119,11 @@ class Catalog:
             return [self.specs[name] for name in names]
         except KeyError as error:
             raise unknown_parameter(error.args[0]) from None
+
+    def blocks(self, names: Sequence[str]) -> Iterator[tuple[int, int, dict[int, Block]]]:
+        """The blocks of these parameters: for each shard and slab, by position."""
+        for (shard, slab), positions in self._select(names, ()).items():
+            yield shard, slab, {at: self._slabs[shard][slab][at] for at in sorted(positions)}
 
     def _group(self, names: tuple[str, ...]) -> Group:
         specs = self.lookup(names)

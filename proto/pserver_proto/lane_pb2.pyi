@@ -46,17 +46,19 @@ class Held(_message.Message):
     def __init__(self, stamp: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("trainer", "boot", "push")
+    __slots__ = ("trainer", "boot", "push", "edits")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     BOOT_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
     trainer: str
     boot: str
     push: Push
-    def __init__(self, trainer: _Optional[str] = ..., boot: _Optional[str] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
+    edits: bool
+    def __init__(self, trainer: _Optional[str] = ..., boot: _Optional[str] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., edits: bool = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ("weight", "slabs", "lr", "settings", "tables", "phase", "attempt", "order", "max_grad_norm", "norm")
+    __slots__ = ("weight", "slabs", "lr", "settings", "tables", "phase", "attempt", "order", "max_grad_norm", "norm", "local_steps", "digest")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PLAIN: _ClassVar[Push.Phase]
@@ -75,6 +77,8 @@ class Push(_message.Message):
     ORDER_FIELD_NUMBER: _ClassVar[int]
     MAX_GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
     NORM_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     weight: float
     slabs: _containers.RepeatedScalarFieldContainer[int]
     lr: float
@@ -85,7 +89,9 @@ class Push(_message.Message):
     order: _containers.RepeatedScalarFieldContainer[int]
     max_grad_norm: float
     norm: float
-    def __init__(self, weight: _Optional[float] = ..., slabs: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., settings: _Optional[_Iterable[_Union[_model_pb2.Settings, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ..., phase: _Optional[_Union[Push.Phase, str]] = ..., attempt: _Optional[int] = ..., order: _Optional[_Iterable[int]] = ..., max_grad_norm: _Optional[float] = ..., norm: _Optional[float] = ...) -> None: ...
+    local_steps: int
+    digest: int
+    def __init__(self, weight: _Optional[float] = ..., slabs: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., settings: _Optional[_Iterable[_Union[_model_pb2.Settings, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ..., phase: _Optional[_Union[Push.Phase, str]] = ..., attempt: _Optional[int] = ..., order: _Optional[_Iterable[int]] = ..., max_grad_norm: _Optional[float] = ..., norm: _Optional[float] = ..., local_steps: _Optional[int] = ..., digest: _Optional[int] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("kind", "squares", "norm", "order")
@@ -108,18 +114,20 @@ class Verdict(_message.Message):
     def __init__(self, kind: _Optional[_Union[Verdict.Kind, str]] = ..., squares: _Optional[_Iterable[float]] = ..., norm: _Optional[float] = ..., order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Blocks(_message.Message):
-    __slots__ = ("slab", "spans", "dtype", "slot", "int8")
+    __slots__ = ("slab", "spans", "dtype", "slot", "int8", "masked")
     SLAB_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
     slab: int
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     dtype: _model_pb2.DType
     slot: str
     int8: bool
-    def __init__(self, slab: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., slot: _Optional[str] = ..., int8: bool = ...) -> None: ...
+    masked: bool
+    def __init__(self, slab: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., slot: _Optional[str] = ..., int8: bool = ..., masked: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end", "settings")

@@ -8,6 +8,7 @@ MAX_TABLES = 10_000
 MAX_ROW_VALUES = 1 << 16
 MAX_SHARD_ROWS = (1 << 31) - 1  # of one table
 MAX_MIN_COUNT = 1 << 20
+MAX_LOCAL_STEPS = 1 << 32  # in one push
 MAX_TRAINERS = 1024
 MAX_SHARDS = 1024
 MAX_LANES = 4096  # on one shard: one for each trainer and reader

@@ -113,7 +113,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., newer_than: _Optional[int] = ..., list_parameters: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart")
+    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +126,8 @@ class ShardInfo(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     LOST_BEFORE_RESTART_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     cluster: str
@@ -138,10 +140,12 @@ class ShardInfo(_message.Message):
     release: _status_pb2.Release
     provisional: bool
     lost_before_restart: int
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ...) -> None: ...
+    windows: int
+    local_steps: int
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat")
+    __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat", "rank")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +154,7 @@ class Heartbeat(_message.Message):
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     BOOT_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     trainer: str
     client: str
     name: str
@@ -158,7 +163,8 @@ class Heartbeat(_message.Message):
     addresses: _containers.RepeatedScalarFieldContainer[str]
     boot: str
     seat: SeatRequest
-    def __init__(self, trainer: _Optional[str] = ..., client: _Optional[str] = ..., name: _Optional[str] = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., trainers: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., boot: _Optional[str] = ..., seat: _Optional[_Union[SeatRequest, _Mapping]] = ...) -> None: ...
+    rank: int
+    def __init__(self, trainer: _Optional[str] = ..., client: _Optional[str] = ..., name: _Optional[str] = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., trainers: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., boot: _Optional[str] = ..., seat: _Optional[_Union[SeatRequest, _Mapping]] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Attendance(_message.Message):
     __slots__ = ("boot", "lease_seconds", "round", "seniority", "progress")
@@ -183,20 +189,24 @@ class Progress(_message.Message):
     def __init__(self, version: _Optional[int] = ..., trainers: _Optional[int] = ...) -> None: ...
 
 class ElectRequest(_message.Message):
-    __slots__ = ("trainer", "wait_seconds")
+    __slots__ = ("trainer", "wait_seconds", "awaits_rank_0")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_RANK_0_FIELD_NUMBER: _ClassVar[int]
     trainer: str
     wait_seconds: float
-    def __init__(self, trainer: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    awaits_rank_0: bool
+    def __init__(self, trainer: _Optional[str] = ..., wait_seconds: _Optional[float] = ..., awaits_rank_0: bool = ...) -> None: ...
 
 class ElectResponse(_message.Message):
-    __slots__ = ("attempt", "initialized")
+    __slots__ = ("attempt", "initialized", "rank")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     INITIALIZED_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     initialized: bool
-    def __init__(self, attempt: _Optional[int] = ..., initialized: bool = ...) -> None: ...
+    rank: int
+    def __init__(self, attempt: _Optional[int] = ..., initialized: bool = ..., rank: _Optional[int] = ...) -> None: ...
 
 class SeatRequest(_message.Message):
     __slots__ = ("trainer", "round", "seniority", "progress", "job")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from pserver.logic.members import Cursor
+from pserver.logic.round import Windows
 from pserver_proto import model_pb2
 from pserver_proto.errors import PServerError
 from pserver_proto.files.tensor_files import replace_durably
@@ -82,6 +83,7 @@ class ShardEntry:
     dense: FileRecord
     tables: tuple[TableEntry, ...] = ()
     rows: FileRecord | None = None  # the file of its tables
+    windows: Windows = field(default=Windows())
 
     def files(self) -> list[FileRecord]:
         return [self.dense, self.rows] if self.rows else [self.dense]
@@ -96,6 +98,8 @@ class ShardEntry:
         }
         if self.rows:
             fields |= {"tables": [t.to_json() for t in self.tables], "rows": asdict(self.rows)}
+        if self.windows.rounds:
+            fields["windows"] = self.windows
         return fields
 
     @classmethod
@@ -107,7 +111,8 @@ class ShardEntry:
         tables = tuple(map(TableEntry.from_json, fields.get("tables", ())))
         dense, rows = FileRecord(**fields["dense"]), tables and FileRecord(**fields["rows"])
         version, lost = _count(fields["version"]), _count(fields["lost"])
-        return cls(fields["boot"], version, lost, cursors, dense, tables, rows or None)
+        windows = Windows(*map(_count, fields.get("windows", ())))
+        return cls(fields["boot"], version, lost, cursors, dense, tables, rows or None, windows)
 
 
 @dataclass(frozen=True)

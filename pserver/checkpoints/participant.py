@@ -99,6 +99,7 @@ class Participant:
                 FileRecord.of(dense_path),
                 tuple(tables.entries),
                 FileRecord.of(rows_path) if tables.entries else None,
+                job.windows,
             )
 
     def _take(self, dense: DenseCopy, tables: TablesCopy, request: pb.SnapshotRequest) -> _Instant:

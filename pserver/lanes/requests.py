@@ -9,6 +9,7 @@ from pserver.shard.shard import Shard
 from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.limits import MAX_LOCAL_STEPS
 from pserver_proto.model.clipping import check_max_norm
 from pserver_proto.model.specs import ParameterSpec, check_weight, optimizer_for_push
 from pserver_proto.model.table_specs import TableSpec
@@ -67,8 +68,12 @@ def _checked_terms(push: pb.Push, units: Collection[Unit], shard: Shard) -> Term
         raise InvalidArgumentError("only a trial has an order, and it lists each slab once")
     if phase == pb.Push.COMMIT and units:
         raise InvalidArgumentError("a commit has no gradients")
-    weight = check_weight(push.weight)
-    return Terms(units, weight, max_norm, norm, phase, push.attempt, tuple(push.order))
+    if push.local_steps > MAX_LOCAL_STEPS:
+        raise InvalidArgumentError(f"a push cannot sum up more than {MAX_LOCAL_STEPS} local steps")
+    weight, order = check_weight(push.weight), tuple(push.order)
+    return Terms(
+        units, weight, max_norm, norm, phase, push.attempt, order, push.local_steps, push.digest
+    )
 
 
 class ParsedRequest:

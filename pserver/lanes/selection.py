@@ -21,7 +21,7 @@ from pserver_proto.model.tensors import (
     magnitude,
     require_finite,
 )
-from pserver_proto.wire import int8
+from pserver_proto.wire import int8, masks
 from pserver_proto.wire.frames import Scratch
 
 
@@ -36,6 +36,7 @@ class Selection:
     size: int  # in values
     is_cast: bool  # whether `dtype` is another float type than the slab's
     is_int8: bool  # whether the payload is in int8 form, or is of the rounded copy
+    is_masked: bool
     layout: tuple[object, ...]  # equal for selections whose payloads correspond
 
     def __str__(self) -> str:
@@ -53,15 +54,19 @@ class Selection:
                 require_finite(part, f"block {number} of the gradient of parameter {spec.name}")
         return values, bound
 
-    def new_values(self, payload: Array) -> Array:
-        values = self._decode(payload, self.slot or "value")
+    def new_values(self, payload: Array) -> tuple[Array, Array | None]:
+        """The checked values, and for a masked write which of them count."""
+        if self.is_masked:
+            values, mask = masks.decode(payload, self.dtype, self.size, f"the edit of {self}")
+        else:
+            values, mask = self._decode(payload, self.slot or "value"), None
         try:
             self.slab.spec.check_values(values, self.slot)
         except InvalidArgumentError:  # search again by block, to name the right parameter
             for (spec, number, *_), part in self._by_block(values):
                 spec.check_values(part, self.slot, f"block {number} of ")
             raise
-        return values
+        return values, mask
 
     def _decode(self, payload: Array, what: str) -> Array:
         if len(payload) == self.size * self.dtype.itemsize:
@@ -101,6 +106,8 @@ def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) ->
     spec.check_type(dtype, what, slot, casts=casts)
     if blocks.int8 and not (casts and spec.optimizer and dtype == FLOAT32 and not slot):
         raise InvalidArgumentError(f"the {what} of parameter {spec.name} has no int8 form")
+    if blocks.masked and (casts or slot):
+        raise InvalidArgumentError(f"the {what} of parameter {spec.name} cannot be masked")
     return Selection(
         number=number,
         slab=slab,
@@ -111,5 +118,6 @@ def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) ->
         size=sum(slab.size(span, slot) for span in spans),
         is_cast=dtype != spec.slots[slot],
         is_int8=blocks.int8,
+        is_masked=blocks.masked,
         layout=(number, slot, dtype, blocks.int8, *edges),
     )

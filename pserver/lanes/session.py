@@ -51,6 +51,7 @@ class Session:
         self._own = RequestCache(shard, count=64, size=1 << 14)
         self._failed = False
         self._member: Member | None = None
+        self._editor: Member | None = None  # the member, if its header has `edits`
         self._push: OpenPush | None = None
         self._header: PushHeader | None = None  # of the open push
         self._turn = -1  # of the open push's latest gradient
@@ -114,6 +115,7 @@ class Session:
         header = self._header = request.push
         if header is None:
             self._member = self._job.begin_pull(request.trainer, round)
+            self._editor = self._member if request.message.header.edits else None
             return
         self._push = self._job.begin_push(request.trainer, round, header.terms)
         self._member, self._turn = self._push.member, -1
@@ -124,8 +126,9 @@ class Session:
         version, trainers, lost = self._job.outcome()
         if not self._push and self._version is not None:
             version = self._version
-        self._member = self._push = self._header = self._version = self._trial = None
-        return encode_outcome(version, trainers, lost, self._shard.warnings.texts, verdict)
+        warnings = self._shard.warnings.texts + (self._member.warnings if self._member else ())
+        self._member = self._editor = self._push = self._header = self._version = self._trial = None
+        return encode_outcome(version, trainers, lost, warnings, verdict)
 
     def _act(self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer) -> Frame:
         kind, wanted, data = request.kind, request.wanted, NO_BYTES
@@ -190,9 +193,16 @@ class Session:
             self._job.contribute(push, unit, gradient, target.apply)
 
     def _write(self, given: Selection, payload: Array) -> None:
-        values = given.new_values(payload)
+        values, mask = given.new_values(payload)
         self._job.make_permanent()
-        self._job.change(given.slab.write, given.spans, values, given.slot)
+        if member := self._editor:
+            member.require_present()  # once it is dropped, its edit may undo later rounds
+            if given.slot and not self._job.is_first_editor(member, (given.number, given.slot)):
+                return
+        if mask is None:
+            self._job.change(given.slab.write, given.spans, values, given.slot)
+        else:
+            self._job.change(given.slab.write_masked, given.spans, values, mask)
 
     def _init(self, init: pb.Init, payload: Array) -> None:
         spec = ParameterSpec.from_proto(init.parameter)

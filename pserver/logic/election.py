@@ -13,6 +13,7 @@ class Election:
     def __init__(self, *, arbiter: bool) -> None:
         self._arbiter = arbiter
         self.leader: str | None = None
+        self.rank = 0  # of the latest leader
         self.attempt = 0
         self.finished = False
         self.permanent = False
@@ -27,11 +28,12 @@ class Election:
     def provisional(self) -> bool:
         return self.announced and not self.permanent and self.attempt != 0
 
-    def is_open_to(self, trainer: str) -> bool:
+    def is_open_to(self, trainer: str, *, may_lead: bool = True) -> bool:
         """Whether `elect` has an answer other than "wait"."""
-        return self.announced or self.leader == trainer or not (self.leader or self.finishing)
+        is_vacant = not (self.leader or self.finishing)
+        return self.announced or self.leader == trainer or (is_vacant and may_lead)
 
-    def elect(self, trainer: str, now_ns: int) -> int:
+    def elect(self, trainer: str, now_ns: int, rank: int = 0) -> int:
         """The trainer's attempt if it leads, else 0. Wall time keeps attempts rising over boots."""
         if not self._arbiter:
             raise StateError("only shard 0 holds elections")
@@ -39,7 +41,7 @@ class Election:
             return 0
         if self.leader is None:
             self.leader, self.attempt = trainer, max(self.attempt + 1, now_ns)
-            self.finished = False
+            self.rank, self.finished = rank, False
         return self.attempt
 
     def vacate(self, trainer: str) -> None:

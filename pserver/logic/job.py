@@ -1,15 +1,16 @@
 """A job as one shard sees it: members, leases, rounds, and resuming after a rollback."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from pserver.logic.completion import Completion
 from pserver.logic.election import Election
+from pserver.logic.first_comers import FirstComers, warn_of_same_data
 from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
 from pserver.logic.pacing import Bounded, Pacing
 from pserver.logic.quorum import Quorum
-from pserver.logic.round import Round, Terms, Unit
+from pserver.logic.round import Round, Terms, Unit, Windows
 from pserver.logic.trial import Trial
 from pserver.logic.two_phase import TwoPhase
 from pserver_proto.errors import EvictedError, ExhaustedError, InvalidArgumentError, StateError
@@ -33,6 +34,7 @@ class Report(NamedTuple):
     trainers: tuple[Member, ...]
     cursors: dict[str, Cursor]
     waiting_for: list[str]
+    windows: Windows
 
 
 class Job:
@@ -50,7 +52,7 @@ class Job:
         self.members: dict[str, Member] = {}
         self.trainer_count = 0
         self._pacing: Pacing = Bounded(self.members.values(), 0, None)
-        self._quorum = Quorum()
+        self._quorum, self._first_comers = Quorum(), FirstComers()
         self._restored_version: int | None = None
         self._lost_before = 0  # by the time of the restored checkpoint
         self._restored_cursors: dict[str, Cursor] = {}
@@ -59,28 +61,43 @@ class Job:
 
     # Initialisation
 
+    def may_lead(self, member: Member, *, awaits_rank_0: bool) -> bool:
+        """Whether no trainer of a lower rank is here, or is still expected."""
+        if not (rank := member.rank):
+            return True
+        if awaits_rank_0 or self._quorum.shortfall(Policy("sync"), self.trainer_count):
+            return False
+        return all(other.rank is None or other.rank >= rank for other in self.members.values())
+
     def finish_init(self, attempt: int, job_id: str, policy: Policy) -> None:
         self.election.finish(attempt)
         self.id = job_id
         self._begin(policy, 0)
 
     def restore(
-        self, job_id: str, policy: Policy, version: int, cursors: Mapping[str, Cursor], lost: int
+        self,
+        job_id: str,
+        policy: Policy,
+        version: int,
+        cursors: Mapping[str, Cursor],
+        lost: int,
+        windows: Windows,
     ) -> None:
-        self.id, self._lost_before = job_id, lost
+        self.id, self._lost_before, self._pacing.windows = job_id, lost, windows
         self.election.restore()
         self._restored_version, self._restored_cursors = version, dict(cursors)
         self._begin(policy, version)
 
     def _begin(self, policy: Policy, version: int) -> None:
         self.policy = policy
-        members = self.members.values()
+        members, windows = self.members.values(), self._pacing.windows
         if policy.mode == "sync":
             for member in members:
                 member.round = max(member.round, version)
             self._pacing = TwoPhase(members, version)
         else:
             self._pacing = Bounded(members, version, policy.staleness)
+        self._pacing.windows = windows
 
     def require_initialized(self) -> None:
         if not self.election.finished:
@@ -102,6 +119,7 @@ class Job:
         self._quorum.arrive(applicant.client, applicant.policy, applicant.trainers)
         self.completion.arrive(applicant.client, applicant.trainers)
         member = Member(applicant.trainer, applicant.name, self._pacing.first_round(), True)
+        member.rank = applicant.rank
         member.renew(now, self.lease)
         self.trainer_count += 1
         return self._add(member)
@@ -230,9 +248,16 @@ class Job:
         if round < member.round:
             return self._pacing.repeat(round, terms)
         member.may_repeat = True
+        twin = self.first_with(terms.digest, member) if terms.digest else member
+        if twin is not member and self._place.shard == 0:
+            warn_of_same_data(twin, member)
         opened = self._pacing.open(member, terms)
         self._pacing.changed(member)
         return opened
+
+    def first_with(self, key: Hashable, member: Member) -> Member:
+        """Who came first with this key in the member's round. Only sync members share one."""
+        return self._first_comers.first_with(key, member) if self.policy.mode == "sync" else member
 
     def vote(self, member: Member, trial: Trial) -> None:
         if trial.verdict is None:
@@ -283,12 +308,15 @@ class Job:
             tuple(replace(member) for member in self.members.values() if member.is_trainer),
             self.cursors(),
             self.waiting_for(),
+            self._pacing.windows,
         )
 
     def waiting_for(self) -> list[str]:
         if not self.election.announced:
             leader = self.members.get(self.election.leader or "")
-            return [f"{leader.name if leader else 'a trainer'} to initialise the job"]
+            is_ranked = any(member.rank for member in self.members.values())
+            awaited = "rank 0" if is_ranked else "a trainer"
+            return [f"{leader.name if leader else awaited} to initialise the job"]
         if shortfall := self._quorum.shortfall(self.policy, self.trainer_count):
             return [f"{shortfall} more trainer{'s' * (shortfall > 1)} to join"]
         return [member.name for member in self._pacing.laggards()]

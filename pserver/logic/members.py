@@ -16,6 +16,7 @@ class Applicant(NamedTuple):
     name: str
     policy: Policy
     trainers: int
+    rank: int | None = None
 
 
 class Progress(NamedTuple):
@@ -55,6 +56,8 @@ class Member:
     open: Round | None = None
     rest: list[Unit] | None = None  # from a restored Cursor
     dropped: str | None = None  # why
+    rank: int | None = None
+    warnings: tuple[str, ...] = ()  # for this trainer alone
 
     def renew(self, now: float, lease: float) -> None:
         self.last_seen, self.expires = now, now + lease

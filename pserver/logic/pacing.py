@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from pserver.logic.members import Member
-from pserver.logic.round import Round, Terms
+from pserver.logic.round import Round, Terms, Windows
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import Push
 from pserver_proto.model.clipping import clip_factor
@@ -15,6 +15,7 @@ class Pacing(Protocol):
     every change among them."""
 
     version: int
+    windows: Windows
 
     def first_round(self, *, votes: bool = True) -> int:
         """The round that a newcomer can push. One that never `votes` can join during phase one."""
@@ -44,6 +45,7 @@ def _enter(member: Member, round: Round, terms: Terms) -> Round:
     member.open = round
     owed = terms.units if member.rest is None else member.rest
     round.enter(member.id, member.seniority, terms.weight, owed)
+    round.local_steps = max(round.local_steps, terms.local_steps)
     if terms.norm is not None or terms.weight:
         round.norm, round.factor = terms.norm, clip_factor(terms.max_norm, terms.norm)
     return round
@@ -55,6 +57,8 @@ def _complete(member: Member) -> None:
 
 class Lockstep:
     """Sync: all members share one round at a time, and `version` is its number."""
+
+    windows = Windows()
 
     def __init__(self, members: Collection[Member], version: int) -> None:
         self._members = members
@@ -100,6 +104,7 @@ class Lockstep:
         for member in self._members:
             if member.open:
                 _complete(member)
+        self.windows = self.windows.after(self._round)
         self._begin(self.version + 1)
 
     def laggards(self) -> list[Member]:
@@ -111,6 +116,8 @@ class Lockstep:
 
 class Bounded:
     """Ssp and async: each push is a round of its own, and `version` counts them."""
+
+    windows = Windows()
 
     def __init__(self, members: Collection[Member], version: int, staleness: int | None) -> None:
         self._members = members
@@ -143,6 +150,7 @@ class Bounded:
 
     def settled(self, member: Member) -> None:
         if member.open and member.open.done and not member.dropped:
+            self.windows = self.windows.after(member.open)
             _complete(member)
             self.version += 1
             self._slowest = None

@@ -19,6 +19,19 @@ class Terms(NamedTuple):
     phase: int = Push.PLAIN
     attempt: int = 0
     order: tuple[int, ...] = ()
+    local_steps: int = 0
+    digest: int = 0
+
+
+class Windows(NamedTuple):
+    """How many rounds were made of local steps, and of how many."""
+
+    rounds: int = 0
+    steps: int = 0
+
+    def after(self, round: "Round") -> "Windows":
+        steps = round.local_steps
+        return Windows(self.rounds + 1, self.steps + steps) if steps else self
 
 
 class Update(NamedTuple):
@@ -63,6 +76,7 @@ class Round:
         self.norm: float | None = None  # of the mean gradient over all shards, if it is clipped
         self.factor = 1.0
         self.is_commit = False
+        self.local_steps = 0
         self._means: Mapping[Unit, Mean] = {}
         self.failures: dict[Unit, Exception] = {}
         self.pushes: dict[str, _Push] = {}

@@ -101,8 +101,9 @@ class Service:
             yield stream.heartbeat()
 
     def Elect(self, request: pb.ElectRequest, _: Context) -> pb.ElectResponse:
-        attempt, done = self._shard.job.elect(request.trainer, _poll_seconds(request.wait_seconds))
-        return pb.ElectResponse(attempt=attempt, initialized=done)
+        wait, awaits = _poll_seconds(request.wait_seconds), request.awaits_rank_0
+        attempt, done, rank = self._shard.job.elect(request.trainer, wait, awaits_rank_0=awaits)
+        return pb.ElectResponse(attempt=attempt, initialized=done, rank=rank)
 
     def Seat(self, request: pb.SeatRequest, _: Context) -> pb.SeatResponse:
         self._shard.job.confirm_round(request.trainer, read_confirmation(request))

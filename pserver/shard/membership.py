@@ -54,6 +54,7 @@ def _applicant(hello: pb.Heartbeat) -> Applicant:
         name=check_name(hello.name or hello.trainer),
         policy=Policy.from_proto(hello.policy),
         trainers=hello.trainers,
+        rank=hello.rank if hello.HasField("rank") else None,
     )
 
 

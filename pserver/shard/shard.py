@@ -181,5 +181,7 @@ class Shard:
             parameters=[spec.to_proto() for spec in specs or ()],
             provisional=report.provisional,
             lost_before_restart=self.lost_before_restart if self.has_unreported_loss else None,
+            windows=report.windows.rounds,
+            local_steps=report.windows.steps,
             release=THIS_RELEASE,
         )

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from pserver.logic.job import Job, Report
 from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
+from pserver.logic.round import Windows
 from pserver.shard.journal import Journal
 from pserver.shard.updates import Updates
 from pserver_proto.errors import DeadlineError, StateError
@@ -63,13 +64,20 @@ class SharedJob(Updates):
 
     # Initialisation
 
-    def elect(self, trainer: str, timeout: float) -> tuple[int, bool]:
-        """The trainer's attempt, or 0 if it was not chosen; and whether the job is initialised."""
+    def elect(self, trainer: str, timeout: float, *, awaits_rank_0: bool) -> tuple[int, bool, int]:
+        """The trainer's attempt, or 0 if it was not chosen; whether the job is initialised; and
+        the rank of whoever was chosen."""
         with self._editing() as job:
             member, election = job.member(trainer), job.election
-            self._monitor.wait(lambda: member.dropped or election.is_open_to(trainer), timeout)
+
+            def is_open() -> bool:
+                may_lead = job.may_lead(member, awaits_rank_0=awaits_rank_0)
+                return election.is_open_to(trainer, may_lead=may_lead)
+
+            self._monitor.wait(lambda: member.dropped or is_open(), timeout)
             member.require_present()
-            return election.elect(trainer, time.time_ns()), election.announced
+            attempt = election.elect(trainer, time.time_ns(), member.rank or 0) if is_open() else 0
+            return attempt, election.announced, election.rank
 
     def admit_attempt(self, attempt: int) -> None:
         with self._editing() as job:
@@ -102,10 +110,16 @@ class SharedJob(Updates):
             job.election.permanent = True
 
     def restore(
-        self, job_id: str, policy: Policy, version: int, cursors: Mapping[str, Cursor], lost: int
+        self,
+        job_id: str,
+        policy: Policy,
+        version: int,
+        cursors: Mapping[str, Cursor],
+        lost: int,
+        windows: Windows,
     ) -> None:
         with self._editing() as job:
-            job.restore(job_id, policy, version, cursors, lost)
+            job.restore(job_id, policy, version, cursors, lost, windows)
 
     # Membership. `join`, `reconnect` and `resume` also give the number of the new connection.
 

@@ -1,7 +1,7 @@
 """How threads take part in a Job's rounds, and change the model between checkpoints."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -164,6 +164,11 @@ class Updates:
             self._monitor.wake()
         self._wait_as(member, lambda: trial.verdict is not None)
         return trial.verdict
+
+    def is_first_editor(self, member: Member, target: Hashable) -> bool:
+        """See Header.edits."""
+        with self._lock:
+            return self._job.first_with(target, member) is member
 
     def change(self, method: Callable[[*Ts], None], *arguments: *Ts) -> None:
         """Change a slab or table outside any round. Like an update, this waits during a pause."""

@@ -47,7 +47,7 @@ class _Kept(NamedTuple):
 class Slab:
     """All blocks share a type and an optimizer. Callers check what they pass.
 
-    Once threads share the slab, only the journal calls `write` and `apply`.
+    Once threads share the slab, only the journal calls `write`, `write_masked` and `apply`.
     """
 
     def __init__(
@@ -160,6 +160,13 @@ class Slab:
                 self._weights.write(self.offsets[first], part, _state_name(slot))
                 for block in self.blocks[first:end]:
                     self._overflows.forget(block.spec.name)
+
+    def write_masked(self, spans: Sequence[Span], values: Array, mask: Array) -> None:
+        """The other weights stay as they are, in a half type with their float32 digits."""
+        merged = np.empty(len(values), self._weights.dtype)
+        self._read(spans, merged)
+        merged[mask] = values[mask]
+        self.write(spans, merged)
 
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a Gradient, whose values are used up. A block takes the

@@ -14,6 +14,7 @@ from pserver import LocalCluster
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
+from pserver_proto.service_pb2 import LeaveRequest
 from pserver_proto.status_pb2 import StatusRequest
 
 ROOT = Path(__file__).parents[2]
@@ -83,6 +84,12 @@ def join(client, params, optimizer=None, **options):
             client.init_param(name, value, chosen)
         client.finish_init_params()
     return client
+
+
+def evict(client):
+    """Have every shard drop this trainer, as when its lease runs out."""
+    for link in client._shards.links:
+        link.channel.call("Leave", LeaveRequest(trainer=client._trainer._identity), 10)
 
 
 def random_arrays(shapes, seed, dtype=np.float32):

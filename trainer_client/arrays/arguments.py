@@ -102,6 +102,11 @@ def trainer_count(trainers: int | None) -> int:
     return count
 
 
+def rank() -> int | None:
+    text = os.environ.get("RANK", "").strip()
+    return int(text) if text.isdecimal() and int(text) < 1 << 32 else None
+
+
 def default_name() -> str:
     rank = os.environ.get("RANK")
     return f"trainer {rank}" if rank else f"{socket.gethostname()}:{os.getpid()}"

@@ -90,9 +90,12 @@ class Shards:
                 )
         return infos
 
+    def have(self, capability: str) -> bool:
+        return all(capability in release.capabilities for release in self._releases)
+
     def require(self, capability: str, feature: str) -> None:
         """Raise unless every shard has this capability. If they do, it costs no round trip."""
-        if any(capability not in release.capabilities for release in self._releases):
+        if not self.have(capability):
             for link, info in zip(self.links, self.describe(self.deadline()), strict=True):
                 require_capability(info.release, capability, shard=link, feature=feature)
 

@@ -1,12 +1,14 @@
 """A client's life as a trainer: joining, the election, rounds, and joining again."""
 
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import EvictedError, PServerError
+from pserver_proto.lane_pb2 import Header, Request
 from pserver_proto.model.specs import Policy
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.wire.messages import Outcome, round_piece
@@ -19,14 +21,20 @@ from trainer_client.transport.payload import Call
 
 Run = Callable[[Sequence[ShardExchange]], None]
 
+_RANK_0_SECONDS = 30.0  # how long an async or ssp trainer waits for rank 0
+_EDITS = Request(header=Header(edits=True)).SerializeToString()
 _CUT_SHORT = "the push was cut short, so each block has either all of its gradient or none"
 
 
 class Trainer:
     """Not thread-safe. After an eviction or a failed push it joins again under a new identity."""
 
-    def __init__(self, shards: Shards, name: str, policy: Policy, trainers: int) -> None:
-        self.policy = policy
+    def __init__(
+        self, shards: Shards, name: str, policy: Policy, trainers: int, rank: int | None = None
+    ) -> None:
+        """With a `rank`, it leaves the initialisation to lower ones."""
+        self.policy, self._rank = policy, rank
+        self.initialiser_rank = 0  # as far as shard 0 knows
         self.stale = False  # it was evicted, and has pulled no weights since
         self._shards, self._name, self._trainers = shards, name, trainers
         self._identity = ""
@@ -67,6 +75,7 @@ class Trainer:
             policy=self.policy.to_proto(),
             trainers=self._trainers,
             addresses=self._shards.addresses,
+            rank=self._rank,
         )
         first, *others = self._shards.links
         self._heartbeaters = [Heartbeater(link, hello) for link in others]
@@ -90,12 +99,18 @@ class Trainer:
         )
 
     def _stand_for_election(self, deadline: Deadline) -> int:
-        link = self._shards.links[0]
+        link, is_sync = self._shards.links[0], self.policy.mode == "sync"
+        patience = 0 if is_sync else deadline.remaining(2 * _RANK_0_SECONDS) / 2
+        awaits_until = time.monotonic() + patience
         while True:
-            wait = deadline.remaining(POLL_SECONDS)
-            request = pb.ElectRequest(trainer=self._identity, wait_seconds=wait)
+            request = pb.ElectRequest(
+                trainer=self._identity,
+                wait_seconds=deadline.remaining(POLL_SECONDS),
+                awaits_rank_0=time.monotonic() < awaits_until,
+            )
             reply = link.call("Elect", request, deadline)
             if reply.attempt or reply.initialized:
+                self.initialiser_rank = (self._rank or 0) if reply.attempt else reply.rank
                 return int(reply.attempt)
             link.check_wait(deadline, "waits for the initialiser")
 
@@ -154,6 +169,12 @@ class Trainer:
         """Whether a push would start at once."""
         return self._confirmed and not self.stale
 
+    @property
+    def count(self) -> int:
+        """How many trainers the job had, when shard 0 last said."""
+        progress = self._heartbeaters[0].progress if self._heartbeaters else None
+        return progress[1] if progress else 1
+
     def part(self, shard: int, calls: list[Call] | None, announcement: bytes) -> ShardExchange:
         """One shard's part of an exchange in the present round."""
         heartbeater = self._heartbeaters[shard]
@@ -196,19 +217,30 @@ class Trainer:
 
     def pull(self, calls: Sequence[list[Call]]) -> int:
         """In a sync job, this reads exactly the trainer's last round."""
-        while True:
-            if not self._confirmed:
-                self.ensure_joined()
-            parts = [
-                ShardExchange(heartbeater.link, own, partial(self._header, heartbeater, b""))
-                for heartbeater, own in zip(self._heartbeaters, calls, strict=True)
-                if own or (heartbeater.link.index == 0 and not any(calls))
-            ]
-            try:
-                return self._shards.run(parts)
-            except EvictedError as error:
-                self.stale = True
-                self._rejoin(str(error))
+        while (version := self._try_between_rounds(calls, b"")) is None:
+            pass
+        return version
+
+    def edit(self, calls: Sequence[list[Call]]) -> bool:
+        """Write values that rest on the trainer's last round. False if it had been evicted, since
+        they would undo the rounds that it has missed."""
+        return not self.stale and self._try_between_rounds(calls, _EDITS) is not None
+
+    def _try_between_rounds(self, calls: Sequence[list[Call]], piece: bytes) -> int | None:
+        """Returns the version, or None if the trainer had been evicted."""
+        if not self._confirmed:
+            self.ensure_joined()
+        parts = [
+            ShardExchange(heartbeater.link, own, partial(self._header, heartbeater, piece))
+            for heartbeater, own in zip(self._heartbeaters, calls, strict=True)
+            if own or (heartbeater.link.index == 0 and not any(calls))
+        ]
+        try:
+            return self._shards.run(parts)
+        except EvictedError as error:
+            self.stale = True
+            self._rejoin(str(error))
+            return None
 
     def _rejoin(self, news: str) -> None:
         self.leave()

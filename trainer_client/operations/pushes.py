@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
 from pserver_proto.model import clipping
 from pserver_proto.model.specs import WEIGHTS, Settings, check_weight, optimizer_for_push
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import DType
+from pserver_proto.model.tensors import BYTE, DType
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays import arguments
 from trainer_client.arrays.arguments import finite_number, require_mapping
@@ -138,6 +139,16 @@ class Push:
                 pulled.footprint.refuse_overlap({name: array})
             for own, call in zip(self.table_calls, rows.calls(len(self.table_calls)), strict=True):
                 own.append(call)
+
+    def digest(self) -> int:
+        """Of the gradients, or 0 if all are zero: those are equal whatever the data."""
+        arrays = [*self.flats.values(), *(rows.values for rows in self._rows)]
+        if not any(array.any() for array in arrays):
+            return 0
+        digest = xxhash.xxh3_64()
+        for array in [*arrays, *(rows.ids for rows in self._rows)]:
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(BYTE).data)
+        return digest.intdigest()
 
     def norm(self) -> float:
         """Of this push alone, without the gradients that are summed and never clipped."""

@@ -19,13 +19,15 @@ State = dict[str, dict[str, Any]]
 _BySlot = dict[str, dict[str, Array]]  # slot -> name -> flat
 
 
-def read(catalog: Catalog, specs: Iterable[ParameterSpec], pull: Run) -> State:
+def read(
+    catalog: Catalog, specs: Iterable[ParameterSpec], pull: Run, *, only_counts: bool = False
+) -> State:
     state: State = {}
     flats: _BySlot = {}
     for spec in specs:
         state[spec.name] = {}
         for slot, dtype in spec.slots.items():
-            if slot != WEIGHTS:
+            if slot == STEP or not (slot == WEIGHTS or only_counts):
                 array = np.empty(block_count(spec) if slot == STEP else spec.shape, dtype)
                 state[spec.name][slot] = array
                 flats.setdefault(slot, {})[spec.name] = array.reshape(-1)
@@ -35,7 +37,7 @@ def read(catalog: Catalog, specs: Iterable[ParameterSpec], pull: Run) -> State:
     return state
 
 
-def write(catalog: Catalog, state: Mapping[str, Mapping[str, Any]], run: Run) -> None:
+def write_calls(catalog: Catalog, state: Mapping[str, Mapping[str, Any]]) -> list[list[Call]]:
     require_mapping(state, "state")
     flats: _BySlot = {}
     for spec, values in zip(catalog.lookup(state), state.values(), strict=True):
@@ -48,7 +50,7 @@ def write(catalog: Catalog, state: Mapping[str, Mapping[str, Any]], run: Run) ->
                 )
             flat = _counts(spec, value) if slot == STEP else as_values(value, spec, slot)
             flats.setdefault(slot, {})[spec.name] = flat
-    run(_calls(catalog, flats, writing=True))
+    return _calls(catalog, flats, writing=True)
 
 
 def _counts(spec: ParameterSpec, value: Any) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 from pserver_proto import release
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.tensors import INT8, DType
+from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.arguments import chosen_names
 from trainer_client.cluster.shards import Shards
 from trainer_client.membership.trainer import Trainer
@@ -31,6 +32,8 @@ class Steps:
         self._slabs = SlabCalls()
         # Whether this round has had an early push. Shards would take a second for its retry.
         self._has_begun = False
+        self.local_steps = 0  # that the next push sums up
+        self.sends_digest = False  # with the next push that has a gradient other than 0
 
     def use_compression(self, compression: DType | None) -> None:
         """Refused if it has another."""
@@ -57,7 +60,14 @@ class Steps:
     def prepare(self, outline: Outline, grads: Mapping[str, Any], pulled: Destinations) -> Push:
         if outline.max_norm is not None:
             self._shards.require(release.TWO_PHASE, "max_grad_norm")
-        return Push(outline, grads, pulled, self.compression)
+        push = Push(outline, grads, pulled, self.compression)
+        if self.local_steps:
+            outline.terms += announcement(local_steps=self.local_steps)
+        if self.sends_digest and (digest := push.digest()):
+            outline.terms += announcement(digest=digest)
+            self.sends_digest = False
+        self.local_steps = 0
+        return push
 
     def take(self, trainer: Trainer, push: Push, out: Out, forecast: Forecast | None) -> Params:
         early = forecast.early if forecast else None

@@ -2,8 +2,9 @@
 
 from trainer_client.parallel.replicas import REPLICAS_BY_TRAINER
 from trainer_client.torch.embeddings import Embedding, EmbeddingBag
-from trainer_client.torch.optimizer import DistributedOptimizer, pull
+from trainer_client.torch.optimizer import DistributedOptimizer
 from trainer_client.torch.replicas import ModelReplicas
+from trainer_client.torch.run import pull
 
 REPLICAS_BY_TRAINER[DistributedOptimizer] = ModelReplicas
 

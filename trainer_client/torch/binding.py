@@ -1,27 +1,33 @@
 """Binds a model to a job: joining, pushing, and deciding when a trainer may overwrite the job."""
 
-import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from pserver_optimizers import Optimizer
 from pserver_proto.model.specs import MASTER, STEP
+from pserver_proto.model.tensors import Array
 from trainer_client import adapters
-from trainer_client.client import Client, SettingsByName
-from trainer_client.cluster.losses import PServerWarning
-from trainer_client.operations.forecast import Forecast
+from trainer_client.client import Client
+from trainer_client.cluster.losses import warn
 from trainer_client.operations.state import State
 from trainer_client.params import Params
+from trainer_client.torch.cautions import caution, listed
+from trainer_client.torch.frozen import Frozen
 from trainer_client.torch.listeners import StepListeners
-from trainer_client.torch.mirror import Entry, Mirror
-from trainer_client.torch.state import Slots, from_torch
-from trainer_client.torch.tensors import to_array
+from trainer_client.torch.mirror import Entry, Mirror, fill
+from trainer_client.torch.state import Slots, from_torch, starts_with_state
+from trainer_client.torch.tensors import are_identical, digest, to_tensor
 
-_SMALL = 1 << 16  # values
+Search = Callable[[Entry], bool]  # which entries to search for edits that torch has not counted
+
+
+def everything(_: Entry) -> bool:
+    return True
 
 
 class ModelBinding:
@@ -32,141 +38,241 @@ class ModelBinding:
     """
 
     def __init__(self, client: Client, mirror: Mirror, rules: Mapping[str, Optimizer]) -> None:
-        self.client, self._mirror = client, mirror
+        self.client, self._entries = client, mirror.entries
         self.specs = {entry.name: entry.spec(rules.get(entry.name)) for entry in mirror.entries}
         self.trained = [entry for entry in mirror.entries if entry.name in rules]
         self._carried = [entry for entry in mirror.entries if entry.name not in rules]
-        self._parameters = [entry for entry in mirror.entries if entry.is_parameter]
+        self._weights = [e for e in mirror.entries if e.is_parameter or e.name in rules]
         self.listeners = StepListeners()
+        self.earlier = 0  # updates before these shards, in a job that was resumed from files
         self._version = 0
-        self._earlier = 0  # updates before these shards, in a job that was resumed from files
+        self._frozen = Frozen(client)
         self._has_pushed = False
-        self._handed_out: int | None = None  # digest of the state last read, until the next change
+        self._client_changes = 0  # of the job's weights, as far as they came from here
+        self._handed_out: dict[str, int] = {}  # digests of the state last read, until it changes
 
     @property
     def updates(self) -> int:
-        return self._earlier + self._version
+        return self.earlier + self._version
 
-    def join(self, *, resuming: bool, **policy: Any) -> None:
-        """A trainer that is `resuming` gives a fresh job its weights, whoever was elected."""
-        entries = self._mirror.entries
-        tensors = {entry.name: entry.tensor for entry in entries}
-        if adapters.join(self.client, self.specs, lambda name: to_array(tensors[name]), **policy):
-            self._mirror.mark(entries)
-        elif resuming and self.may_overwrite():
-            self._send(entries)
-        else:
-            count = self._read_count()
-            self.refill()
-            self._earlier = max(0, count - self._version)
+    def join(self, *, resuming: bool, **policy: Any) -> bool:
+        """Returns whether the model got other weights than it had. A trainer that is `resuming`
+        gives a fresh job its weights, whoever was elected."""
+        named = {entry.name: entry for entry in self._entries}
+        elected = adapters.join(
+            self.client, self.specs, lambda name: named[name].values(), **policy
+        )
+        names = [entry.name for entry in self.trained]
+        counts = dict.fromkeys(names, 0) if elected else adapters.read_counts(self.client, names)
+        self._frozen.note_counts(counts)
+        for entry in self._entries:
+            entry.mark()
+        replaced = []
+        if not elected and resuming and self.may_overwrite():
+            held = self.client.get_params()
+            self.write(e for e in self._entries if not _is_held(e, held[e.name]))
+        elif not elected:
+            replaced = self.refill()
+            self.earlier = max(0, max(counts.values(), default=0) - self._version)
+        self._client_changes = adapters.weight_changes(self.client)
+        return bool(replaced)
 
-    def _read_count(self) -> int:
-        """The highest update count of the small parameters, which are cheap to read with state."""
-        sizes = {entry.name: self.specs[entry.name].size for entry in self.trained}
-        limit = max(_SMALL, min(sizes.values(), default=0))
-        return _count_of(self.client.get_state([n for n, size in sizes.items() if size <= limit]))
+    # Pulling and pushing
 
-    def refill(self) -> None:
-        entries = self._mirror.entries
-        pulled = self._mirror.fill(entries, partial(adapters.pull_trained, self.client))
+    def refill(self, entries: Sequence[Entry] | None = None) -> list[Entry]:
+        """Pull these, or all that are in no window of local steps. Returns those that changed."""
+        if entries is None:
+            entries = [entry for entry in self._entries if entry.is_watched]
+        return self._fill(entries, partial(adapters.pull_trained, self.client))[1]
+
+    def _fill(
+        self,
+        entries: Sequence[Entry],
+        pull: Callable[[dict[str, Array]], Params],
+        updated: Collection[str] = (),
+    ) -> tuple[Params, list[Entry]]:
+        try:
+            pulled = fill(entries, pull)
+        finally:  # what a failed pull has written is no edit either
+            changed = [e for e in entries if e.name in updated or not e.is_unchanged()]
+            for entry in changed:
+                entry.outdate_graphs()
+                entry.mark()
         self._version = pulled.version
-        self._mirror.mark(entries)
+        return pulled, changed
 
     def note_pull(self, pulled: Sequence[Entry]) -> None:
         """Mark pulled tensors as unedited. Sending them back would undo the job's later updates."""
         tensors = {id(entry.tensor) for entry in pulled}
-        self._mirror.mark(entry for entry in self._mirror.entries if id(entry.tensor) in tensors)
+        for entry in self._entries:
+            if entry.is_watched and id(entry.tensor) in tensors:
+                entry.mark()
 
-    def push(
-        self,
-        grads: Mapping[str, Any],
-        weight: float,
-        settings: SettingsByName = None,
-        max_grad_norm: float | None = None,
-        forecast: Forecast | None = None,
-    ) -> Params:
+    def push(self, entries: Sequence[Entry], grads: Mapping[str, Any], **terms: Any) -> Params:
+        """Take a step that pulls `entries`. `terms` are those of `adapters.step`."""
         self.send_carried()
-        step = partial(
-            adapters.step,
-            self.client,
-            grads,
-            weight=weight,
-            settings=settings,
-            max_grad_norm=max_grad_norm,
-            forecast=forecast,
-        )
-        pulled = self._mirror.fill(self.trained, step)
-        self._version = pulled.version
-        self._mirror.mark(self.trained)
-        self._has_pushed, self._handed_out = True, None
-        return pulled
+        has_other_changes = adapters.weight_changes(self.client) != self._client_changes
+        pulled = [entry for entry in entries if self._frozen.is_pulled(entry)]
+        params, _ = self._fill(pulled, partial(adapters.step, self.client, grads, **terms), grads)
+        self._has_pushed, self._handed_out = True, {}
+        skipped = [entry for entry in entries if not self._frozen.is_pulled(entry)]
+        if self._frozen.note_push(pulled, skipped):
+            self._refresh(self._frozen.outdated(skipped))
+        if has_other_changes:  # such as the program's own load_model
+            self._refresh([entry for entry in self.trained if not self._frozen.is_pulled(entry)])
+        self._client_changes = adapters.weight_changes(self.client)
+        return params
 
-    def send_carried(self) -> None:
-        self._send(self._mirror.changed(self._carried))
+    def _refresh(self, frozen: Sequence[Entry]) -> None:
+        if frozen:
+            self._send(_edited(frozen, everything))
+            self.refill(frozen)
 
-    def send_edits(self) -> bool:
-        """Send the parameters that the program has changed. If it may not, the model takes the
-        job's weights again and this returns False."""
-        edited = self._mirror.changed(self._parameters)
+    def flush(self) -> None:
+        self.send_edits(everything)
+        self.send_carried()
+        if self._has_pushed:
+            self._refresh(self._frozen.outdated(self.trained))
+
+    # Edits
+
+    def send_carried(self, search: Search | None = None) -> None:
+        self._send(_edited(self._carried, search or self._frozen.is_pulled))
+
+    def send_edits(self, search: Search | None = None) -> bool:
+        """Send the weights that the program has changed. If it may not, the model takes the job's
+        weights again and this returns False. By default it searches all that are not frozen."""
+        edited = _edited(self._weights, search or self._frozen.is_pulled)
         if not edited or self.may_overwrite():
             self._send(edited)
             return True
-        own = [to_array(entry.tensor).copy() for entry in edited]
+        own = [digest(entry.tensor) for entry in edited]
+        for entry in edited:
+            entry.mark()
         self.refill()
-        if all(map(np.array_equal, own, (to_array(entry.tensor) for entry in edited))):
+        if own == [digest(entry.tensor) for entry in edited]:
             return True
         self.listeners.after_discard()
-        self._warn_of_kept("weights")
+        _warn_of_kept("weights")
         return False
 
     def _send(self, entries: Sequence[Entry]) -> None:
-        if entries:
-            self.client.set_params({entry.name: to_array(entry.tensor) for entry in entries})
-            self._mirror.mark(entries)
+        """Others update the trained entries too, so of those only the edited values go."""
+        if not entries:
+            return
+        edits = {e.name: edit for e in entries if self._is_trained(e) and (edit := e.edit())}
+        whole = [entry for entry in entries if entry.name not in edits]
+        self._warn_of_drift(whole)
+        self.write(whole)
+        if edits:
+            is_taken = adapters.edit_params(self.client, edits)
+            self._note_sent([entry for entry in entries if entry.name in edits])
+            if not is_taken:
+                _warn_of_dropped(listed(list(edits)))
 
-    def read_state(self) -> State:
-        state = self.client.get_state([entry.name for entry in self.trained])
-        self._handed_out = _digest(state)
+    def _is_trained(self, entry: Entry) -> bool:
+        return self.specs[entry.name].optimizer is not None
+
+    def write(self, entries: Iterable[Entry]) -> None:
+        """Send these whole."""
+        if entries := list(entries):
+            self.client.set_params({entry.name: entry.values() for entry in entries})
+            self._note_sent(entries)
+
+    def _note_sent(self, entries: Sequence[Entry]) -> None:
+        self._client_changes += 1
+        for entry in entries:
+            entry.mark()
+
+    def _warn_of_drift(self, entries: Sequence[Entry]) -> None:
+        names = [e.name for e in entries if e.tensor.requires_grad and not self._is_trained(e)]
+        if not (names and self._has_pushed and adapters.count_trainers(self.client) > 1):
+            return
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            caution(
+                f"each trainer changes {listed(names)} by itself, outside the wrapped optimizer, "
+                "so their copies drift apart. If a second optimizer does that, wrap both: "
+                "DistributedOptimizer(model, [first, second])"
+            )
+
+    # Optimizer state
+
+    def read_state(self, entries: Sequence[Entry]) -> State:
+        """It leaves out frozen parameters that have none."""
+        unused = self._never_trained(entries)
+        state = self.client.get_state([entry.name for entry in entries if entry not in unused])
+        self._handed_out |= _digests(state)
         return state
 
-    def write_state(self, saved: Callable[[Entry], tuple[Slots, Any]]) -> None:
-        """`saved` gives a trained entry's state in torch's form, and the weights it belongs to.
+    def write_state(
+        self, entries: Sequence[Entry], saved: Callable[[Entry], tuple[Slots, Any]]
+    ) -> None:
+        """`saved` gives an entry's state in torch's form, and the weights that it belongs to.
 
         The state that was just read is not written back, since others may have pushed since.
         """
         state: State = {}
-        for entry in self.trained:
+        unused = self._never_trained(entries)
+        for entry in entries:
             slots, weights = saved(entry)
-            state[entry.name] = from_torch(slots, self.specs[entry.name], weights)
-        digest = _digest(state)
-        if not state or digest == self._handed_out:
+            if slots or entry not in unused:
+                state[entry.name] = from_torch(slots, self.specs[entry.name], weights)
+        digests = _digests(state)
+        if digests.items() <= self._handed_out.items():
             return
         if self.may_overwrite():
             self.client.set_state(state)
+            self._client_changes += 1
             self._version = self.client.get_params([]).version
-            self._earlier, self._handed_out = _count_of(state) - self._version, None
-        elif digest != _digest(self.read_state()):
-            self._warn_of_kept("optimizer state")
+            counts = {name: int(slots[STEP]) for name, slots in state.items()}
+            self._frozen.note_counts(counts)
+            self.earlier, self._handed_out = max(counts.values()) - self._version, {}
+        elif digests != _digests(self.read_state(entries)):
+            _warn_of_kept("optimizer state")
+
+    def _never_trained(self, entries: Sequence[Entry]) -> set[Entry]:
+        """Frozen ones, whose empty state would be twice the size of a base model."""
+        frozen = [
+            e for e in entries if e.is_frozen and not starts_with_state(self.specs[e.name].slots)
+        ]
+        counts = adapters.read_counts(self.client, [e.name for e in frozen]) if frozen else {}
+        return {entry for entry in frozen if not counts[entry.name]}
+
+    def edit_state(self, changes: State) -> None:
+        self._handed_out = {}
+        if not self.may_overwrite():
+            _warn_of_kept("optimizer state")
+            return
+        self._client_changes += 1
+        if not adapters.edit_state(self.client, changes):
+            _warn_of_dropped("optimizer.state")
 
     def may_overwrite(self) -> bool:
         return self._has_pushed or self.client.get_params([]).version == 0
 
-    def _warn_of_kept(self, what: str) -> None:
-        warnings.warn(
-            f"this trainer has joined a job that is already under way, so the job keeps its {what} "
-            "and what the trainer loaded is ignored; to go back to a checkpoint, start new shards",
-            PServerWarning,
-            stacklevel=2,
-        )
+
+def _edited(entries: Iterable[Entry], search: Search) -> list[Entry]:
+    return [entry for entry in entries if entry.has_edit(search=search(entry))]
 
 
-def _count_of(state: State) -> int:
-    return max((int(slots[STEP]) for slots in state.values()), default=0)
+def _is_held(entry: Entry, held: Array) -> bool:
+    return are_identical(to_tensor(held), entry.tensor)
 
 
-def _digest(state: State) -> int:
-    digest = 0
-    for slots in state.values():
+def _warn_of_kept(what: str) -> None:
+    caution(
+        f"this trainer has joined a job that is already under way, so the job keeps its {what} "
+        "and what the trainer loaded is ignored; to go back to a checkpoint, start new shards"
+    )
+
+
+def _warn_of_dropped(what: str) -> None:
+    warn(f"an edit of {what} was dropped, since it rests on values from before the eviction")
+
+
+def _digests(state: State) -> dict[str, int]:
+    digests = dict.fromkeys(state, 0)
+    for name, slots in state.items():
         for slot in sorted(slots.keys() - {MASTER}):
-            digest = zlib.crc32(np.ascontiguousarray(slots[slot]).data, digest)
-    return digest
+            digests[name] = zlib.crc32(np.ascontiguousarray(slots[slot]).data, digests[name])
+    return digests

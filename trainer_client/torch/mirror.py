@@ -1,41 +1,48 @@
 """A model's tensors under their names on the server: filled by pulls, and watched for edits."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from pserver_optimizers import Optimizer
-from pserver_proto.errors import StateError
+from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import Array
+from trainer_client.operations.edits import Edit
 from trainer_client.params import Params
 from trainer_client.torch.embeddings import Lookup
-from trainer_client.torch.tensors import checksum, numpy_type, to_array
+from trainer_client.torch.tensors import are_identical, differences, digest, numpy_type, to_array
 
-_AUDITED_PULLS = 10
+_COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"  # wrappers' only children
 
 
 class Entry:
-    """One parameter or buffer."""
+    """One parameter or buffer.
 
-    def __init__(self, name: str, owner: nn.Module, attribute: str) -> None:
-        self.name = name
+    Torch counts a version for each edit in place, except those through `.data`. Only a search finds
+    these: it compares the tensor with a copy, or one that was always frozen with a digest.
+    """
+
+    def __init__(self, path: str, owner: nn.Module, attribute: str) -> None:
+        self.name, self.path = path.replace(f"{_CHECKPOINTED}.", ""), path
+        self.owner, self._attribute = owner, attribute
         self.is_parameter = attribute in owner._parameters
+        self.is_watched = False
+        self.was_edited = False  # ever
         self._holder = owner._parameters if self.is_parameter else owner._buffers
-        self._attribute = attribute
-        self._mark: tuple[int, int] | None = None
-        self._marked: torch.Tensor | None = None  # kept, so that its address is not used again
-        self._checksum: int | None = None
+        self._shape = None if torch.nn.parameter.is_lazy(self.tensor) else self.tensor.shape
+        self._version = 0, 0
+        self._seen: torch.Tensor | None = None  # kept, so that its address is not used again
+        self._copy: torch.Tensor | None = None
+        self._digest = 0
         self._staging: torch.Tensor | None = None
-        # Whether it is known to change without counting a version, as BatchNorm's statistics do.
-        self._edited_unseen = isinstance(owner, _NormBase) and not self.is_parameter
 
     @property
     def tensor(self) -> torch.Tensor:
         """Looked up each time, since modules may replace their buffers."""
-        tensor = self._holder.get(self._attribute)
+        holder, attribute = self._holder, self._attribute
+        tensor = holder[attribute] if attribute in holder else None  # noqa: SIM401 (TorchScript's has no get)
         if tensor is None:
             raise StateError(
                 f"{self.name} has left the model, whose tensors are fixed when the job starts; "
@@ -43,14 +50,23 @@ class Entry:
             )
         return tensor
 
+    @property
+    def is_frozen(self) -> bool:
+        tensor = self.tensor
+        return self.is_parameter and not tensor.requires_grad and tensor.grad is None
+
     def spec(self, optimizer: Optimizer | None = None) -> ParameterSpec:
         dtype = numpy_type(self.tensor, self.name)
         return ParameterSpec(self.name, dtype, tuple(self.tensor.shape), optimizer)
 
+    def values(self) -> Array:
+        """A buffer is copied, since its module could not resize one that NumPy has viewed."""
+        return to_array(self.tensor if self.is_parameter else self.tensor.clone())
+
     def destination(self) -> Array:
         """The array for a pull to fill: the tensor, or host memory that `receive` copies from."""
         tensor = self.tensor
-        if tensor.is_cpu and tensor.is_contiguous():
+        if tensor.is_cpu and tensor.is_contiguous() and self.is_parameter:
             self._staging = None
             return to_array(tensor)
         if self._staging is None or self._staging.dtype != tensor.dtype:
@@ -60,63 +76,112 @@ class Entry:
         return to_array(self._staging)
 
     def receive(self) -> None:
-        if self._staging is not None:
-            self.tensor.data.copy_(self._staging)
-
-    def mark(self, *, audit: bool) -> None:
-        """Record that the tensor now equals the server's value."""
-        tensor = self._marked = self.tensor
-        self._mark = _mark_of(tensor)
-        self._checksum = checksum(tensor) if audit or self._edited_unseen else None
-
-    def has_changed(self, *, audit: bool) -> bool:
+        if self._staging is None:
+            return
         tensor = self.tensor
-        if _mark_of(tensor) != self._mark:
-            return True
-        if (audit or self._edited_unseen) and checksum(tensor) != self._checksum:
-            self._edited_unseen = True
-            return True
-        return False
+        if 0 not in tensor.stride():
+            tensor.data.copy_(self._staging)
+        elif not are_identical(self._staging, tensor):  # it was expanded, and has no room
+            tensor.data = self._staging.to(tensor.device, copy=True)
+
+    def outdate_graphs(self) -> None:
+        """Autograd then refuses a graph with the old weights, as it does after a local step."""
+        if not self.tensor.is_inference():
+            torch.autograd.graph.increment_version(self.tensor)
+
+    def mark(self) -> None:
+        """Record that the tensor now equals the job's value, and watch it from here."""
+        tensor, copy = self.tensor.detach(), self._copy
+        if copy is None and self.is_frozen:
+            self._digest = digest(tensor)
+        elif copy is not None and (copy.dtype, copy.device) == (tensor.dtype, tensor.device):
+            copy.copy_(tensor)
+        else:
+            with torch.inference_mode(False):
+                self._copy = tensor.clone()
+        self._note_version()
+        self.is_watched = True
+
+    def unwatch(self) -> None:
+        """Until the next `mark`, a change is no edit."""
+        self.is_watched, self._copy = False, None
+
+    def is_unchanged(self) -> bool:
+        """Search for a change since the mark."""
+        if (tensor := self.tensor).shape != self._shape:
+            raise StateError(
+                f"{self.name} has changed its shape from {tuple(self._shape or ())} to "
+                f"{tuple(tensor.shape)}, but the model's tensors are fixed when the job starts. "
+                "If a forward pass resizes it, run one before wrapping"
+            )
+        if self._copy is None:
+            return self.is_watched and digest(tensor) == self._digest
+        return are_identical(tensor, self._copy)
+
+    def has_edit(self, *, search: bool) -> bool:
+        """Without `search`, it finds only an edit that torch has counted."""
+        if not self.is_watched or (not search and _version_of(self.tensor) == self._version):
+            return False
+        if self.is_unchanged():
+            self._note_version()
+            return False
+        self.was_edited = True
+        return True
+
+    def edit(self) -> Edit | None:
+        """None if it is not known which values have changed."""
+        if self._copy is None:
+            return None
+        return Edit(self.values(), differences(self.tensor, self._copy))
+
+    def _note_version(self) -> None:
+        self._seen = self.tensor
+        self._version = _version_of(self._seen)
 
 
-def _mark_of(tensor: torch.Tensor) -> tuple[int, int]:
+def _version_of(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 class Mirror:
-    """Holds what `state_dict` holds, and the model's lookups. A tied tensor has its first name.
-
-    Torch counts a version for each edit in place, except those through `.data`. Finding these costs
-    a checksum, so it is taken for the first few pulls, and after that only where it found one.
-    """
+    """Holds what `state_dict` holds, and the model's lookups. A tied tensor has its first name."""
 
     def __init__(self, model: nn.Module) -> None:
-        entries: dict[int, list[Entry]] = {}
-        for entry in _entries(model, ""):
-            entries.setdefault(id(entry.tensor), []).append(entry)
-        self.entries = [tied[0] for tied in entries.values()]
-        self.ties = [[entry.name for entry in tied] for tied in entries.values() if tied[1:]]
+        if not isinstance(model, nn.Module):
+            raise InvalidArgumentError(f"model must be an nn.Module, not {type(model).__name__}")
+        self.model, self._all = model, list(_entries(model, ""))
+        tied: dict[int, list[Entry]] = {}
+        for entry in self._all:
+            tied.setdefault(id(entry.tensor), []).append(entry)
+        self.entries = [first for first, *_ in tied.values()]
+        names = [{name for e in same for name in (e.name, e.path)} for same in tied.values()]
+        self.ties = [sorted(same) for same in names if len(same) > 1]
+        """All the names under which a file may hold each tensor that has several."""
         self.lookups = [module for module in model.modules() if isinstance(module, Lookup)]
-        self._pulls = 0
 
-    def fill(self, entries: Sequence[Entry], pull: Callable[[dict[str, Array]], Params]) -> Params:
-        """`pull` is given the `out` of a Client's call."""
-        params = pull({entry.name: entry.destination() for entry in entries})
-        for entry in entries:
-            entry.receive()
-            # Autograd then refuses a graph with the old weights, as it does after a local step.
-            torch.autograd.graph.increment_version(entry.tensor)  # PyTorch 2.4 takes no list
-        self._pulls += 1
-        return params
+    def adopt_names(self, held: Collection[str]) -> None:
+        """A job that release 0.1.0 began has the checkpoint wrapper in its names."""
+        for entry in self.entries:
+            if entry.path in held:
+                entry.name = entry.path
 
-    def mark(self, entries: Iterable[Entry]) -> None:
-        audit = self._pulls <= _AUDITED_PULLS
-        for entry in entries:
-            entry.mark(audit=audit)
+    def find_new_tensors(self) -> list[str]:
+        """Those that have come since: under a new name, or in a module that replaced another."""
+        known = {(entry.path, id(entry.owner)) for entry in self._all}
+        tensors = {id(entry.tensor) for entry in self.entries}
+        return [
+            entry.name
+            for entry in _entries(self.model, "")
+            if (entry.path, id(entry.owner)) not in known and id(entry.tensor) not in tensors
+        ]
 
-    def changed(self, entries: Iterable[Entry]) -> list[Entry]:
-        audit = self._pulls <= _AUDITED_PULLS
-        return [entry for entry in entries if entry.has_changed(audit=audit)]
+
+def fill(entries: Sequence[Entry], pull: Callable[[dict[str, Array]], Params]) -> Params:
+    """`pull` is given the `out` of a Client's call."""
+    params = pull({entry.name: entry.destination() for entry in entries})
+    for entry in entries:
+        entry.receive()
+    return params
 
 
 def _entries(module: nn.Module, prefix: str) -> Iterator[Entry]:
@@ -129,5 +194,4 @@ def _entries(module: nn.Module, prefix: str) -> Iterator[Entry]:
             yield Entry(prefix + attribute, module, attribute)
     for name, child in module._modules.items():
         if child is not None:
-            compiled = name == "_orig_mod"  # torch.compile's wrapper
-            yield from _entries(child, prefix if compiled else f"{prefix}{name}.")
+            yield from _entries(child, prefix if name == _COMPILED else f"{prefix}{name}.")

@@ -1,7 +1,7 @@
-"""`DistributedOptimizer`, which stands in for a torch optimizer, and `pull`."""
+"""`DistributedOptimizer`, which stands in for one torch optimizer or for several."""
 
-import weakref
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -15,27 +15,43 @@ from pserver_proto.model.specs import Policy
 from trainer_client import adapters
 from trainer_client.arrays import arguments
 from trainer_client.client import Client
-from trainer_client.torch import state
-from trainer_client.torch.binding import ModelBinding
-from trainer_client.torch.embeddings import gather_gradients
+from trainer_client.torch.live_state import JoinedState
 from trainer_client.torch.local_steps import LocalUpdates
 from trainer_client.torch.mirror import Mirror
+from trainer_client.torch.parts import Part, StateDict, clip_gradients, scale_gradients
+from trainer_client.torch.run import Run, name_tensors
 from trainer_client.torch.tensors import never_compiled
-from trainer_client.torch.updates import Closure, Names, ServerUpdates, StateDict
+from trainer_client.torch.updates import Closure, ServerUpdates
 
-_bindings: weakref.WeakValueDictionary[Client, ModelBinding] = weakref.WeakValueDictionary()
+_JOINED = {
+    "param_groups": lambda parts: [group for p in parts for group in p.optimizer.param_groups],
+    "defaults": lambda parts: {
+        name: value
+        for name, value in parts[0].optimizer.defaults.items()
+        if all(name in part.optimizer.defaults for part in parts)
+    },
+    "state": JoinedState,
+}
 
 
 def _shared(attribute: str) -> Any:
     """An attribute of the wrapped optimizer, so that a scheduler may hold either one."""
-    return property(
-        lambda self: getattr(self._wrapped, attribute),
-        lambda self, value: setattr(self._wrapped, attribute, value),
-    )
+
+    def read(self: "DistributedOptimizer") -> Any:
+        first, *others = self._own
+        return _JOINED[attribute](self._own) if others else getattr(first.optimizer, attribute)
+
+    def write(self: "DistributedOptimizer", value: Any) -> None:
+        setattr(self._only_part(f"setting {attribute}").optimizer, attribute, value)
+
+    return property(read, write)
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
     """Joins the job, and trains `model` as `optimizer` would. The model gets the job's weights.
+
+    `optimizer` may be a list, for different parameters of the model. `step` then takes all in one
+    round, and each of `parts` takes its own.
 
     `client` defaults to a new Client for $PSERVER_ADDRESS. `mode`, `trainers` and `staleness` are
     those of `Client.begin_init_params`. With `local_steps`, `optimizer` runs here, and after that
@@ -52,11 +68,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
     param_groups = _shared("param_groups")
     defaults = _shared("defaults")
     state = _shared("state")
+    _parts: list["DistributedOptimizer"]  # empty unless it stands for several
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         client: Client | None = None,
         mode: str = "sync",
@@ -69,13 +86,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap: bool = False,
         compression: str | None = None,
     ) -> None:
-        mirror = _mirror_of(model)
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise InvalidArgumentError(
-                f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
-            )
-        if isinstance(optimizer, DistributedOptimizer):
-            raise InvalidArgumentError("this optimizer is a DistributedOptimizer already")
+        mirror, optimizers = Mirror(model), _checked(optimizer)
         is_local = local_steps is not None or local_seconds is not None
         if outer is not None and not is_local:
             raise InvalidArgumentError("outer needs local_steps or local_seconds")
@@ -83,56 +94,71 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise InvalidArgumentError(
                 'overlap needs mode "sync", and neither local_steps nor local_seconds'
             )
-        limit = arguments.max_norm(max_grad_norm)
-        clip = None if limit is None else lambda: float(self.clip_grad_norm_(limit))
-        self._model, self._wrapped, self._names = model, optimizer, Names(mirror, optimizer)
-        self._updates: ServerUpdates | LocalUpdates = (
-            LocalUpdates(optimizer, self._names, local_steps, local_seconds, outer, clip)
-            if is_local
-            else ServerUpdates(optimizer, self._names, limit, overlaps=overlap)
-        )
-        self._share_hooks(of_step=not is_local)
-        self._owns_client, self._closed = client is None, False
-        self.client = Client() if client is None else client
+        limit, owns_client = arguments.max_norm(max_grad_norm), client is None
+        self.client = client = Client() if client is None else client
         try:
+            name_tensors(mirror, client)
+            updates = (
+                LocalUpdates(mirror, optimizers, local_steps, local_seconds, outer, limit)
+                if is_local
+                else ServerUpdates(mirror, optimizers, limit, overlaps=overlap)
+            )
             if compression is not None:
-                adapters.use_compression(self.client, compression)
-            self._binding = ModelBinding(self.client, mirror, self._updates.rules)
-            resuming = state.has_trained(optimizer)
-            self._binding.join(resuming=resuming, mode=mode, trainers=trainers, staleness=staleness)
-            self._updates.resume(self._binding)
-            rules = self._updates.table_rules
-            for lookup in sorted(mirror.lookups, key=lambda lookup: lookup not in rules):
-                lookup._join(self.client, rules.get(lookup))
+                adapters.use_compression(client, compression)
+            policy = {"mode": mode, "trainers": trainers, "staleness": staleness}
+            run = Run(client, mirror, updates, owns_client=owns_client, **policy)
         except BaseException:
-            self._release_client()
+            if owns_client:
+                client.close()
             raise
-        _bindings[self.client] = self._binding
-        adapters.note_ties(self.client, mirror.ties)
-        self._listeners = self._binding.listeners
-        self._steps_by_clock = local_seconds is not None  # so trainers differ in their steps
-        adapters.on_missed_rounds(self.client, self._catch_up)
+        self._stand_for(run, updates.parts)
+        if len(optimizers) > 1:
+            self._parts = [object.__new__(DistributedOptimizer) for _ in optimizers]
+            for view, part in zip(self._parts, updates.parts, strict=True):
+                view.client = client
+                view._stand_for(run, [part])
 
-    def _catch_up(self) -> None:
-        self._updates.catch_up(self._binding)
+    def _stand_for(self, run: Run, parts: Sequence[Part]) -> None:
+        self._run, self._own = run, parts
+        self._updates: Any = run.updates  # its methods take its own kind of part
+        self._parts = []
+        self._model, self._listeners = run.mirror.model, run.binding.listeners
+        self._steps_by_clock = run.updates.is_timed  # so trainers differ in their steps
+        self._share_hooks(of_step=isinstance(run.updates, ServerUpdates))
 
     def _share_hooks(self, *, of_step: bool) -> None:
-        """Share the wrapped optimizer's hooks; step hooks only if it takes no steps itself."""
+        """Share the wrapped optimizers' hooks; step hooks only if they take no steps themselves."""
         self.__setstate__({})  # the base class's hooks; its __init__ would rebuild the groups
-        for name, hooks in vars(self._wrapped).items():
-            if name.endswith("_hooks") and (of_step or "_step_" not in name):
-                setattr(self, name, hooks)
+        first, *others = wrapped = [vars(part.optimizer) for part in self._own]
+        for name in first:
+            is_step_hook = "_step_" in name
+            if not name.endswith("_hooks") or (is_step_hook and not of_step):
+                continue
+            if not others:
+                setattr(self, name, first[name])
+            elif is_step_hook:
+                setattr(self, name, ChainMap({}, *(each[name] for each in reversed(wrapped))))
+
+    @property
+    def parts(self) -> list["DistributedOptimizer"]:
+        """One for each optimizer that was wrapped. Its `step` moves only its own parameters."""
+        return [*self._parts] or [self]
+
+    def _only_part(self, action: str) -> Part:
+        if self._parts:
+            raise InvalidArgumentError(f"{action} needs one optimizer; use one of `.parts`")
+        return self._own[0]
 
     @property
     def job_steps(self) -> int:
         """How many steps the job has taken, with those before this trainer joined. Under
         `local_seconds`, how many windows."""
-        return self._updates.count_steps(self._binding)
+        return int(self._updates.count_steps(self._own))
 
     @property
     def grad_norm(self) -> float | None:
         """With `max_grad_norm`: the norm of the last step's gradient, before it was clipped."""
-        return self._updates.grad_norm
+        return self._own[0].grad_norm
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -152,76 +178,56 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         `weight` is this trainer's share of a sync mean. Give the batch size where sizes differ.
         """
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # schedulers check this
+        for each in [*self._parts, *(part.optimizer for part in self._own)]:
+            each._opt_called = True  # type: ignore[attr-defined]  # schedulers check this
         overflowed = bool(getattr(self, "found_inf", False))
         if (scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
-            self._scale_grads(1 / float(scale))
+            scale_gradients(self._own, 1 / float(scale))
+        self._run.before_step()
         counts = self._listeners.before_step()
-        return self._updates.step(self._binding, closure, weight, skip=overflowed or not counts)
+        return self._updates.step(self._own, closure, weight, skip=overflowed or not counts)
 
     @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip this trainer's gradients, dense and rows together. Returns their norm before."""
-        counted = [g.coalesce().values() if g.is_sparse else g for g in self._grads()]
-        counted += [rows.values for rows in gather_gradients(self._updates.table_rules).values()]
-        norms = [
-            torch.linalg.vector_norm(values, norm_type).to("cpu", torch.float64)
-            for values in counted
-            if values.numel()
-        ]
-        if not norms:
-            return torch.tensor(0.0)
-        total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-        factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
-        if factor != 1:
-            self._scale_grads(factor)
-        return total.detach().float()
-
-    def _scale_grads(self, factor: float) -> None:
-        """This scales the rows' gradients too, through their handles."""
-        with torch.no_grad():
-            for grad in self._grads():
-                grad.mul_(factor)
-
-    def _grads(self) -> Iterator[torch.Tensor]:
-        for group in self.param_groups:
-            yield from (p.grad for p in group["params"] if p.grad is not None)
+        return clip_gradients(self._own, max_norm, norm_type)
 
     def flush(self) -> None:
-        """Send what would wait for a later step: local steps, buffers and edited weights.
+        """Send what would wait for a later step: local steps, buffers, and edits.
 
         Unsent local steps go up as a push, so in a sync job all trainers must flush alike.
         """
-        self._updates.flush(self._binding)
+        self._updates.flush(self._own)
 
     def close(self) -> None:
-        """Flush, and leave the job unless the client is the caller's own."""
-        try:
-            if not self._closed:
-                self.flush()
-        finally:
-            self._closed = True
-            if self._updates.overlap:
-                self._updates.overlap.close()
-            self._release_client()
-
-    def _release_client(self) -> None:
-        if self._owns_client:
-            self.client.close()
+        """Flush all parts, and leave the job unless the client is the caller's own."""
+        self._run.close()
 
     def state_dict(self) -> StateDict:
-        """The job's optimizer state in torch's form. No other trainer takes part."""
-        return self._updates.state_dict(self._binding)
+        """The job's optimizer state in torch's form; of several optimizers, a list under "parts".
+
+        No other trainer takes part.
+        """
+        states = [part.state_dict() for part in self._own]
+        return {"parts": states} if self._parts else states[0]
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Replace the job's state, unless this trainer has just joined a job that is under way."""
-        self._updates.load_state_dict(self._binding, state_dict)
+        states = state_dict.get("parts", [state_dict])
+        if len(states) != len(self._own):
+            raise InvalidArgumentError(
+                f"the loaded state is that of {len(states)} optimizers, not of {len(self._own)}; "
+                "load each one's into its own of `.parts`"
+            )
+        for part, saved in zip(self._own, states, strict=True):
+            part.load_state_dict(saved)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused for any tensor that was not in a group at the start."""
-        self._wrapped.add_param_group(param_group)
+        part = self._only_part("add_param_group")
+        part.optimizer.add_param_group(param_group)
         try:
-            self._names.of(param_group)
+            part.names_in(param_group)
         except InvalidArgumentError:
             self.param_groups.pop()
             raise
@@ -230,26 +236,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         raise TypeError("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
 
 
-def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> int:
-    """Fill `model` with the job's weights and buffers, without joining. Returns their version.
-
-    Its embeddings read through `client` from then on. `newer_than` waits for a later version.
-    """
-    mirror = _mirror_of(model)
-    specs = {entry.name: entry.spec() for entry in mirror.entries}
-    adapters.require_same(specs, adapters.held_specs(client))
-    adapters.note_ties(client, mirror.ties)
-    for lookup in mirror.lookups:
-        lookup._read_from(client)
-    pulled = mirror.fill(
-        mirror.entries, lambda out: client.get_params(out=out, newer_than=newer_than)
-    )
-    if binding := _bindings.get(client):
-        binding.note_pull(mirror.entries)
-    return pulled.version
-
-
-def _mirror_of(model: nn.Module) -> Mirror:
-    if not isinstance(model, nn.Module):
-        raise InvalidArgumentError(f"model must be an nn.Module, not {type(model).__name__}")
-    return Mirror(model)
+def _checked(given: object) -> list[torch.optim.Optimizer]:
+    optimizers: list[Any] = list(given) if isinstance(given, list | tuple) and given else [given]
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InvalidArgumentError(
+                "optimizer must be a torch.optim.Optimizer or a list of them, "
+                f"not {type(optimizer).__name__}"
+            )
+        if isinstance(optimizer, DistributedOptimizer):
+            raise InvalidArgumentError("this optimizer is a DistributedOptimizer already")
+    return optimizers

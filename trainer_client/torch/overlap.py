@@ -12,6 +12,7 @@ from trainer_client import adapters
 from trainer_client.client import SettingsByName
 from trainer_client.operations.forecast import Forecast
 from trainer_client.torch.binding import ModelBinding
+from trainer_client.torch.mirror import Entry
 from trainer_client.torch.tensors import never_compiled, to_array
 
 
@@ -47,11 +48,16 @@ class Overlap:
             return
         is_first, forecast.finished[name] = not forecast.finished, None
         if is_first and forecast.last and not forecast.early:
-            binding.send_edits()  # these need the lanes, which the push takes from here on
-            binding.send_carried()
+            binding.send_edits(_is_often_edited)  # the push takes the lanes from here on
+            binding.send_carried(_is_often_edited)
             adapters.begin_early(binding.client, forecast, self._read_settings())
         if forecast.early and not forecast.early.redone:
             adapters.offer_early(binding.client, forecast.early, name, to_array(gradient))
+
+
+def _is_often_edited(entry: Entry) -> bool:
+    """The step searches the others. A first edit that it finds costs one redo."""
+    return entry.was_edited and not entry.is_frozen
 
 
 @never_compiled

@@ -1,6 +1,6 @@
 """The server's optimizer state in torch's form, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,14 @@ Slots = dict[str, Any]
 _SCALARS = (STEP, "mu_product")  # torch keeps one number for a whole parameter
 
 
+def starts_with_state(slots: Collection[str]) -> bool:
+    """In torch only Adagrad does."""
+    return "sum" in slots
+
+
 def to_torch(slots: Slots) -> Slots:
-    """Empty before the first update, as in torch, where only Adagrad starts with state."""
-    if not slots[STEP] and "sum" not in slots:
+    """Empty before the first update, as in torch."""
+    if not slots[STEP] and not starts_with_state(slots):
         return {}
     return {
         slot: torch.tensor(float(np.max(value, initial=0)))

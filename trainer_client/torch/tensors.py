@@ -1,17 +1,21 @@
 """Tensors as NumPy arrays and back, sharing memory wherever they can."""
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+import xxhash
 
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.model.tensors import BFLOAT16, DTYPES, Array, DType
+from pserver_proto.model.tensors import BFLOAT16, BYTE, DTYPES, Array, DType
 
 _NUMPY_TYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_dispatch_of = operator.attrgetter("__torch_dispatch__")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -25,6 +29,11 @@ def numpy_type(tensor: torch.Tensor, name: str) -> DType:
     """Refuses a tensor that no shard can hold."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         problem = "has no values yet; run a forward pass or load the weights first"
+    elif _dispatch_of(type(tensor)) is not _dispatch_of(torch.Tensor):
+        problem = (
+            f"is a {type(tensor).__name__}, which keeps its values in a form of its own; "
+            "the server holds only plain tensors"
+        )
     elif tensor.layout != torch.strided or tensor.dtype not in _NUMPY_TYPES:
         kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
         problem = f"is {kind}, which the server cannot hold"
@@ -72,6 +81,29 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def checksum(tensor: torch.Tensor) -> int:
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
-    return int(bits.sum(dtype=bits.dtype))  # it wraps; a wider type would copy the tensor
+def digest(tensor: torch.Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(_bits(tensor).view(BYTE).data)
+
+
+def are_identical(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if tensor.dtype != other.dtype:
+        return False
+    if tensor.is_cpu:  # torch compares one value at a time
+        return bool((_bits(tensor) == _bits(other)).all())
+    return torch.equal(_as_integers(tensor), _as_integers(other).to(tensor.device))
+
+
+def differences(tensor: torch.Tensor, other: torch.Tensor) -> Array:
+    """A flat mask of the values that are not identical."""
+    mask: Array = _bits(tensor) != _bits(other.to(tensor.dtype))
+    return mask
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+
+
+def _bits(tensor: torch.Tensor) -> Array:
+    """Not by `.numpy()`, after which torch can never resize the tensor."""
+    return np.from_dlpack(_as_integers(tensor).cpu()).ravel()

@@ -1,6 +1,8 @@
 """Taking each step on the server. `local_steps.py` has the other way, with the same methods."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,89 +10,34 @@ import torch
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError
 from trainer_client.client import SettingsByName
-from trainer_client.torch import state
 from trainer_client.torch.binding import ModelBinding
-from trainer_client.torch.embeddings import Lookup, gather_gradients
+from trainer_client.torch.embeddings import gather_gradients
+from trainer_client.torch.live_state import LiveState
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.overlap import Overlap
-from trainer_client.torch.rules import Group, Rules, require_flags
+from trainer_client.torch.parts import Part, StateDict
+from trainer_client.torch.rules import Rules, require_flags
+from trainer_client.torch.state import has_trained
 from trainer_client.torch.tensors import require_apart, to_array
 
-StateDict = dict[str, Any]
 Closure = Callable[[], Any] | None
 
 
-class Names:
-    """The name of each tensor that the optimizer was wrapped with."""
+class ServerPart(Part):
+    """The torch optimizer only holds the groups. Its state is on the server."""
 
     def __init__(self, mirror: Mirror, optimizer: torch.optim.Optimizer) -> None:
-        self._of_model = {id(entry.tensor): entry.name for entry in mirror.entries}
-        self._of_model |= {id(lookup.handle): lookup.name for lookup in mirror.lookups}
-        self._of_optimizer = {}
-        for number, group in enumerate(optimizer.param_groups):
-            for tensor in group["params"]:
-                if id(tensor) not in self._of_model:
-                    raise InvalidArgumentError(
-                        f"group {number} of the optimizer has a tensor of shape "
-                        f"{tuple(tensor.shape)} that is not in the model; "
-                        "wrap a module that holds them all, such as an nn.ModuleDict"
-                    )
-                self._of_optimizer[id(tensor)] = self._of_model[id(tensor)]
-        self.lookups = {
-            id(lookup.handle): lookup
-            for lookup in mirror.lookups
-            if id(lookup.handle) in self._of_optimizer
-        }
-        """The lookups that the optimizer trains, by the id of their handles."""
-        for lookup in mirror.lookups:
-            handle = lookup.handle
-            if lookup._own_rule and handle.requires_grad and id(handle) not in self.lookups:
-                raise InvalidArgumentError(
-                    f"table {lookup.name} has an optimizer of its own, but would not train, since "
-                    "its module's parameter is in no group. Put it in any, so that zero_grad "
-                    "reaches the rows, or freeze it by requires_grad_(False)"
-                )
-
-    def of(self, group: Group) -> list[str]:
-        try:
-            return [self._of_optimizer[id(tensor)] for tensor in group["params"]]
-        except KeyError as error:
-            raise InvalidArgumentError(
-                f"add_param_group cannot add {self._of_model.get(error.args[0], 'a tensor')}: a "
-                "job's optimizers are fixed when it starts. Put the parameter in a group before "
-                "wrapping, frozen by requires_grad_(False), and unfreeze it later"
-            ) from None
-
-
-class ServerUpdates:
-    """Gradients are pushed at every step. The wrapped optimizer only holds the groups."""
-
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        names: Names,
-        max_grad_norm: float | None,
-        *,
-        overlaps: bool,
-    ) -> None:
-        self._optimizer, self._names = optimizer, names
-        self._max_grad_norm, self._overlaps = max_grad_norm, overlaps
-        self.grad_norm: float | None = None
-        self.overlap: Overlap | None = None
+        super().__init__(mirror, optimizer)
         self._reader = Rules(optimizer)
-        self.rules: dict[str, Optimizer] = {}  # for each parameter that the server trains
-        self.table_rules: dict[Lookup, Optimizer] = {}
         self._by_name: dict[str, Optimizer] = {}
-        dense: dict[str, torch.Tensor] = {}
         for group in optimizer.param_groups:
             rule = self._reader.rule(group)
-            for tensor, name in zip(group["params"], names.of(group), strict=True):
+            for tensor, name in zip(group["params"], self.names_in(group), strict=True):
                 self._by_name[name] = rule
-                if lookup := names.lookups.get(id(tensor)):
+                if lookup := self.lookups.get(tensor):
                     self.table_rules[lookup] = rule
                 else:
-                    self.rules[name], dense[name] = rule, tensor
-        require_apart(dense)
+                    self.rules[name] = rule
         if isinstance(optimizer, torch.optim.SparseAdam) and self.rules:
             raise InvalidArgumentError(
                 f"the server runs SparseAdam only on tables, but {next(iter(self.rules))} is dense"
@@ -99,8 +46,8 @@ class ServerUpdates:
 
     def _read_groups(self) -> list[tuple[list[str], dict[str, float]]]:
         """The names and settings of each group, once it is known that the server can run them."""
-        groups = self._optimizer.param_groups
-        found = [(self._names.of(group), self._reader.flags(group)) for group in groups]
+        groups = self.optimizer.param_groups
+        found = [(self.names_in(group), self._reader.flags(group)) for group in groups]
         if found != self._checked:
             for names, flags in found:
                 for name in names:
@@ -111,93 +58,154 @@ class ServerUpdates:
             for (names, _), group in zip(found, groups, strict=True)
         ]
 
-    def _read_settings(self) -> dict[str, dict[str, float]]:
+    def read_settings(self) -> dict[str, dict[str, float]]:
         """Of each parameter that may get a gradient, and each table that follows its group."""
-        settings, lookups = {}, self._names.lookups
-        groups = zip(self._optimizer.param_groups, self._read_groups(), strict=True)
+        settings = {}
+        groups = zip(self.optimizer.param_groups, self._read_groups(), strict=True)
         for group, (names, numbers) in groups:
             for tensor, name in zip(group["params"], names, strict=True):
-                lookup = lookups.get(id(tensor))
+                lookup = self.lookups.get(tensor) if self.lookups else None
                 if lookup is None or lookup._own_rule is None:
                     settings[name] = numbers
         return settings
 
-    def resume(self, binding: ModelBinding) -> None:
-        self._move_state(binding)
-        if self._overlaps:
-            self.overlap = Overlap(binding, self._read_settings)
-
-    def _move_state(self, binding: ModelBinding) -> None:
-        """Move the state that the wrapped optimizer came with to the server."""
-        held = self._optimizer.state
-        if state.has_trained(self._optimizer):
-            binding.write_state(lambda entry: (held.get(entry.tensor, {}), entry.tensor))
-        held.clear()
-
-    def step(self, binding: ModelBinding, closure: Closure, weight: float, *, skip: bool) -> Any:
-        loss = evaluate(closure)
-        if not binding.send_edits() or skip:
-            self._push(binding, {}, 0, None)
-            return loss
-        if self._optimizer.state:  # the program has loaded it into the wrapped optimizer
-            self._move_state(binding)
+    def read_gradients(self) -> dict[str, Any]:
+        """Call it after `read_settings`."""
         grads: dict[str, Any] = gather_gradients(self.table_rules)
-        settings = self._read_settings()
-        for group, (names, _) in zip(self._optimizer.param_groups, self._checked, strict=True):
+        for group, (names, _) in zip(self.optimizer.param_groups, self._checked, strict=True):
             for tensor, name in zip(group["params"], names, strict=True):
-                if id(tensor) not in self._names.lookups and (grad := tensor.grad) is not None:
+                if name in self.rules and (grad := tensor.grad) is not None:
                     grads[name] = to_array(grad)
-        self._push(binding, grads, weight, settings)
-        return loss
+        return grads
 
-    def _push(
-        self, binding: ModelBinding, grads: dict[str, Any], weight: float, settings: SettingsByName
-    ) -> None:
-        forecast = self.overlap.forecast if self.overlap else None
-        pulled = binding.push(grads, weight, settings, self._max_grad_norm, forecast)
-        self.grad_norm = pulled.grad_norm
-        if self.overlap:
-            self.overlap.update_hooks()
-        binding.listeners.after_push()
+    def attach(self, binding: ModelBinding) -> None:
+        """Move the state that the optimizer came with to the server."""
+        self._binding, self._state = binding, LiveState(self, binding)
+        if not has_trained(self.optimizer):
+            self.optimizer.state = self._state  # type: ignore[assignment]
+        self.send_state()
 
-    def flush(self, binding: ModelBinding) -> None:
-        binding.send_edits()
-        binding.send_carried()
+    def send_state(self) -> None:
+        """Send what the program has written to the optimizer's state, or put in its place."""
+        given: Any = self.optimizer.state
+        if not self._state.is_attached:
+            return
+        if given is not self._state:
+            if has_trained(self.optimizer):
+                self._load({entry.name: given.get(t, {}) for t, entry in self.dense.items()})
+            else:
+                self._state.clear()
+                self._state.update(given)
+            self.optimizer.state = self._state  # type: ignore[assignment]
+        self._state.send()
 
-    def catch_up(self, binding: ModelBinding) -> None:
-        self.flush(binding)
-        binding.refill()
+    def _load(self, saved: dict[str, Any]) -> None:
+        self._binding.write_state(self.entries, lambda e: (saved.get(e.name, {}), e.tensor))
+        self._state.reset()
 
-    def count_steps(self, binding: ModelBinding) -> int:
-        return binding.updates
+    def state_dict(self) -> StateDict:
+        self.send_state()
+        saved = self.optimizer.state_dict()
+        self._state.forget()  # so that changing the result is no edit
+        return saved
 
-    def state_dict(self, binding: ModelBinding) -> StateDict:
-        fetched = binding.read_state()
-        try:
-            for entry in binding.trained:
-                if slots := state.to_torch(fetched[entry.name]):
-                    self._optimizer.state[entry.tensor] = slots
-            return self._optimizer.state_dict()
-        finally:
-            self._optimizer.state.clear()
-
-    def load_state_dict(self, binding: ModelBinding, saved: StateDict) -> None:
-        groups_before = self._optimizer.param_groups
+    def load_state_dict(self, saved: StateDict) -> None:
+        groups_before, state_before = self.optimizer.param_groups, self.optimizer.state
         try:
             # Torch would copy the state to the parameters' device, and round it to their type.
-            self._optimizer.load_state_dict({**saved, "state": {}})
-            self._read_groups()
-            pairs = zip(self._optimizer.param_groups, saved["param_groups"], strict=True)
-            by_tensor = {
-                tensor: saved["state"].get(number, {})
-                for group, saved_group in pairs
-                for tensor, number in zip(group["params"], saved_group["params"], strict=True)
+            self.optimizer.load_state_dict({**saved, "state": {}})
+            pairs = zip(self._read_groups(), saved["param_groups"], strict=True)
+            by_name = {
+                name: saved["state"].get(number, {})
+                for (names, _), saved_group in pairs
+                for name, number in zip(names, saved_group["params"], strict=True)
             }
-            binding.send_edits()
-            binding.write_state(lambda entry: (by_tensor.get(entry.tensor, {}), entry.tensor))
+            self._binding.send_edits()
+            self._load(by_name)
         except BaseException:
-            self._optimizer.param_groups = groups_before
+            self.optimizer.param_groups, self.optimizer.state = groups_before, state_before
             raise
+        self.optimizer.state = self._state  # type: ignore[assignment]
+
+
+def detach_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give the optimizer an empty state of its own, if it has a job's."""
+    state: Any = optimizer.state
+    if isinstance(state, LiveState):
+        state.detach()
+        optimizer.state = defaultdict(dict)
+
+
+class ServerUpdates:
+    """Gradients are pushed at every step. Methods take the parts that the caller stands for."""
+
+    is_timed = False
+
+    def __init__(
+        self,
+        mirror: Mirror,
+        optimizers: Sequence[torch.optim.Optimizer],
+        max_grad_norm: float | None,
+        *,
+        overlaps: bool,
+    ) -> None:
+        self.parts = [ServerPart(mirror, optimizer) for optimizer in optimizers]
+        require_apart({e.name: t for part in self.parts for t, e in part.dense.items()})
+        self._max_grad_norm, self._overlaps = max_grad_norm, overlaps
+        self.overlap: Overlap | None = None
+
+    def attach(self, binding: ModelBinding) -> None:
+        self._binding = binding
+        for part in self.parts:
+            part.attach(binding)
+        if self._overlaps:
+            self.overlap = Overlap(binding, partial(_settings_of, self.parts))
+
+    def step(
+        self, parts: Sequence[ServerPart], closure: Closure, weight: float, *, skip: bool
+    ) -> Any:
+        loss = evaluate(closure)
+        skip |= not self._binding.send_edits()
+        for part in parts:
+            part.send_state()
+        grads: dict[str, Any] = {}
+        settings = None if skip else _settings_of(parts)
+        for part in () if skip else parts:
+            grads |= part.read_gradients()
+        pulled = self._binding.push(
+            [entry for part in parts for entry in part.entries],
+            grads,
+            weight=0 if skip else weight,
+            settings=settings,
+            max_grad_norm=self._max_grad_norm,
+            forecast=self.overlap.forecast if self.overlap else None,
+        )
+        for part in parts:
+            part.grad_norm = pulled.grad_norm
+        if self.overlap:
+            self.overlap.update_hooks()
+        self._binding.listeners.after_push()
+        return loss
+
+    def send_edits(self) -> None:
+        """All that the program has changed, and that needs no round."""
+        self._binding.flush()
+        for part in self.parts:
+            part.send_state()
+
+    def flush(self, parts: Sequence[ServerPart]) -> None:
+        self.send_edits()
+
+    def catch_up(self) -> None:
+        self.send_edits()
+        self._binding.refill()
+
+    def count_steps(self, parts: Sequence[ServerPart]) -> int:
+        return self._binding.updates
+
+
+def _settings_of(parts: Sequence[ServerPart]) -> SettingsByName:
+    return {name: own for part in parts for name, own in part.read_settings().items()}
 
 
 def evaluate(closure: Closure) -> Any:

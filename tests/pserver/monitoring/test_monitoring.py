@@ -15,6 +15,7 @@ from contextlib import closing
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from pserver.logic.round import Windows
 from pserver.monitoring.metrics import Metrics
 from pserver.monitoring.status import Reporter
 from pserver.monitoring.terminal import OneLineFormatter, status_text
@@ -95,7 +96,7 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
 
 def test_the_count_of_updates_starts_at_0_after_a_second_rollback():
     shard = empty_shard()
-    shard.job.restore("job", Policy(), 50, {}, lost=7)
+    shard.job.restore("job", Policy(), 50, {}, lost=7, windows=Windows())
     assert Reporter(shard, None).updates == 0
 
 

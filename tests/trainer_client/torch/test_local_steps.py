@@ -1,4 +1,7 @@
 import copy
+import shutil
+import subprocess
+import sys
 import threading
 from datetime import timedelta
 
@@ -8,9 +11,9 @@ from sklearn.datasets import load_digits
 from torch import nn, optim
 
 from pserver_optimizers import SGD, DelayedNesterov
-from tests.support.harness import in_threads
+from tests.support.harness import ROOT, evict, in_threads
 from tests.trainer_client.torch.loops import assert_same, loss_of, mlp, normed, train
-from trainer_client import Client
+from trainer_client import Client, PServerWarning
 from trainer_client.torch import DistributedOptimizer, local_steps, pull
 
 
@@ -212,3 +215,53 @@ def test_close_sends_the_open_window_of_local_seconds(wrap):
     assert optimizer.client.get_params()["weight"].item() == 0
     optimizer.close()
     assert optimizer.client.get_params()["weight"].item() == 0.875
+
+
+@pytest.mark.filterwarnings("ignore:.*restarted from a checkpoint")
+def test_job_steps_counts_short_windows_for_everyone(start_cluster, connect, tmp_path):
+    cluster = start_cluster(2, checkpoint_dir=tmp_path)
+
+    def wrap(model, inner, **options):
+        return DistributedOptimizer(model, inner, client=connect(cluster), **options)
+
+    optimizer, model = on_a_parabola(wrap, local_steps=1000)
+    for steps in (10, 7):
+        descend(optimizer, model, steps)
+        optimizer.flush()
+    assert optimizer.job_steps == 17
+    optimizer.client.save_checkpoint()
+    optimizer.client.close()
+    cluster = start_cluster(1, checkpoint_dir=shutil.copytree(tmp_path, tmp_path / "copy"))
+    assert on_a_parabola(wrap, local_steps=5)[0].job_steps == 17
+
+
+def test_a_window_that_is_lost_is_reported(wrap):
+    optimizer, model = on_a_parabola(wrap, local_steps=3)
+    descend(optimizer, model, steps=2)
+    evict(optimizer.client)
+    with pytest.warns(PServerWarning) as caught:
+        descend(optimizer, model, steps=3)
+    assert "3 local steps is lost, since the trainer was evicted" in str(caught[-1].message)
+    with pytest.warns(PServerWarning, match="2 local steps is lost, since the client was closed"):
+        optimizer.client.close()
+
+
+_OPEN_WINDOW = """
+import sys, torch
+from trainer_client import Client
+from trainer_client.torch import DistributedOptimizer
+def main():
+    model = torch.nn.ParameterList([torch.zeros(())])
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = DistributedOptimizer(model, inner, client=Client(sys.argv[1]), local_steps=50)
+    for _ in range(7):
+        optimizer.zero_grad()
+        (-model[0]).backward()
+        optimizer.step()
+main()
+"""
+
+
+def test_the_open_window_is_pushed_when_the_program_ends(cluster, connect):
+    subprocess.run([sys.executable, "-c", _OPEN_WINDOW, cluster.address], cwd=ROOT, check=True)
+    assert connect(cluster).get_params()["0"] == 7

@@ -174,6 +174,7 @@ def test_overlap_turns_itself_off_and_says_why_once(cluster, connect):
     assert_same(model, reference)
 
 
+@pytest.mark.filterwarnings("ignore:.*the same data")
 def test_a_gradient_that_is_edited_and_put_back_arrives_as_it_was(start_cluster, connect):
     cluster, models, reference = start_cluster(1), [wide(), wide()], wide()
     optimizers = [
@@ -233,6 +234,7 @@ def test_the_step_after_one_that_timed_out_counts(cluster, connect):
     assert_same(model, train(reference, optim.SGD(reference.parameters(), 0.1), [0, 2, 3]))
 
 
+@pytest.mark.filterwarnings("ignore:this process has already joined")
 def test_two_optimizers_on_one_client_each_push_their_own_gradient(cluster, connect):
     client, models, reference = connect(cluster), [mlp(), mlp()], mlp()
     first, second = [
