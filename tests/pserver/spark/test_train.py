@@ -160,7 +160,7 @@ def test_a_dead_shard_ends_the_job_without_waiting_for_a_timeout(spark, marker, 
     [
         (0, count_rows, {}, "no rows"),
         (1, lambda ps, rows: None, {}, "without calling finish_init_params"),
-        (1, count_rows, {"lease": "soon"}, r"(?s)shard 0 .*--lease: 'soon' is not a number"),
+        (1, count_rows, {"lease": "soon"}, r"(?s)shard 0 .*--lease: 'soon' is not a duration"),
     ],
 )
 def test_a_job_that_cannot_train_says_why(spark, rows, function, flags, message):

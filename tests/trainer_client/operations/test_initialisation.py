@@ -70,6 +70,7 @@ def test_a_dominant_tensor_is_spread_evenly(start_cluster, connect):
     assert (abs(held / held.mean() - 1) < 0.1).all()
 
 
+@pytest.mark.extended
 def test_a_parameter_of_2_5_gib_goes_in_is_updated_and_comes_back(start_cluster, connect):
     rows = np.arange(5 * 1024, dtype=np.float32)[:, None] + np.zeros(1 << 17, np.float32)
     assert rows.nbytes == 2.5 * 2**30

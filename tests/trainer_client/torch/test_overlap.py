@@ -183,7 +183,8 @@ def test_a_gradient_that_is_edited_and_put_back_arrives_as_it_was(start_cluster,
         )
         for model in models
     ]
-    in_threads(lambda rank: train(models[rank], optimizers[rank], [0]), 2)
+    with pytest.warns(PServerWarning, match="same data"):
+        in_threads(lambda rank: train(models[rank], optimizers[rank], [0]), 2)
     for model, optimizer in zip(models, optimizers, strict=True):
         optimizer.zero_grad()
         loss_of(model, 1).backward()  # the first's last slabs wait for the second's backward
@@ -234,13 +235,13 @@ def test_the_step_after_one_that_timed_out_counts(cluster, connect):
     assert_same(model, train(reference, optim.SGD(reference.parameters(), 0.1), [0, 2, 3]))
 
 
-@pytest.mark.filterwarnings("ignore:this process has already joined")
 def test_two_optimizers_on_one_client_each_push_their_own_gradient(cluster, connect):
     client, models, reference = connect(cluster), [mlp(), mlp()], mlp()
-    first, second = [
-        DistributedOptimizer(model, optim.SGD(model.parameters(), 0.1), client=client, overlap=True)
-        for model in models
-    ]
+    with pytest.warns(PServerWarning, match="already joined"):
+        first, second = [
+            DistributedOptimizer(m, optim.SGD(m.parameters(), 0.1), client=client, overlap=True)
+            for m in models
+        ]
     train(models[0], first, [0])
     train(models[1], second, [1])
     loss_of(models[0], 2).backward()
