@@ -29,12 +29,14 @@ from trainer_client.transport.payload import NOTHING, Call, Payload
 # (name, start, stop) -> those values of the flattened array
 Fetch = Callable[[str, int, int], Array]
 Groups = dict[int, int]  # a block's position in its slab -> its number among the push's settings
+Orders = tuple[tuple[int, ...], ...]  # for each shard, a trial's `order`, as lane.proto has it
+Piece = tuple[str, int, int]  # a block: values start:stop of a flattened parameter
 
 
 class PayloadLayout(NamedTuple):
     """A payload, before there are arrays for it."""
 
-    pieces: list[tuple[str, int, int]]
+    pieces: list[Piece]
     dtype: DType
     size: int
     is_int8: bool = False  # if so, `dtype` and `size` are those of the values that it stands for
@@ -46,7 +48,7 @@ class PayloadLayout(NamedTuple):
 class SlabRequest(NamedTuple):
     """One request, to one slab."""
 
-    slab: int
+    unit: int  # the slab's number, or with orders the part's
     message: bytes
     sent: PayloadLayout | None
     received: PayloadLayout | None
@@ -69,6 +71,7 @@ class PlanKey(NamedTuple):
     groups: tuple[int, ...] = ()  # for each of `sent`, its number among the push's settings
     compression: DType | None = None
     widened: bool = False  # whether some gradient of a half type is float32
+    orders: Orders = ()
 
 
 class Group(NamedTuple):
@@ -84,7 +87,7 @@ class Plan:
     """The requests that serve a PlanKey, for each shard."""
 
     requests: list[list[SlabRequest]]
-    announcements: list[bytes]  # of the slabs that a push sends to
+    announcements: list[bytes]  # of the units that a push sends to
     has_int8: bool
 
 
@@ -93,15 +96,14 @@ class Catalog:
         self.policy = Policy.from_proto(infos[0].policy)
         listed = [in_order(map(ParameterSpec.from_proto, info.parameters)) for info in infos]
         self.specs = in_order({n: s for specs in listed[::-1] for n, s in specs.items()}.values())
-        self._slabs: list[list[list[Block]]] = []
+        self.slabs: list[list[list[Block]]] = []  # for each shard
         self._homes: dict[str, list[tuple[int, int, int]]] = {name: [] for name in self.specs}
         for shard, specs in enumerate(listed):
             place = Place(shard, len(infos))
             self._require_blocks(specs, place, addresses[shard])
-            self._slabs.append(place.slabs(self.specs.values()))
-            for name, homes in homes_of(self._slabs[-1]).items():
+            self.slabs.append(place.slabs(self.specs.values()))
+            for name, homes in homes_of(self.slabs[-1]).items():
                 self._homes[name] += [(shard, *home) for home in homes]
-        self.slab_counts = [len(slabs) for slabs in self._slabs]
         self.group = functools.lru_cache(maxsize=32)(self._group)
         self.plan = functools.lru_cache(maxsize=32)(self._plan)
 
@@ -122,8 +124,8 @@ class Catalog:
 
     def blocks(self, names: Sequence[str]) -> Iterator[tuple[int, int, dict[int, Block]]]:
         """The blocks of these parameters: for each shard and slab, by position."""
-        for (shard, slab), positions in self._select(names, ()).items():
-            yield shard, slab, {at: self._slabs[shard][slab][at] for at in sorted(positions)}
+        for (shard, _, slab), positions in self._select(names, (), ()).items():
+            yield shard, slab, {at: self.slabs[shard][slab][at] for at in sorted(positions)}
 
     def _group(self, names: tuple[str, ...]) -> Group:
         specs = self.lookup(names)
@@ -133,12 +135,12 @@ class Catalog:
         return Group(specs, list(kinds.values()), forms if plain else None)
 
     def _plan(self, key: PlanKey) -> Plan:
-        sent = self._select(key.sent, key.groups)
-        received = self._select(key.received, ())
-        requests: list[list[SlabRequest]] = [[] for _ in self._slabs]
+        sent = self._select(key.sent, key.groups, key.orders)
+        received = self._select(key.received, (), key.orders)
+        requests: list[list[SlabRequest]] = [[] for _ in self.slabs]
         for home in sorted(sent.keys() | received.keys()):
-            shard, slab = home
-            blocks = self._slabs[shard][slab]
+            shard, unit, slab = home
+            blocks = self.slabs[shard][slab]
             request, out, back = pb.Request(), None, None
             form_out, form_in = _wire_forms(blocks[0].spec, key, self.policy)
             if home in sent:
@@ -146,16 +148,20 @@ class Catalog:
                 out = _describe(field, slab, blocks, sent[home], form_out, key.slot)
             if home in received:
                 back = _describe(request.read, slab, blocks, received[home], form_in, key.slot)
-            requests[shard].append(SlabRequest(slab, request.SerializeToString(), out, back))
-        slabs = [[request.slab for request in own if request.sent] for own in requests]
-        return Plan(requests, [announcement(slabs=own) for own in slabs], key.compression is INT8)
+            requests[shard].append(SlabRequest(unit, request.SerializeToString(), out, back))
+        units = [[request.unit for request in own if request.sent] for own in requests]
+        return Plan(requests, [announcement(slabs=own) for own in units], key.compression is INT8)
 
-    def _select(self, names: Sequence[str], groups: Sequence[int]) -> dict[tuple[int, int], Groups]:
-        """The blocks of these parameters, by shard and slab."""
-        selected: dict[tuple[int, int], Groups] = {}
+    def _select(
+        self, names: Sequence[str], groups: Sequence[int], orders: Orders
+    ) -> dict[tuple[int, int, int], Groups]:
+        """The blocks of these parameters, by shard, unit and slab."""
+        starts = [[0, *itertools.accumulate(map(len, slabs))] for slabs in self.slabs]
+        selected: dict[tuple[int, int, int], Groups] = {}
         for name, group in itertools.zip_longest(names, groups, fillvalue=0):
             for shard, slab, position in self._homes[str(name)]:
-                selected.setdefault((shard, slab), {})[position] = group
+                unit = orders[shard][starts[shard][slab] + position] if orders else slab
+                selected.setdefault((shard, unit, slab), {})[position] = group
         return selected
 
 
@@ -186,7 +192,7 @@ def _describe(
     """Fill in a request's Blocks, and return the payload that goes with it."""
     dtype, field.int8 = form
     field.slab, field.dtype, field.slot = slab, tensors.dtype_code(dtype), slot
-    pieces: list[tuple[str, int, int]] = []
+    pieces: list[Piece] = []
     for position, group in sorted(groups.items()):
         if field.spans and (field.spans[-1].end, field.spans[-1].settings) == (position, group):
             field.spans[-1].end += 1
@@ -195,8 +201,6 @@ def _describe(
         spec, number, start, stop = blocks[position]
         if slot == STEP:
             start, stop = number, number + 1
-        if pieces and (pieces[-1][0], pieces[-1][2]) == (spec.name, start):
-            start = pieces.pop()[1]
         pieces.append((spec.name, start, stop))
     count = sum(stop - start for _, start, stop in pieces)
     return PayloadLayout(pieces, dtype, count * dtype.itemsize, form.is_int8)

@@ -50,7 +50,8 @@ class Races:
         outcomes, rows = self._run(plans), {}
         for name, outcome in outcomes.items():
             rows[name] = self._row(plans[name], outcome) | {
-                "seconds": _by_turn(outcome, args.steps)
+                "seconds": _by_turn(outcome, args.steps),
+                "phases": _phases(outcome),
             }
             if (equals := EVEN[name].equals) in outcomes:
                 reference = outcomes[equals].moves[0]
@@ -136,6 +137,12 @@ def _total(records, key):
 
 def _rate(records):
     return _total(records, "steps") / _total(records, "seconds")
+
+
+def _phases(outcome):
+    """The medians over both trainers' steps."""
+    phases = [record["phases"] for own in outcome.records for record in own]
+    return np.median(phases, axis=0).tolist()
 
 
 def _by_turn(outcome, steps):

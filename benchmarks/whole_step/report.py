@@ -39,6 +39,7 @@ def print_even(model, link, rows):
         times = [1000 * seconds for seconds in row["seconds"]]
         line = {"contender": _label(EVEN[name], row)}
         line["ms (range)"] = f"{statistics.median(times):.0f} ({min(times):.0f}–{max(times):.0f})"
+        line["forward, backward, step"] = ", ".join(f"{1000 * s:.0f}" for s in row["phases"])
         for peer, heading in _PEERS.items():
             if peer in rows:
                 line[f"{heading} ÷ this"] = f"{_speed(rows, name, peer):.2f}"

@@ -47,6 +47,7 @@ class Loop:
         self._max_norm = plan.options.get("max_grad_norm")
         self._slowdown = plan.slowdown if int(os.environ["RANK"]) else 1
         self._busy = 0.0  # the processor time of the last step
+        self.phases = []  # the last step's seconds in forward, backward and the rest
         if self._is_ddp:
             self._forward = _ddp(self.model, bucket, plan.options.get("hook"))
         elif plan.kind == "pserver":
@@ -55,9 +56,12 @@ class Loop:
     def step(self):
         if self._slowdown > 1:
             time.sleep((self._slowdown - 1) * self._busy)
-        started = time.thread_time()
+        started, marks = time.thread_time(), [time.perf_counter()]
         self.optimizer.zero_grad()
-        self._task.next_loss(self._forward).backward()
+        loss = self._task.next_loss(self._forward)
+        marks.append(time.perf_counter())
+        loss.backward()
+        marks.append(time.perf_counter())
         if self._max_norm and self._is_ddp:
             norm = nn.utils.clip_grad_norm_(self.model.parameters(), self._max_norm, foreach=True)
         self.optimizer.step()
@@ -65,6 +69,7 @@ class Loop:
             norm = float(norm if self._is_ddp else self.optimizer.grad_norm)
             assert (norm > self._max_norm) == (self._max_norm == TIGHT), f"the norm was {norm}"
         self._busy = time.thread_time() - started
+        self.phases = np.diff([*marks, time.perf_counter()]).tolist()
 
 
 def _ddp(model, bucket, hook):
@@ -110,12 +115,12 @@ def train(device, plan):
     def step(index):
         timed = index % (1 + plan.steps) > 0
         sent, started = _bytes_sent(device), time.perf_counter()
-        count = _advance(loops[len(records) % len(loops)], plan, timed=timed)
+        loop = loops[len(records) % len(loops)]
+        count = _advance(loop, plan, timed=timed)
         seconds = time.perf_counter() - started
         if timed:
-            records.append(
-                {"steps": count, "seconds": seconds, "bytes": _bytes_sent(device) - sent}
-            )
+            record = {"steps": count, "seconds": seconds, "phases": loop.phases}
+            records.append(record | {"bytes": _bytes_sent(device) - sent})
 
     take_turns(Workload([], plan.steps, 1, plan.turns), step)
     if plan.kind == "pserver":

@@ -114,20 +114,22 @@ class Verdict(_message.Message):
     def __init__(self, kind: _Optional[_Union[Verdict.Kind, str]] = ..., squares: _Optional[_Iterable[float]] = ..., norm: _Optional[float] = ..., order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Blocks(_message.Message):
-    __slots__ = ("slab", "spans", "dtype", "slot", "int8", "masked")
+    __slots__ = ("slab", "spans", "dtype", "slot", "int8", "masked", "sparse")
     SLAB_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     slab: int
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     dtype: _model_pb2.DType
     slot: str
     int8: bool
     masked: bool
-    def __init__(self, slab: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., slot: _Optional[str] = ..., int8: bool = ..., masked: bool = ...) -> None: ...
+    sparse: bool
+    def __init__(self, slab: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., slot: _Optional[str] = ..., int8: bool = ..., masked: bool = ..., sparse: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end", "settings")

@@ -1,7 +1,8 @@
 """A lane's requests, parsed. Trainers repeat theirs step after step, so they are kept."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 from pserver.lanes.selection import Selection, select
 from pserver.logic.round import Terms, Unit
@@ -19,16 +20,22 @@ class PushHeader:
     """What a push announces, checked. `turns` is the order in which its gradients must come."""
 
     def __init__(self, push: pb.Push, shard: Shard) -> None:
-        if push.slabs:
+        self._parts = _checked_parts(push, shard) if push.order else None
+        if push.slabs and not push.order:
             shard.model.slab(max(push.slabs))
-        slabs = set(push.slabs)
-        order = push.order or sorted(slabs)
-        units = [*(slab for slab in order if slab in slabs), *sorted(set(push.tables))]
+        units = [*sorted(set(push.slabs)), *sorted(set(push.tables))]
         self.turns: dict[Unit, int] = {unit: turn for turn, unit in enumerate(units)}
-        self.terms = _checked_terms(push, self.turns, shard)
+        self.terms = _checked_terms(push, self.turns)
         self._push = push
         self._optimizers: dict[tuple[int, int], Optimizer] = {}
         self._latest: dict[int, tuple[Selection, list[Optimizer]]] = {}  # by slab
+
+    def units(self, blocks: Selection) -> Collection[int]:
+        """Those that these blocks lie in: their slab, or with an order some of its parts."""
+        if self._parts is None:
+            return (blocks.number,)
+        numbers = self._parts[blocks.number]
+        return {part for first, end in blocks.spans for part in numbers[first:end]}
 
     def optimizers(self, given: Selection) -> list[Optimizer]:
         """One for each span. The list is shared between pushes."""
@@ -56,7 +63,20 @@ class PushHeader:
         return self._optimizers[key]
 
 
-def _checked_terms(push: pb.Push, units: Collection[Unit], shard: Shard) -> Terms:
+def _checked_parts(push: pb.Push, shard: Shard) -> list[Sequence[int]]:
+    """For each slab, the part of each of its blocks."""
+    order = push.order
+    starts = [0, *accumulate(len(slab.blocks) for slab in shard.model.slabs)]
+    if push.phase != pb.Push.TRIAL or len(order) != starts[-1]:
+        raise InvalidArgumentError("only a trial has an order, with a number for each block")
+    by_slab: list[Sequence[int]] = [order[start:stop] for start, stop in pairwise(starts)]
+    parts = set(order)
+    if sum(len(set(own)) for own in by_slab) > len(parts) or not parts.issuperset(push.slabs):
+        raise InvalidArgumentError("each part of a trial must have blocks of exactly one slab")
+    return by_slab
+
+
+def _checked_terms(push: pb.Push, units: Collection[Unit]) -> Terms:
     phase, is_trial = push.phase, push.phase == pb.Push.TRIAL
     max_norm = check_max_norm(push.max_grad_norm) if push.HasField("max_grad_norm") else None
     norm = push.norm if push.HasField("norm") else None
@@ -64,8 +84,6 @@ def _checked_terms(push: pb.Push, units: Collection[Unit], shard: Shard) -> Term
         raise InvalidArgumentError(f"a push of phase {phase} cannot have attempt {push.attempt}")
     if (norm is not None) != (max_norm is not None and not is_trial) or not (norm or 0) >= 0:
         raise InvalidArgumentError(f"norm {norm} does not go with this push's max_grad_norm")
-    if push.order and not (is_trial and sorted(push.order) == [*range(len(shard.model.slabs))]):
-        raise InvalidArgumentError("only a trial has an order, and it lists each slab once")
     if phase == pb.Push.COMMIT and units:
         raise InvalidArgumentError("a commit has no gradients")
     if push.local_steps > MAX_LOCAL_STEPS:

@@ -37,6 +37,7 @@ class Selection:
     is_cast: bool  # whether `dtype` is another float type than the slab's
     is_int8: bool  # whether the payload is in int8 form, or is of the rounded copy
     is_masked: bool
+    is_sparse: bool  # whether the payload is in sparse form
     layout: tuple[object, ...]  # equal for selections whose payloads correspond
 
     def __str__(self) -> str:
@@ -108,6 +109,8 @@ def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) ->
         raise InvalidArgumentError(f"the {what} of parameter {spec.name} has no int8 form")
     if blocks.masked and (casts or slot):
         raise InvalidArgumentError(f"the {what} of parameter {spec.name} cannot be masked")
+    if blocks.sparse and (blocks.int8 or what != "gradient"):
+        raise InvalidArgumentError(f"the {what} of parameter {spec.name} has no sparse form")
     return Selection(
         number=number,
         slab=slab,
@@ -119,5 +122,6 @@ def select(model: Model, blocks: pb.Blocks, what: str, *, casts: bool = True) ->
         is_cast=dtype != spec.slots[slot],
         is_int8=blocks.int8,
         is_masked=blocks.masked,
+        is_sparse=blocks.sparse,
         layout=(number, slot, dtype, blocks.int8, *edges),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -16,12 +16,13 @@ from pserver.monitoring.traffic import Meter, Traffic
 from pserver.shard.shard import Shard
 from pserver.shard.updates import OpenPush
 from pserver.storage.gradients import Gradient
-from pserver.storage.slab import Slab
+from pserver.storage.slab import Slab, Stamped
 from pserver_proto import errors
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.model.specs import ParameterSpec, require_one_kind
 from pserver_proto.model.tensors import FLOAT16, Array, all_finite
+from pserver_proto.wire import sparse
 from pserver_proto.wire.frames import NO_BYTES, ReplyBuffer, Scratch
 from pserver_proto.wire.messages import encode_error, encode_outcome, split_round
 
@@ -29,6 +30,15 @@ if TYPE_CHECKING:
     from pserver.storage.tables.table import Table
 
 Frame = tuple[bytes, Array]  # a message and its payload
+
+
+class _Turn(NamedTuple):
+    """A gradient's place in the open push."""
+
+    push: OpenPush
+    header: PushHeader
+    whole: Unit  # the slab's number or the table's name
+    unit: Unit  # the same, or the number of a part
 
 
 class Sessions:
@@ -133,9 +143,8 @@ class Session:
     def _act(self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer) -> Frame:
         kind, wanted, data = request.kind, request.wanted, NO_BYTES
         if kind == "gradient":
-            if self._gradient(request.given, payload, wanted if request.held is None else None):
-                assert wanted
-                return b"", self._checked_reply(wanted, payload)
+            if echo := self._gradient(request, payload, reply_buffer):
+                return echo
         elif kind == "write":
             self._write(request.given, payload)
         elif kind == "init":
@@ -146,24 +155,37 @@ class Session:
             data = table_calls.list_tables(self._shard, reply_buffer)
         return self._read(wanted, request.held, reply_buffer) if wanted else (b"", data)
 
-    def _take_turn(self, unit: Unit) -> tuple[OpenPush, PushHeader]:
+    def _take_turn(self, whole: int | str, given: Selection | None = None) -> _Turn:
         """Gradients must come in one order, or trainers could wait for each other for ever."""
         push, header = self._push, self._header
-        if not (push and header and (turn := header.turns.get(unit, -1)) > self._turn):
-            kind = "table" if isinstance(unit, str) else "slab"
-            raise InvalidArgumentError(f"a gradient for {kind} {unit} is not the push's next")
-        self._turn = turn
-        return push, header
+        if push and header:
+            unit, *others = header.units(given) if given else (whole,)
+            if not others and (turn := header.turns.get(unit, -1)) > self._turn:
+                self._turn = turn
+                return _Turn(push, header, whole, unit)
+        kind = "slab" if given else "table"
+        raise InvalidArgumentError(f"a gradient for {kind} {whole} is not the push's next")
 
-    def _gradient(self, given: Selection, payload: Array, wanted: Selection | None) -> bool:
-        """Returns whether the update has left the `wanted` weights in `payload`."""
-        push, header = self._take_turn(given.number)
+    def _gradient(
+        self, request: ParsedRequest, payload: Array, reply_buffer: ReplyBuffer
+    ) -> Frame | None:
+        """Returns the reply, if the update has written the wanted weights over the gradient."""
+        given, wanted = request.given, request.wanted
+        turn = self._take_turn(given.number, given)
+        if given.is_sparse:
+            size, what = given.size * given.dtype.itemsize, f"the sparse gradient of {given}"
+            payload = sparse.decode(payload, size, reply_buffer, what)
         values, magnitude = given.gradient(payload, self._scratch)
         parts = given.slab.split(given.spans, values)
-        echo = wanted is not None and wanted.layout == given.layout and not self._trial
-        gradient = Gradient(given.spans, header.optimizers(given), parts, magnitude, echo)
-        self._contribute(push, header, given.number, given.slab, gradient)
-        return gradient.echoed
+        is_alike = wanted is not None and wanted.layout == given.layout and not given.is_int8
+        echo = is_alike and (request.held is None) == (self._trial is None)
+        gradient = Gradient(given.spans, turn.header.optimizers(given), parts, magnitude, echo)
+        self._contribute(turn, given.slab, gradient)
+        if not (wanted and gradient.echoed):
+            return None
+        if self._trial:
+            return self._news(wanted, Stamped(gradient.stamp, 0, payload))
+        return b"", self._checked_reply(wanted, payload)
 
     def _table_call(self, call: pb.TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
         if call.action != pb.TableCall.GRADIENT:
@@ -171,24 +193,18 @@ class Session:
             if self._member:
                 self._member.require_present()  # once it is dropped, later rounds can change rows
             return data
-        push, header = self._take_turn(call.table.name)
+        turn = self._take_turn(call.table.name)
         table = self._shard.table(call.table)
-        optimizer = header.optimizer(table.spec, call.settings)
+        optimizer = turn.header.optimizer(table.spec, call.settings)
         gradient = table.gradient(*table_calls.decode_rows(table, call, payload), optimizer)
-        self._contribute(push, header, call.table.name, table, gradient)
+        self._contribute(turn, table, gradient)
         return NO_BYTES
 
-    def _contribute(
-        self,
-        push: OpenPush,
-        header: PushHeader,
-        unit: Unit,
-        target: "Slab | Table",
-        gradient: object,
-    ) -> None:
+    def _contribute(self, turn: _Turn, target: "Slab | Table", gradient: object) -> None:
+        push, header, whole, unit = turn
         if self._trial:
             average = partial(target.average, measures=header.terms.max_norm is not None)
-            self._job.contribute_to_trial(push, unit, gradient, average)
+            self._job.contribute_to_trial(push, unit, whole, gradient, average)
         else:
             self._job.contribute(push, unit, gradient, target.apply)
 
@@ -216,8 +232,9 @@ class Session:
                 staging.fill(spec, init.block, payload)
 
     def _read(self, wanted: Selection, held: pb.Held | None, reply_buffer: ReplyBuffer) -> Frame:
-        if self._push:
-            self._job.await_unit(self._push, wanted.number)
+        if self._push and self._header:
+            for unit in self._header.units(wanted):
+                self._job.await_unit(self._push, unit)
         if self._version is None:
             self._version = self._job.outcome()[0]
         reply, data = b"", NO_BYTES
@@ -237,7 +254,11 @@ class Session:
                 return b"", NO_BYTES
             after = mean.update
         dtype = None if wanted.is_int8 else wanted.dtype
-        stamp, base, data = wanted.slab.read_news(wanted.spans, dtype, held, reply_buffer, after)
+        news = wanted.slab.read_news(wanted.spans, dtype, held, reply_buffer, after)
+        return self._news(wanted, news)
+
+    def _news(self, wanted: Selection, news: Stamped) -> Frame:
+        stamp, base, data = news
         if self._trial and _overflows(wanted, data):  # the commit may yet clip the gradient
             return b"", NO_BYTES
         return pb.Reply(stamp=stamp, base=base).SerializeToString(), data

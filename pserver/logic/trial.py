@@ -9,7 +9,11 @@ from pserver_proto.model.clipping import exact_sum
 
 class Trial(Round):
     """A Round whose units are settled by keeping their mean. It has a verdict once all of its
-    trainers have voted, or once it is discarded. With a verdict, it keeps nobody waiting."""
+    trainers have voted, or once it is discarded. With a verdict, it keeps nobody waiting.
+
+    With an `order`, several units may be parts of one slab. `means` has one Mean for each slab or
+    table, which covers all of its parts so far, so that the commit changes it in one go.
+    """
 
     def __init__(
         self, attempt: int = 0, order: tuple[int, ...] = (), verdict: Verdict | None = None
@@ -34,9 +38,9 @@ class Trial(Round):
     def is_settled(self, unit: Unit) -> bool:
         return self.verdict is not None or super().is_settled(unit)
 
-    def keep(self, unit: Unit, mean: Mean) -> None:
+    def keep(self, whole: Unit, mean: Mean) -> None:
         if self.verdict is None:
-            self.means[unit] = mean
+            self.means[whole] = mean
 
     def offer(self, trainer: str, unit: Unit, gradient: object) -> None:
         if self.verdict is None:

@@ -94,22 +94,32 @@ class Updates:
         _raise_failure(push.round.failures.get(unit))
 
     def contribute_to_trial(
-        self, push: OpenPush, unit: Unit, gradient: Any, average: Callable[[Update], Mean]
+        self,
+        push: OpenPush,
+        unit: Unit,
+        whole: Unit,
+        gradient: Any,
+        average: Callable[[Update, Mean | None], Mean],
     ) -> None:
-        """Like `contribute`. It also returns if the trial is discarded."""
+        """Like `contribute`. It also returns if the trial is discarded.
+
+        `unit` is all or a part of `whole`, and `average` also gets the Mean of its earlier parts.
+        """
         member, trial = push
         assert isinstance(trial, Trial)
         with self._lock:
-            update = self._claim(push, unit, gradient, lambda: unit not in self._averaging)
+            update = self._claim(push, unit, gradient, lambda: whole not in self._averaging)
             if update is not None:
-                self._averaging.add(unit)
+                self._averaging.add(whole)
+            else:  # if the trial was discarded, a thread may still be echoing into the gradient
+                self._wait_as(member, lambda: whole not in self._averaging)
         if update is not None:
-            mean, failure, seconds = _attempt(average, update)
+            mean, failure, seconds = _attempt(average, update, trial.means.get(whole))
             with self._editing() as job:
-                self._averaging.remove(unit)
+                self._averaging.remove(whole)
                 self.updating_seconds += seconds
                 if mean:
-                    trial.keep(unit, mean)
+                    trial.keep(whole, mean)
                 job.settle(member, trial, unit, failure)
         _raise_failure(trial.failures.get(unit))
 

@@ -28,7 +28,7 @@ class Gradient:
 
     A lane's gradients share their `spans` and `optimizers`, so `add` only to lists of your own.
     `echo` asks for the new weights to be written over the parts, which saves a pass. If the update
-    does so, it marks the gradient `echoed`.
+    does so, it marks the gradient `echoed`. A trial echoes its preview, with that `stamp`.
     """
 
     spans: list[Span]
@@ -37,17 +37,12 @@ class Gradient:
     magnitude: float = 0.0  # no value is larger. Only a mean of several gradients needs it
     echo: bool = False
     echoed: bool = False
+    stamp: int = 0
 
     def add(self, span: Span, optimizer: Optimizer, part: Array) -> None:
         self.spans.append(span)
         self.optimizers.append(optimizer)
         self.parts.append(part)
-
-    def optimizers_by_block(self, blocks: int) -> list[Optimizer | None]:
-        chosen: list[Optimizer | None] = [None] * blocks
-        for (first, end), optimizer in zip(self.spans, self.optimizers, strict=True):
-            chosen[first:end] = [optimizer] * (end - first)
-        return chosen
 
 
 Shares = list[tuple[float, Gradient]]

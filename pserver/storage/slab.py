@@ -5,7 +5,6 @@ import secrets
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,6 +14,7 @@ from pserver.storage.gradients import Gradient, Shares, Span, alike_shares, by_h
 from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
 from pserver.storage.rounded import Fill, RoundedCopy, bounds_of
+from pserver_optimizers import Optimizer
 from pserver_optimizers.cpu import HOST
 from pserver_optimizers.devices import Device
 from pserver_optimizers.dtypes import WORKING
@@ -47,7 +47,7 @@ class _Kept(NamedTuple):
 class Slab:
     """All blocks share a type and an optimizer. Callers check what they pass.
 
-    Once threads share the slab, only the journal calls `write`, `write_masked` and `apply`.
+    Once threads share the slab, only the journal calls the methods that write or apply.
     """
 
     def __init__(
@@ -121,7 +121,10 @@ class Slab:
             if after is not None:
                 if not self._kept or self._kept.update is not after:
                     return Stamped()
-                stamp, fill = self._kept.stamp, partial(self._preview, after)
+                stamp, fill = (
+                    self._kept.stamp,
+                    lambda at, out: self._preview(after, at, self.split(at, out)),
+                )
             if stamp in (held.stamp, held.base):
                 return Stamped(stamp)
             if dtype is not None:
@@ -133,17 +136,20 @@ class Slab:
                 self._rounded.catch_up(self._stamp, self._read)
             return Stamped(stamp, *self._rounded.reply(spans, stamp, fill, held.base, buffer))
 
-    def _preview(self, update: Update, spans: Sequence[Span], out: Array) -> None:
-        ((scale, gradient),), offsets = update.gradients, self.offsets
+    def _preview(self, update: Update, spans: Sequence[Span], parts: list[Array]) -> None:
         assert self._mean is not None
-        steps = [*zip(gradient.optimizers_by_block(len(self.blocks)), self._counts, strict=True)]
-        for (first, end), part in zip(spans, self.split(spans, out), strict=True):
-            for start, stop, (optimizer, count) in runs(steps[first:end], first):
+        offsets = self.offsets
+        rules: list[tuple[float, Optimizer] | None] = [None] * len(self.blocks)
+        for scale, gradient in update.gradients:
+            for (first, end), optimizer in zip(gradient.spans, gradient.optimizers, strict=True):
+                rules[first:end] = [(scale, optimizer)] * (end - first)
+        steps = [*zip(rules, self._counts, strict=True)]
+        for (first, end), part in zip(spans, parts, strict=True):
+            for start, stop, (rule, count) in runs(steps[first:end], first):
                 at = offsets[start]
                 values = part[at - offsets[first] : offsets[stop] - offsets[first]]
-                if optimizer:
-                    mean = self._mean[at : offsets[stop]]
-                    self._weights.preview(at, mean, scale, optimizer, count, values)
+                if rule:
+                    self._weights.preview(at, self._mean[at : offsets[stop]], *rule, count, values)
                 else:
                     self._weights.read(at, values)
 
@@ -171,14 +177,25 @@ class Slab:
     def apply(self, update: Update) -> None:
         """Each gradient in `update` is a Gradient, whose values are used up. A block takes the
         optimizer of the first that covers it."""
-        shares = self._shares(update)
-        if not shares:
-            return
+        if shares := self._shares(update):
+            self._advance_stamp(update)
+            self._update(shares, update.factor)
+
+    def apply_means(self, update: Update) -> None:
+        """`apply` for what `average` has kept: a scale and a Gradient for each part."""
+        if update.gradients:
+            self._advance_stamp(update)
+        for share in update.gradients:
+            self._update([share], update.factor)
+
+    def _advance_stamp(self, update: Update) -> None:
         if self._rounded:
             self._rounded.catch_up(self._stamp, self._read)
         kept, self._kept = self._kept, None
         self._stamp = kept.stamp if kept and kept.update == update else next(_stamps)
-        scale, heaviest, others = by_heaviest(shares, update.factor if self._averages else 1.0)
+
+    def _update(self, shares: Shares, factor: float) -> None:
+        scale, heaviest, others = by_heaviest(shares, factor if self._averages else 1.0)
         offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
         for number, (first, end) in enumerate(heaviest.spans):
             values, base = heaviest.parts[number], offsets[first]
@@ -202,34 +219,53 @@ class Slab:
     def _shares(self, update: Update) -> Shares:
         return alike_shares(update, self.offsets, self._weights.dtype, mean=self._averages)
 
-    def average(self, update: Update, *, measures: bool) -> Mean:
-        """What `apply` would make of the gradients, kept in place of the last such Mean.
+    def average(self, update: Update, earlier: Mean | None, *, measures: bool) -> Mean:
+        """What `apply` would make of the gradients, joined to the `earlier` Mean of other blocks.
 
-        It changes no weight. With `measures`, the Mean has its squares.
+        It changes no weight, and writes over any other Mean. With `measures`, it has its squares.
         """
         dtype, offsets = self._weights.dtype, self.offsets
+        earlier = earlier or Mean(self.apply_means, Update([], 1.0), [])
+        gradients, squares = [*earlier.update.gradients], [*earlier.squares]
         if dtype not in WORKING:  # integers stay apart, as in `alike_shares`
-            copies = [(w, replace(g, parts=[*map(np.copy, g.parts)])) for w, g in update.gradients]
-            return Mean(self.apply, update._replace(gradients=copies), [])
+            gradients += [
+                (w, replace(g, parts=[*map(np.copy, g.parts)])) for w, g in update.gradients
+            ]
+            return Mean(self.apply, update._replace(gradients=gradients), [])
         shares = self._shares(update)
         if not shares:
-            return Mean(self.apply, Update([], 0), [])
+            return earlier
         scale, heaviest, others = by_heaviest(shares, 1.0)
         with self._lock:
             if self._mean is None:
                 self._budget.claim(offsets[-1] * dtype.itemsize, f"the mean gradient of {self}")
                 self._mean = np.empty(offsets[-1], dtype)
             parts = [self._mean[offsets[first] : offsets[end]] for first, end in heaviest.spans]
-            squares: list[float] = []
             for number, total in enumerate(parts):
                 HOST.write(total, 0, heaviest.parts[number])
                 for ratio, other in others:
                     add_scaled(total, other.parts[number], ratio)
                 if measures and self._averages:
                     squares += clipping.squares(total, self.bounds([heaviest.spans[number]]), scale)
-            gradient = Gradient(heaviest.spans, shares[0][1].optimizers, parts)
-            self._kept = _Kept(Update([(scale, gradient)], 1.0), next(_stamps))
-            return Mean(self.apply, self._kept.update, squares)
+            gradients.append((scale, Gradient(heaviest.spans, shares[0][1].optimizers, parts)))
+            kept = self._kept  # the previews of earlier parts stand, unless a write came between
+            stamp = kept.stamp if kept and kept.update is earlier.update else next(_stamps)
+            self._kept = _Kept(Update(gradients, 1.0), stamp)
+            self._echo_preview(self._kept, [g for _, g in update.gradients if g.echo])
+            return Mean(self.apply_means, self._kept.update, squares)
+
+    def _echo_preview(self, kept: _Kept, gradients: list[Gradient]) -> None:
+        """Compute it once for all that are like the first. The others' lanes read their own."""
+        for gradient in gradients:
+            first = gradients[0]
+            if gradient is first:
+                self._preview(kept.update, first.spans, first.parts)
+            elif (gradient.spans, gradient.parts[0].dtype) == (first.spans, first.parts[0].dtype):
+                for part, previewed in zip(gradient.parts, first.parts, strict=True):
+                    part[:] = previewed
+            else:
+                continue
+            gradient.echoed, gradient.stamp = True, kept.stamp
 
     def _report_overflows(self) -> None:
         for state, indices in self._weights.take_overflows().items():

@@ -20,6 +20,7 @@ def check_all(job):
     check_one_initialiser(job, models)
     check_at_most_once(job, [job.final, *(model for model, _ in saved.values())])
     check_at_most_once(job, pulls, _rounding(job))
+    check_twins(job, models)
     check_at_least_once(job)
     check_losses_are_reported(job)
     check_versions(job)
@@ -50,6 +51,12 @@ def check_at_most_once(job, models, rounding=0):
                 values, slack = model[name][:-1], rounding * most
                 wrong = np.flatnonzero((values > most + slack) | (values < -slack))
                 assert not len(wrong), f"{name} has {model[name][wrong]} of pushes {wrong}"
+
+
+def check_twins(job, models):
+    """The parts of a slab change together."""
+    for model, (twin, mean) in itertools.product(models, job.twins.items()):
+        assert np.array_equal(model[twin], model[mean]), (twin, model[twin], model[mean])
 
 
 def check_at_least_once(job):
@@ -129,7 +136,8 @@ def check_norms(job):
         if (norms := _norms(pushes)) and not _are_hit(job, pushes):
             assert len(norms) == 1, (pushes, norms)
             (norm,), numbers = norms, [push.number for push in pushes]
-            moved = np.linalg.norm([job.final[shard.mean][numbers] for shard in job.shards])
+            names = [*(shard.mean for shard in job.shards), *job.twins]
+            moved = np.linalg.norm([job.final[name][numbers] for name in names])
             assert math.isclose(moved, norm * _factor(job, norm)), (pushes, moved, norm)
             job.fired["clipped round" if norm > job.max_norm else "round within the norm"] += 1
 

@@ -1,7 +1,8 @@
 """A job of real daemons and clients in a World, and a record of what its trainers saw.
 
 Each shard holds one "count", under Sum, and one "mean", under SGD. A push's gradient is 0 except at
-the push's own number, so the weights show what became of every push.
+the push's own number, so the weights show what became of every push. With overlap, each mean has a
+"twin" in its slab, which gets the same gradients at another time of backward.
 """
 
 import itertools
@@ -76,7 +77,7 @@ class Options(NamedTuple):
 class Shard:
     def __init__(self, job, index):
         self.job, self.index, self.address = job, index, Address("127.0.0.1", 7000 + index)
-        self.count, self.mean = (self._own_name(kind) for kind in _KINDS)
+        self.count, self.mean, self.twin = map(self._own_name, [*_KINDS, "twin"])
         self.ends = []  # when each of its daemons ended
         self.start()
 
@@ -183,6 +184,7 @@ class Trainer:
     def _push(self, client, round, joined):
         job, warned = self.job, len(self.process.warnings)
         names = [name for name in job.parameters if job.random.random() >= job.sparsity]
+        names = [name for name in job.parameters if job.twins.get(name, name) in names]
         weight = self.number if self.forecast else job.random.randint(1, 4)
         push = Push(len(job.pushes), self, joined, round, weight, names, job.world.now)
         job.pushes.append(push)
@@ -199,6 +201,8 @@ class Trainer:
             push.pulled = adapters.step(client, gradients, None, forecast=self.forecast, **options)
             if early:
                 job.fired["redone step" if early.redone else "overlapped step"] += 1
+                is_cut = any(len(set(order)) > len(_KINDS) for order in early.orders)
+                job.fired["slab in parts"] += is_cut and not early.redone
         else:
             push.pulled = client.step(gradients, **options)
         push.ended, push.acknowledged = job.world.now, push.pulled.applied
@@ -262,6 +266,8 @@ class Job:
         self.parameters = {
             getattr(shard, kind): traits for shard in self.shards for kind, traits in _KINDS.items()
         }
+        self.twins = {shard.twin: shard.mean for shard in self.shards if self.overlap}
+        self.parameters |= dict.fromkeys(self.twins, _KINDS["mean"])
         for _ in range(self.quorum):
             self.add_trainer(self.quorum)
         threads = [self.world.process(fault.__name__).spawn(fault, self) for fault in self._faults]

@@ -4,6 +4,7 @@ import pytest
 
 from tests.simulation.job import Options
 from tests.simulation.test_schedules import MUST_FIRE, explore
+from trainer_client.operations import orders
 
 BITES_AT_TIMES = 0.8
 CASES = {
@@ -15,9 +16,16 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def cut_the_smallest_slabs(monkeypatch):
+    monkeypatch.setattr(orders, "SMALLEST_PART", 1)
+
+
 def expected(options):
     clipping = ["clipped round", "round within the norm"] if options.max_norm else []
-    return clipping + (["overlapped step", "redone step"] if options.overlap else [])
+    return clipping + (
+        ["overlapped step", "redone step", "slab in parts"] if options.overlap else []
+    )
 
 
 @pytest.mark.parametrize("case", ["clipping", "overlap", "all"])

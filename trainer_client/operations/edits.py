@@ -24,7 +24,7 @@ def calls(catalog: Catalog, edits: Mapping[str, Edit], *, masked: bool) -> list[
     flats = {s.name: as_values(edits[s.name].values, s, WEIGHTS) for s in catalog.lookup(edits)}
     if not masked:
         return calls_for(catalog.plan(PlanKey(sent=tuple(flats))), flats, {})
-    by_shard: list[list[Call]] = [[] for _ in catalog.slab_counts]
+    by_shard: list[list[Call]] = [[] for _ in catalog.slabs]
     for shard, slab, blocks in catalog.blocks(list(edits)):
         write, values, mask = pb.Blocks(slab=slab, masked=True), [], []
         for position, (spec, _, start, stop) in blocks.items():

@@ -4,9 +4,10 @@ from collections import Counter, deque
 
 from pserver_proto.model.clipping import clip_factor
 from trainer_client.cluster.losses import warn
-from trainer_client.operations.overlap import EarlyPush, Orders, orders_for
+from trainer_client.operations.orders import orders_for
+from trainer_client.operations.overlap import EarlyPush
 from trainer_client.operations.pushes import Outline, Push
-from trainer_client.plans import PlanKey
+from trainer_client.plans import Orders, PlanKey
 
 _WINDOW, _MOST_REDONE = 10, 6  # steps
 
@@ -19,7 +20,7 @@ class Forecast:
         self.early: EarlyPush | None = None  # of the step under way
         self.finished: dict[str, None] = {}  # in this step, the gradients as backward made them
         self.last: tuple[Outline, PlanKey] | None = None
-        self.orders: Orders = []
+        self.orders: Orders = ()
         self.wants_previews = True  # a step that is clipped has no use for them
         self._redone: deque[str | None] = deque(maxlen=_WINDOW)  # for recent steps, why
 
@@ -27,10 +28,12 @@ class Forecast:
         """Call it after each step."""
         outline, early, finished = push.outline, self.early, list(self.finished)
         self.early, self.finished = None, {}
+        if early:
+            self.orders = early.orders
         if not outline.names:
             return
         if self.last is None or self.last[0].names != outline.names:
-            self.orders = orders_for(outline.catalog, push.key, finished)
+            self.orders = orders_for(outline.catalog, outline.names, finished)
         self.last = outline, push.key
         self.wants_previews = clip_factor(outline.max_norm, norm) == 1
         if early:

@@ -16,35 +16,21 @@ from trainer_client.cluster.shards import Shards
 from trainer_client.membership.trainer import Trainer
 from trainer_client.operations.pushes import Outline, Push
 from trainer_client.operations.slab_calls import SlabCalls
-from trainer_client.plans import Catalog, PlanKey, SlabRequest
+from trainer_client.plans import Orders, PlanKey, SlabRequest
 from trainer_client.transport.background import BackgroundExchange
+from trainer_client.transport.compressed import without_zeros
 from trainer_client.transport.exchange import ShardExchange
 
-# Other trials start from the next attempt, so that one trial has only one order of slabs.
+# Other trials start from the next attempt, so that one trial has only one order.
 EARLY_ATTEMPT = 1
 
-Orders = list[list[int]]  # for each shard, all of its slabs
-
 _OTHER_GRADIENTS = "the parameters or tables that have a gradient differ from step to step"
-
-
-def orders_for(catalog: Catalog, key: PlanKey, finished: Sequence[str]) -> Orders:
-    """The slabs by when their last gradient is made, if parameters get theirs in this order."""
-    times = {name: time for time, name in enumerate(finished)}
-    orders = []
-    for count, requests in zip(catalog.slab_counts, catalog.plan(key).requests, strict=True):
-        ends = [len(finished)] * count
-        for request in requests:
-            if names := _sent_names(request):
-                ends[request.slab] = max(times.get(name, len(finished)) for name in names)
-        orders.append(sorted(range(count), key=ends.__getitem__))
-    return orders
 
 
 class EarlyPush:
     """The trial of a push that is only expected. It counts if the real one turns out the same.
 
-    It updates `orders` to those of the other trainers. Call it with the client's lock.
+    `orders` become those of the other trainers. Call it with the client's lock.
     """
 
     def __init__(
@@ -58,19 +44,19 @@ class EarlyPush:
         *,
         has_previews: bool,
     ) -> None:
-        self.has_previews = has_previews
-        self._shards, self._slabs, self._orders = shards, slabs, orders
+        self.has_previews, self.orders = has_previews, orders
+        self._shards, self._slabs = shards, slabs
         self._outline, self._key = outline, key._replace(groups=outline.groups)
         self._flats: dict[str, Array] = {}
         self._digests: dict[str, int | None] = dict.fromkeys(outline.names)
         self._refusal: str | None = None
-        plan = outline.catalog.plan(self._key._replace(received=key.received * has_previews))
+        received = key.received * has_previews
+        plan = outline.catalog.plan(self._key._replace(received=received, orders=orders))
         # For each shard, the requests that are not yet sent, with the gradients that they await.
         self._queues: list[deque[tuple[SlabRequest, list[str]]]] = []
         parts = []
         for shard, order in enumerate(orders):
-            by_slab = {request.slab: request for request in plan.requests[shard] if request.sent}
-            requests = [by_slab[slab] for slab in order if slab in by_slab]
+            requests = [request for request in plan.requests[shard] if request.sent]
             self._queues.append(deque((request, _sent_names(request)) for request in requests))
             terms = announcement(phase=pb.Push.TRIAL, attempt=EARLY_ATTEMPT, order=order)
             parts.append(
@@ -84,7 +70,7 @@ class EarlyPush:
         return self._exchange.cancelled or self._refusal
 
     def offer(self, name: str, gradient: Any) -> None:
-        """Send each slab that this gradient completes. Changing it later only costs a redo."""
+        """Send each part that this gradient completes. Changing it later only costs a redo."""
         if self.redone:
             return
         if name not in self._digests:
@@ -115,7 +101,8 @@ class EarlyPush:
                 if awaited:
                     break
                 queue.popleft()
-                self._exchange.add(shard, self._slabs.call(shard, request, self._flats, None))
+                call = self._slabs.call(request, self._flats, None)
+                self._exchange.add(shard, without_zeros(call))
 
     def stands_for(self, push: Push) -> bool:
         """Whether this is the real push's trial. If it is not, it is cancelled."""
@@ -153,11 +140,10 @@ class EarlyPush:
         return exchange.parts
 
     def note(self, verdicts: Sequence[Verdict]) -> None:
-        for shard, verdict in enumerate(verdicts):
-            if verdict.order:
-                self._orders[shard] = list(verdict.order)
-            if verdict.kind != Verdict.CLEAN:
-                self._refusal = "other trainers redo their steps, or have no overlap"
+        pairs = zip(verdicts, self.orders, strict=True)
+        self.orders = tuple(tuple(verdict.order) or own for verdict, own in pairs)
+        if any(verdict.kind != Verdict.CLEAN for verdict in verdicts):
+            self._refusal = "other trainers redo their steps, or have no overlap"
 
 
 def _sent_names(request: SlabRequest) -> list[str]:

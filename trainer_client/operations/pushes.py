@@ -132,7 +132,7 @@ class Push:
         self.key = PlanKey(
             outline.names, pulled.names, WEIGHTS, True, outline.groups, compression, widened
         )
-        self.table_calls: list[list[Call]] = [[] for _ in outline.catalog.slab_counts]
+        self.table_calls: list[list[Call]] = [[] for _ in outline.catalog.slabs]
         """For each shard."""
         for name, rows in zip(outline.table_names, self._rows, strict=True):
             for array in (rows.ids, rows.values):

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from pserver_proto.model.specs import ParameterSpec
-from pserver_proto.model.tensors import FLOAT32, Array
+from pserver_proto.model.tensors import FLOAT32, Array, DType
 from trainer_client.params import Destinations
-from trainer_client.plans import PayloadLayout, Plan, SlabRequest, slices_of
-from trainer_client.transport.compressed import HeldWeights, Int8Gradient
+from trainer_client.plans import PayloadLayout, Piece, Plan, SlabRequest, slices_of
+from trainer_client.transport.compressed import HeldBlock, HeldWeights, Int8Gradient
 from trainer_client.transport.payload import NOTHING, Call, Payload
 
 
@@ -16,7 +16,7 @@ class SlabCalls:
     """A reply is held aside, until `deliver`, if it is in int8 form or if the caller asks so."""
 
     def __init__(self) -> None:
-        self._held: dict[tuple[int, int], tuple[PayloadLayout, HeldWeights]] = {}  # by shard, slab
+        self._held: dict[tuple[Piece, DType, bool], HeldBlock] = {}  # by block and wire form
         # By name: what rounding has dropped so far, and what that becomes if the open push counts.
         self._residuals: dict[str, tuple[Array, Array]] = {}
 
@@ -27,10 +27,10 @@ class SlabCalls:
         if holds or plan.has_int8:
             return [
                 [
-                    self.call(shard, request, flats, None if holds else received)
+                    self.call(request, flats, None if holds else received)
                     for request, received in zip(*own, strict=True)
                 ]
-                for shard, own in enumerate(pairs)
+                for own in pairs
             ]
         fetch = slices_of(flats)  # the same, with less Python for each slab
         return [
@@ -41,13 +41,11 @@ class SlabCalls:
             for own in pairs
         ]
 
-    def call(
-        self, shard: int, request: SlabRequest, flats: dict[str, Array], received: Payload | None
-    ) -> Call:
+    def call(self, request: SlabRequest, flats: dict[str, Array], received: Payload | None) -> Call:
         """If `received` is None, the reply is held."""
         sent = self._gradient(request.sent, flats) if request.sent else NOTHING
         if request.received and (received is None or request.received.is_int8):
-            held = self._held_for(shard, request.slab, request.received)
+            held = self._held_for(request.received)
             return Call(request.message + held.request_piece(), sent, held)
         return Call(request.message, sent, received or NOTHING)
 
@@ -63,21 +61,23 @@ class SlabCalls:
             pieces.append((flat[start:stop], residual[start:stop], dropped[start:stop]))
         return Int8Gradient(pieces)
 
-    def _held_for(self, shard: int, slab: int, layout: PayloadLayout) -> HeldWeights:
-        known = self._held.get((shard, slab))
-        if known is None or known[0] != layout:
-            lengths = [stop - start for _, start, stop in layout.pieces]
-            held = HeldWeights(lengths, layout.dtype, is_rounded=layout.is_int8)
-            known = self._held[shard, slab] = layout, held
-        return known[1]
+    def _held_for(self, layout: PayloadLayout) -> HeldWeights:
+        blocks = []
+        for piece in layout.pieces:
+            key = piece, layout.dtype, layout.is_int8
+            if (held := self._held.get(key)) is None:
+                _, start, stop = piece
+                held = self._held[key] = HeldBlock(stop - start, *key[1:])
+            blocks.append(held)
+        return HeldWeights(blocks, layout.size)
 
     def deliver(self, plan: Plan, pulled: Destinations, *, holds: bool = False) -> None:
         """Put the held replies to `for_plan`'s calls where they belong."""
         if holds or plan.has_int8:
-            for shard, own in enumerate(zip(plan.requests, pulled.payloads(plan), strict=True)):
-                for (slab, _, _, layout), destination in zip(*own, strict=True):
+            for own in zip(plan.requests, pulled.payloads(plan), strict=True):
+                for (_, _, _, layout), destination in zip(*own, strict=True):
                     if layout and (holds or layout.is_int8):
-                        self._held_for(shard, slab, layout).deliver(destination)
+                        self._held_for(layout).deliver(destination.parts)
 
     def advance_residuals(
         self, specs: Iterable[ParameterSpec], weight: float, factor: float

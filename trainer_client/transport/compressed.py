@@ -1,16 +1,28 @@
 """Payloads that send less by relying on what either end already has."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import PServerError
-from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array, DType
-from pserver_proto.wire import int8
+from pserver_proto.model.tensors import BYTE, FLOAT32, Array, DType
+from pserver_proto.wire import int8, sparse
 from pserver_proto.wire.messages import Outcome
-from trainer_client.transport.payload import Payload
+from trainer_client.transport.payload import Call, Payload, payload_of
+
+_SPARSE = pb.Request(gradient=pb.Blocks(sparse=True)).SerializeToString()
+_SAMPLE_STEP = 509  # values; a prime, so that the sample keeps to no column
+
+
+def without_zeros(call: Call) -> Call:
+    """The call of a gradient, in sparse form if it is mostly zeros, as an embedding's is."""
+    sent = call.sent
+    sample = max(sent.parts, key=len)[::_SAMPLE_STEP] if sent.parts else ()
+    if 2 * np.count_nonzero(sample) < len(sample):
+        data = sparse.encode(sent.gather(np.empty(sent.size, BYTE)))
+        if len(data) < sent.size:
+            return Call(call.message + _SPARSE, payload_of(data), call.received)
+    return call
 
 
 class Int8Gradient(Payload):
@@ -32,46 +44,65 @@ class Int8Gradient(Payload):
         return data
 
 
-class HeldWeights(Payload):
-    """Takes the replies to one read of one slab, step after step, and holds them until `deliver`.
+class HeldBlock:
+    """What the latest reply brought for one block.
 
-    `lengths` are those of the parameters' pieces. With `is_rounded` it also keeps the trainer's
-    rounded copy, to which the shard sends differences.
+    With `is_rounded` it also keeps the trainer's rounded copy, to which shards send differences.
     """
 
-    def __init__(self, lengths: Sequence[int], dtype: DType, *, is_rounded: bool) -> None:
-        self._bounds = np.array([0, *itertools.accumulate(lengths)], INT64)
-        self._values = np.empty(sum(lengths), dtype)
+    def __init__(self, length: int, dtype: DType, is_rounded: bool) -> None:
+        self._values = np.empty(length, dtype)
         self._rounded = np.empty_like(self._values) if is_rounded else None
-        super().__init__([], dtype, self._values.nbytes)
-        self._sizes = {self.size, int8.size_of_blocks(self._bounds) if is_rounded else self.size}
-        self._stamp = self._base = 0  # of the last payload, and of the rounded copy
-        self._is_difference = False
+        self.whole = self._values.view(BYTE)
+        self.difference = self.whole[: int8.coded_size(length)] if is_rounded else self.whole
+        self.stamp = self.base = 0  # of the reply, and of the rounded copy
+        self.is_difference = False
 
-    def request_piece(self) -> bytes:
-        return pb.Request(held=pb.Held(stamp=self._stamp, base=self._base)).SerializeToString()
-
-    def expect(self, size: int) -> None:
-        if size not in self._sizes:
-            raise PServerError(f"a shard sent {size} bytes where {max(self._sizes)} were due")
-        self.size, self._stamp = size, 0
-
-    def direct_buffers(self) -> list[memoryview]:
-        return [self._values.view(BYTE)[: self.size].data]
-
-    def scatter(self, data: Array) -> None:
-        self._values.view(BYTE)[: self.size] = data
-
-    def note(self, reply: Outcome) -> None:
-        if reply.stamp not in (0, self._stamp):
-            self._stamp, self._is_difference = reply.stamp, bool(reply.base)
-
-    def deliver(self, destination: Payload) -> None:
-        """Call it once the shard has answered a read of its weights, and not of a preview."""
-        if self._rounded is not None and self._stamp != self._base:
-            if self._is_difference:
-                int8.add_decoded(self._values.view(BYTE), self._bounds, self._rounded)
+    def weights(self) -> Array:
+        if self._rounded is None:
+            return self._values
+        if self.stamp != self.base:
+            if self.is_difference:
+                int8.add_decoded(self.difference, np.array([0, len(self._values)]), self._rounded)
             else:
                 self._rounded[:] = self._values
-            self._base = self._stamp
-        destination.scatter((self._values if self._rounded is None else self._rounded).view(BYTE))
+            self.base = self.stamp
+        return self._rounded
+
+
+class HeldWeights(Payload):
+    """Takes the reply to a read of these blocks, whose whole values have `size` bytes.
+
+    Blocks outlast it, so previews of a slab's parts can answer for a later read of all of it.
+    """
+
+    def __init__(self, blocks: list[HeldBlock], size: int) -> None:
+        super().__init__([], BYTE, size)
+        self._blocks, self._whole_size = blocks, size
+
+    def request_piece(self) -> bytes:
+        stamp = _common({block.stamp for block in self._blocks})
+        base = _common({block.base for block in self._blocks})
+        return pb.Request(held=pb.Held(stamp=stamp, base=base)).SerializeToString()
+
+    def expect(self, size: int) -> None:
+        is_whole = size == self._whole_size
+        self.parts = [block.whole if is_whole else block.difference for block in self._blocks]
+        self.size = sum(map(len, self.parts))
+        super().expect(size)
+        for block in self._blocks:
+            block.stamp = 0
+
+    def note(self, reply: Outcome) -> None:
+        for block in self._blocks:
+            if reply.stamp not in (0, block.stamp):
+                block.stamp, block.is_difference = reply.stamp, bool(reply.base)
+
+    def deliver(self, destinations: Sequence[Array]) -> None:
+        """Call it once the shard has answered a read of its weights, and not of a preview."""
+        for block, destination in zip(self._blocks, destinations, strict=True):
+            destination[:] = block.weights()
+
+
+def _common(stamps: set[int]) -> int:
+    return stamps.pop() if len(stamps) == 1 else 0

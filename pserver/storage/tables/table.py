@@ -136,9 +136,9 @@ class Table:
         if overflowed is not None:
             self._overflows.in_row(self.spec.name, int(ids[overflowed]))
 
-    def average(self, update: Update, *, measures: bool) -> Mean:
+    def average(self, update: Update, earlier: Mean | None, *, measures: bool) -> Mean:
         """Keep the gradients for a later `apply`. With `measures`, the Mean has its squares."""
-        assert self.spec.optimizer
+        assert self.spec.optimizer and not earlier  # a table comes in one part
         copies = [(weight, g._replace(values=g.values.copy())) for weight, g in update.gradients]
         update, squares = update._replace(gradients=copies), []
         if measures and self.spec.optimizer.averages and (shares := update.shares(mean=True)):
