@@ -18,6 +18,7 @@ from trainer_client.operations import edits, state
 from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import RestartedError
 from trainer_client.operations.overlap import EarlyPush
+from trainer_client.operations.tasks import Queues
 from trainer_client.params import Destinations, Params
 from trainer_client.transport.payload import Call
 
@@ -119,6 +120,11 @@ def _edit(client: Client, calls: list[list[Call]]) -> bool:
     with client._changing():
         client._weight_changes += 1
         return client._as_trainer(client._catalog()).edit(calls)
+
+
+def queues(client: Client, feature: str) -> Queues:
+    """The client's way to the job's queues. The error of an older shard names `feature`."""
+    return client._open_queues(feature)
 
 
 def use_compression(client: Client, compression: str) -> None:

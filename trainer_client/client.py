@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any, Self
 
 from pserver_optimizers import Optimizer
+from pserver_proto import release
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.files.targets import file_to_write
+from pserver_proto.limits import MAX_TASKS
 from pserver_proto.model.placement import fnv1a
 from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
@@ -35,6 +37,7 @@ from trainer_client.operations.pushes import Outline, names_of
 from trainer_client.operations.pushes import SettingsByName as SettingsByName
 from trainer_client.operations.steps import Steps
 from trainer_client.operations.tables import Tables
+from trainer_client.operations.tasks import Queues
 from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey, calls_for
 from trainer_client.transport.link import TRANSPORTS
@@ -77,6 +80,7 @@ class Client:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._trainer: Trainer | None = None
+        self._queues: Queues | None = None
         self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
         self._catch_up: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference
         self._before_save: Callable[[], Callable[[], None] | None] = lambda: None  # likewise
@@ -195,11 +199,11 @@ class Client:
             self._weight_changes += 1
             return self._steps.take(self._as_trainer(catalog), push, out, forecast)
 
-    def _as_trainer(self, catalog: Catalog) -> Trainer:
+    def _as_trainer(self, catalog: Catalog, purpose: str = "pushing") -> Trainer:
         if self._trainer is None:
             if catalog.policy != Policy():
                 raise StateError(
-                    f"this job's mode is {catalog.policy}: call begin_init_params before pushing"
+                    f"this job's mode is {catalog.policy}: call begin_init_params before {purpose}"
                 )
             self._trainer = Trainer(self._shards, self._name, Policy(), 1)
         return self._trainer
@@ -283,6 +287,30 @@ class Client:
         """Create or replace rows, and leave optimizer state as it is. The last writer wins."""
         with self._changing():
             self._tables.write(self._tables.spec(name), ids, values)
+
+    def tasks(self, name: str, count: int) -> Iterator[int]:
+        """Numbers below `count`, from a queue that the job's trainers share.
+
+        A task is done when its trainer asks for the next. It goes back if the trainer dies or
+        leaves the loop, or if a push is dropped meanwhile. The loop ends once all tasks are done;
+        until then a trainer that has none sits out the others' rounds. A finished name yields
+        nothing.
+        """
+        name, count = check_name(name), arguments.number_in(count, "count", 0, MAX_TASKS)
+        return self._open_queues("Client.tasks").tasks(name, count)
+
+    def _open_queues(self, feature: str) -> Queues:
+        with self._turn():
+            self._shards.require(release.TASKS, feature)
+            trainer = self._as_trainer(self._shards.catalog(wait=False), f"you use {feature}")
+            if self._queues is None:
+                abstain = partial(self.send_grads, {}, weight=0)
+                self._queues = Queues(self._shards, trainer, self._turn, abstain, self._refresh)
+            return self._queues
+
+    def _refresh(self) -> None:
+        if catch_up := self._catch_up():
+            catch_up()
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write all weights and rows to one safetensors file here, whole or not at all."""

@@ -2,6 +2,7 @@ from pserver_proto import lane_pb2 as _lane_pb2
 from pserver_proto import model_pb2 as _model_pb2
 from pserver_proto import optimizer_pb2 as _optimizer_pb2
 from pserver_proto import status_pb2 as _status_pb2
+from pserver_proto import tasks_pb2 as _tasks_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message

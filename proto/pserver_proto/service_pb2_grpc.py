@@ -5,6 +5,7 @@ import grpc
 from pserver_proto import lane_pb2 as pserver__proto_dot_lane__pb2
 from pserver_proto import service_pb2 as pserver__proto_dot_service__pb2
 from pserver_proto import status_pb2 as pserver__proto_dot_status__pb2
+from pserver_proto import tasks_pb2 as pserver__proto_dot_tasks__pb2
 
 
 class ParameterServerStub(object):
@@ -75,6 +76,16 @@ class ParameterServerStub(object):
                 '/pserver.v1.ParameterServer/OpenLane',
                 request_serializer=pserver__proto_dot_service__pb2.OpenLaneRequest.SerializeToString,
                 response_deserializer=pserver__proto_dot_service__pb2.LaneOffer.FromString,
+                )
+        self.Take = channel.unary_unary(
+                '/pserver.v1.ParameterServer/Take',
+                request_serializer=pserver__proto_dot_tasks__pb2.TakeRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_tasks__pb2.TakeResponse.FromString,
+                )
+        self.Share = channel.unary_unary(
+                '/pserver.v1.ParameterServer/Share',
+                request_serializer=pserver__proto_dot_tasks__pb2.ShareRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_tasks__pb2.ShareResponse.FromString,
                 )
         self.Status = channel.unary_unary(
                 '/pserver.v1.ParameterServer/Status',
@@ -189,6 +200,20 @@ class ParameterServerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Take(self, request, context):
+        """Finishes and takes tasks of a queue on shard 0. tasks.proto explains it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Share(self, request, context):
+        """Declares a loader on shard 0, and agrees on its seed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -281,6 +306,16 @@ def add_ParameterServerServicer_to_server(servicer, server):
                     servicer.OpenLane,
                     request_deserializer=pserver__proto_dot_service__pb2.OpenLaneRequest.FromString,
                     response_serializer=pserver__proto_dot_service__pb2.LaneOffer.SerializeToString,
+            ),
+            'Take': grpc.unary_unary_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=pserver__proto_dot_tasks__pb2.TakeRequest.FromString,
+                    response_serializer=pserver__proto_dot_tasks__pb2.TakeResponse.SerializeToString,
+            ),
+            'Share': grpc.unary_unary_rpc_method_handler(
+                    servicer.Share,
+                    request_deserializer=pserver__proto_dot_tasks__pb2.ShareRequest.FromString,
+                    response_serializer=pserver__proto_dot_tasks__pb2.ShareResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -513,6 +548,40 @@ class ParameterServer(object):
         return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/OpenLane',
             pserver__proto_dot_service__pb2.OpenLaneRequest.SerializeToString,
             pserver__proto_dot_service__pb2.LaneOffer.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Take',
+            pserver__proto_dot_tasks__pb2.TakeRequest.SerializeToString,
+            pserver__proto_dot_tasks__pb2.TakeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Share(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Share',
+            pserver__proto_dot_tasks__pb2.ShareRequest.SerializeToString,
+            pserver__proto_dot_tasks__pb2.ShareResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Self
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from pserver.checkpoints.queues import as_count, queues_from_json, queues_to_json
 from pserver.logic.members import Cursor
+from pserver.logic.queues import NO_QUEUES, SavedQueues
 from pserver.logic.round import Windows
 from pserver_proto import model_pb2
 from pserver_proto.errors import PServerError
@@ -68,8 +70,8 @@ class TableEntry(NamedTuple):
     @classmethod
     def from_json(cls, fields: Any) -> Self:
         spec = TableSpec.from_proto(json_format.ParseDict(fields["table"], model_pb2.Table()))
-        sizes = {store: _count(fields["sizes"][store]) for store in spec.stores}
-        return cls(spec, _count(fields["steps"]), sizes)
+        sizes = {store: as_count(fields["sizes"][store]) for store in spec.stores}
+        return cls(spec, as_count(fields["steps"]), sizes)
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class ShardEntry:
     tables: tuple[TableEntry, ...] = ()
     rows: FileRecord | None = None  # the file of its tables
     windows: Windows = field(default=Windows())
+    queues: SavedQueues = NO_QUEUES  # only shard 0 has any
 
     def files(self) -> list[FileRecord]:
         return [self.dense, self.rows] if self.rows else [self.dense]
@@ -100,19 +103,24 @@ class ShardEntry:
             fields |= {"tables": [t.to_json() for t in self.tables], "rows": asdict(self.rows)}
         if self.windows.rounds:
             fields["windows"] = self.windows
+        if self.queues != NO_QUEUES:
+            fields["queues"] = queues_to_json(self.queues)
         return fields
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
         cursors = {
-            trainer: Cursor(_count(round), rest if rest is None else list(rest))
+            trainer: Cursor(as_count(round), rest if rest is None else list(rest))
             for trainer, (round, rest) in fields["cursors"].items()
         }
         tables = tuple(map(TableEntry.from_json, fields.get("tables", ())))
         dense, rows = FileRecord(**fields["dense"]), tables and FileRecord(**fields["rows"])
-        version, lost = _count(fields["version"]), _count(fields["lost"])
-        windows = Windows(*map(_count, fields.get("windows", ())))
-        return cls(fields["boot"], version, lost, cursors, dense, tables, rows or None, windows)
+        version, lost = as_count(fields["version"]), as_count(fields["lost"])
+        queues = queues_from_json(fields["queues"]) if "queues" in fields else NO_QUEUES
+        windows = Windows(*map(as_count, fields.get("windows", ())))
+        return cls(
+            fields["boot"], version, lost, cursors, dense, tables, rows or None, windows, queues
+        )
 
 
 @dataclass(frozen=True)
@@ -203,9 +211,3 @@ def checksum(body: Any) -> str:
 
 def _as_json(message: Message) -> dict[str, Any]:
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 63:
-        raise ValueError(f"{value!r} is not a count")
-    return value

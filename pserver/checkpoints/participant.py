@@ -12,12 +12,14 @@ from pserver.checkpoints.directory import CheckpointDir
 from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest, ShardEntry
 from pserver.checkpoints.tables import TablesCopy
 from pserver.logic.job import Report
+from pserver.logic.queues import NO_QUEUES, SavedQueues
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import ExhaustedError, PServerError, StateError
 from pserver_proto.model.specs import require_same_job
 
 _ROUND_SECONDS = 300.0  # for rounds that have begun to end
+_REPORT_SECONDS = 2.0  # for trainers to report their batches, which they do right after a push
 
 
 @contextmanager
@@ -35,12 +37,14 @@ class _Instant(NamedTuple):
     job: Report
     changes: int
     writes: int
+    queues: SavedQueues
 
 
 class Participant:
     def __init__(self, shard: Shard, directory: CheckpointDir | None) -> None:
         self._shard, self._job, self._directory = shard, shard.job, directory
         self._frozen = False
+        self._queues = NO_QUEUES  # at the hold, so all shards' copies have the work that is done
         self._last: tuple[_Instant, ShardEntry] | None = None
 
     @property
@@ -59,11 +63,16 @@ class Participant:
         require_same_job(shard.place, job.job_id if self._job.has_model else None, request.job)
         member = self._job.add_temporary(request.hold, "a checkpoint", self._job.lease)
         cursors = self._job.report().cursors if self._job.stopping else {}
+        self._queues = self._job.copy_queues()
+        changes = self._last[0].changes if self._last else 0
         return pb.HoldResponse(
             round=member.round,
-            changed=shard.journal.count != (self._last[0].changes if self._last else 0),
+            changed=shard.journal.count != changes or self._queues != self._saved_queues(),
             acknowledged={trainer: cursor.round for trainer, cursor in cursors.items()},
         )
+
+    def _saved_queues(self) -> SavedQueues:
+        return self._last[0].queues if self._last else self._job.restored_queues
 
     def snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotResponse:
         shard = self._shard
@@ -77,13 +86,15 @@ class Participant:
                 raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
             finally:
                 self._job.leave(request.hold)
-            entry = self._write(folder, instant.job, dense, tables)
+            entry = self._write(folder, instant, dense, tables)
         self._last, job = (instant, entry), instant.job
         part = Manifest(job.job_id, job.policy, request.final, shard.model.specs, [entry])
         return pb.SnapshotResponse(manifest=json.dumps(part.to_json()))
 
-    def _write(self, folder: Path, job: Report, dense: DenseCopy, tables: TablesCopy) -> ShardEntry:
-        shard = self._shard
+    def _write(
+        self, folder: Path, instant: _Instant, dense: DenseCopy, tables: TablesCopy
+    ) -> ShardEntry:
+        shard, job = self._shard, instant.job
         # The boot keeps a daemon that has been replaced from writing over its successor's files.
         ending = f"{shard.place.shard}-{shard.boot_id}.safetensors"
         dense_path, rows_path = folder / f"shard-{ending}", folder / f"rows-{ending}"
@@ -100,14 +111,19 @@ class Participant:
                 tuple(tables.entries),
                 FileRecord.of(rows_path) if tables.entries else None,
                 job.windows,
+                instant.queues,
             )
 
     def _take(self, dense: DenseCopy, tables: TablesCopy, request: pb.SnapshotRequest) -> _Instant:
         job = self._job
         job.await_pushes(request.round, request.acknowledged, _ROUND_SECONDS)
+        queues = self._queues
+        if job.report().policy.mode == "sync":  # the batches of exactly the rounds that it holds
+            job.await_reports(request.round, _REPORT_SECONDS)
+            queues = queues._replace(loaders=job.copy_queues().loaders)
         job.pause()
         try:
-            instant = _Instant(job.report(), self._shard.journal.count, job.writes)
+            instant = _Instant(job.report(), self._shard.journal.count, job.writes, queues)
             dense.take()
             tables.take(self._shard.tables)
             self._frozen = request.final and job.stopping
@@ -123,7 +139,8 @@ class Participant:
         trainer can get at most one more push here, and that one never completes.
         """
         job, changes = self._job.report(), self._shard.journal.count
-        if not changes and job.was_restored:
+        has_queues = self._job.copy_queues() == self._saved_queues()
+        if not changes and job.was_restored and has_queues:
             return True
         try:
             manifest = self.directory.newest_manifest()
@@ -137,7 +154,7 @@ class Participant:
             return False
         instant = self._last[0]
         unfinished = 1 if job.policy.mode == "sync" else len(instant.job.trainers)
-        return changes == instant.changes or (
+        return (changes == instant.changes and has_queues) or (
             manifest.final
             and self._job.writes == instant.writes
             and job.version - instant.job.version <= unfinished

@@ -79,6 +79,8 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
             _restore_table(shard, table, count, rows)
     version = own.version if own else manifest.version
     lost = own.lost if own else max(entry.lost for entry in manifest.shards)
+    if place.shard == 0:
+        shard.job.restore_queues(manifest.shards[0].queues)
     cursors, windows = own.cursors if own else {}, (own or manifest.shards[0]).windows
     shard.job.restore(manifest.job, manifest.policy, version, cursors, lost, windows)
     log.info("restored %s, at version %d", checkpoint.folder.name, version)

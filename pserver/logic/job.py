@@ -9,8 +9,10 @@ from pserver.logic.election import Election
 from pserver.logic.first_comers import FirstComers, warn_of_same_data
 from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
 from pserver.logic.pacing import Bounded, Pacing
+from pserver.logic.queues import Queues
 from pserver.logic.quorum import Quorum
 from pserver.logic.round import Round, Terms, Unit, Windows
+from pserver.logic.tasks import Roster
 from pserver.logic.trial import Trial
 from pserver.logic.two_phase import TwoPhase
 from pserver_proto.errors import EvictedError, ExhaustedError, InvalidArgumentError, StateError
@@ -51,6 +53,7 @@ class Job:
         self.policy = Policy()
         self.members: dict[str, Member] = {}
         self.trainer_count = 0
+        self.queues = Queues()
         self._pacing: Pacing = Bounded(self.members.values(), 0, None)
         self._quorum, self._first_comers = Quorum(), FirstComers()
         self._restored_version: int | None = None
@@ -179,13 +182,14 @@ class Job:
             raise EvictedError("this trainer was dropped from the job: it lost touch with a shard")
         return self.members[trainer]
 
-    def drop(self, member: Member, reason: str) -> None:
+    def drop(self, member: Member, reason: str, *, finished: bool = False) -> None:
         if member.dropped:
             return
         member.dropped = reason
         del self.members[member.id]
         self.trainer_count -= member.is_trainer
         self.election.vacate(member.id)
+        self.queues.drop(member.id, finished=finished)
         if member.open:
             member.open.withdraw(member.id)
         self._pacing.changed(member)
@@ -193,7 +197,7 @@ class Job:
     def leave(self, member_id: str, *, finished: bool) -> Member | None:
         """Drop a member at its own request, and return it. None if it is gone already."""
         if member := self.members.get(member_id):
-            self.drop(member, "it finished" if finished else "it left")
+            self.drop(member, "it finished" if finished else "it left", finished=finished)
             if member.is_trainer:
                 self.completion.leave(finished=finished, remaining=self.trainer_count)
         return member
@@ -288,6 +292,13 @@ class Job:
 
     def progress(self) -> Progress | None:
         return Progress(self.version, self.trainer_count) if self._quorum.started else None
+
+    def roster(self, caller: Member) -> Roster:
+        is_complete = not self._quorum.shortfall(self.policy, self.trainer_count) and all(
+            member.seniority for member in self.members.values() if member.is_trainer
+        )
+        is_awaited = caller in self._pacing.laggards()
+        return Roster(caller, self.members, self.trainer_count, is_complete, is_awaited)
 
     def cursors(self) -> dict[str, Cursor]:
         """For a checkpoint, taken while no update runs. In a sync job the version says it all."""

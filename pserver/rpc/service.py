@@ -8,12 +8,12 @@ from pserver.lanes.direct import LaneServer
 from pserver.lanes.over_grpc import serve_stream
 from pserver.lanes.session import Sessions
 from pserver.monitoring.status import Reporter
-from pserver.rpc import unary
+from pserver.rpc import queues, unary
 from pserver.rpc.handlers import Context
 from pserver.shard.membership import MemberStream, read_confirmation
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
-from pserver_proto import status_pb2
+from pserver_proto import status_pb2, tasks_pb2
 from pserver_proto.errors import DeadlineError, StateError
 from pserver_proto.model.specs import check_name
 
@@ -128,6 +128,14 @@ class Service:
             lane_is_idle=bool(request.last_ticket) and lanes.is_idle(request.last_ticket),
             shard=shard.describe(list_parameters=False),
         )
+
+    def Take(self, request: tasks_pb2.TakeRequest, _: Context) -> tasks_pb2.TakeResponse:
+        queues.check_take(self._shard, request)
+        return self._shard.job.take(request, _poll_seconds(request.caller.wait_seconds))
+
+    def Share(self, request: tasks_pb2.ShareRequest, _: Context) -> tasks_pb2.ShareResponse:
+        queues.check_share(self._shard, request)
+        return self._shard.job.share(request, _poll_seconds(request.caller.wait_seconds))
 
     def Status(self, request: status_pb2.StatusRequest, _: Context) -> status_pb2.ShardStatus:
         return self._reporter.status()

@@ -10,14 +10,14 @@ from pserver.logic.job import Job, Report
 from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
 from pserver.logic.round import Windows
 from pserver.shard.journal import Journal
-from pserver.shard.updates import Updates
+from pserver.shard.sharing import Sharing
 from pserver_proto.errors import DeadlineError, StateError
 from pserver_proto.model.specs import Policy
 
 log = logging.getLogger(__name__)
 
 
-class SharedJob(Updates):
+class SharedJob(Sharing):
     """The only way to the Job. Callers hand Members back to it, and never change one."""
 
     def __init__(self, job: Job, journal: Journal) -> None:

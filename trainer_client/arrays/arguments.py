@@ -49,6 +49,12 @@ def whole_number(value: Any, what: str) -> int:
         raise InvalidArgumentError(f"{what} must be a whole number, not {value!r:.80}") from None
 
 
+def number_in(value: Any, what: str, lowest: int, highest: int) -> int:
+    if not lowest <= (number := whole_number(value, what)) <= highest:
+        raise InvalidArgumentError(f"{what} must be from {lowest} to {highest}, not {number}")
+    return number
+
+
 def duration(value: Any, what: str) -> float:
     """Seconds above zero, from a number, a timedelta, or text such as "5m"."""
     if isinstance(value, timedelta):
@@ -96,10 +102,7 @@ def trainer_count(trainers: int | None) -> int:
         what, value = "WORLD_SIZE", os.environ.get("WORLD_SIZE", "").strip() or "1"
         with suppress(ValueError):
             value = int(str(value))
-    count = whole_number(value, what)
-    if not 1 <= count <= MAX_TRAINERS:
-        raise InvalidArgumentError(f"{what} must be from 1 to {MAX_TRAINERS}, not {count}")
-    return count
+    return number_in(value, what, 1, MAX_TRAINERS)
 
 
 def rank() -> int | None:

@@ -23,7 +23,7 @@ class Heartbeater:
     trainer back to a restarted shard, even in the middle of a slow step."""
 
     def __init__(self, link: Link, hello: pb.Heartbeat) -> None:
-        self.link = link
+        self.link, self.trainer = link, hello.trainer
         self.boot_id = ""  # of the daemon that last accepted this identity
         self.header = b""  # a serialised Request that names the identity and that boot
         self.failure: PServerError | None = None  # once set, this identity is over
@@ -50,8 +50,13 @@ class Heartbeater:
         if self.failure:
             raise type(self.failure)(f"{self.link}: {self.failure}")
 
+    @property
+    def version(self) -> int:
+        """The shard's, as last heard."""
+        return self.progress[0] if self.progress else 0
+
     def note_progress(self, version: int, trainers: int) -> None:
-        self.progress = max(version, self.progress[0] if self.progress else 0), trainers
+        self.progress = max(version, self.version), trainers
 
     def leave(self, *, finished: bool) -> None:
         self._leaving.set()

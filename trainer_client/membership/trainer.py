@@ -36,7 +36,8 @@ class Trainer:
         self.policy, self._rank = policy, rank
         self.initialiser_rank = 0  # as far as shard 0 knows
         self.stale = False  # it was evicted, and has pulled no weights since
-        self._shards, self._name, self._trainers = shards, name, trainers
+        self.dropped_pushes = 0
+        self._shards, self._name, self.quorum = shards, name, trainers
         self._identity = ""
         self._heartbeaters: list[Heartbeater] = []
         self._confirmation = pb.SeatRequest()
@@ -73,7 +74,7 @@ class Trainer:
             client=self._shards.client_id,
             name=self._name,
             policy=self.policy.to_proto(),
-            trainers=self._trainers,
+            trainers=self.quorum,
             addresses=self._shards.addresses,
             rank=self._rank,
         )
@@ -91,10 +92,12 @@ class Trainer:
             counts = [trainers for _, trainers in self._remembered.values()]
         # With no other trainer to tell a restored shard the version, the other shards' stands in.
         self._known_version = min(p.version for p in running) if running and max(counts) == 1 else 0
+        # A job's first trainers go by rank, so that sums and shared batches repeat from run to run.
+        rank = None if counts else self._rank
         self._confirmation = pb.SeatRequest(
             trainer=self._identity,
             round=max(rounds),
-            seniority=replies[0].seniority,
+            seniority=replies[0].seniority if rank is None else rank + 1,
             progress=pb.Progress(trainers=max(counts)) if counts else None,
         )
 
@@ -175,6 +178,18 @@ class Trainer:
         progress = self._heartbeaters[0].progress if self._heartbeaters else None
         return progress[1] if progress else 1
 
+    @property
+    def round(self) -> int:
+        """The one that it pushes next."""
+        return self._round
+
+    @property
+    def first_heartbeater(self) -> Heartbeater:
+        return self._heartbeaters[0]
+
+    def has_identity(self, heartbeater: Heartbeater) -> bool:
+        return heartbeater in self._heartbeaters
+
     def part(self, shard: int, calls: list[Call] | None, announcement: bytes) -> ShardExchange:
         """One shard's part of an exchange in the present round."""
         heartbeater = self._heartbeaters[shard]
@@ -189,6 +204,7 @@ class Trainer:
             self.ensure_joined()
         if self.stale:
             self.stale = False
+            self.dropped_pushes += 1
             warn("a push was dropped, since it rests on weights from before the eviction")
             return None
         parts: list[ShardExchange] = []
@@ -203,6 +219,7 @@ class Trainer:
             send(run)
             self._round += 1
         except EvictedError as error:
+            self.dropped_pushes += 1
             fate = _CUT_SHORT if any(part.has_sent for part in parts) else "it was never sent"
             self._rejoin(f"{error}. Its push of round {self._round} was dropped ({fate})")
             return None
@@ -238,9 +255,24 @@ class Trainer:
         try:
             return self._shards.run(parts)
         except EvictedError as error:
-            self.stale = True
-            self._rejoin(str(error))
+            self.recover(error)
             return None
+
+    def skip_round(self) -> None:
+        """Go on to the next round of an ssp job without a push, which would count as an update."""
+        self.ensure_joined()
+        self._round += 1
+        try:
+            self._shards.run([self.part(link.index, [], b"") for link in self._shards.links])
+        except EvictedError as error:
+            self.recover(error)
+        for heartbeater in self._heartbeaters:
+            heartbeater.round = self._round
+
+    def recover(self, error: EvictedError) -> None:
+        """From an eviction that no push has met."""
+        self.stale = True
+        self._rejoin(str(error))
 
     def _rejoin(self, news: str) -> None:
         self.leave()

@@ -5,7 +5,8 @@ from trainer_client.torch.embeddings import Embedding, EmbeddingBag
 from trainer_client.torch.optimizer import DistributedOptimizer
 from trainer_client.torch.replicas import ModelReplicas
 from trainer_client.torch.run import pull
+from trainer_client.torch.sharing import share
 
 REPLICAS_BY_TRAINER[DistributedOptimizer] = ModelReplicas
 
-__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "pull"]
+__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "pull", "share"]

@@ -1,0 +1,233 @@
+"""A trainer's part of a shared loader: its epochs, and its batches on their way to a push."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pserver_proto import tasks_pb2 as pb
+from pserver_proto.errors import StateError
+from trainer_client import adapters
+from trainer_client.cluster.losses import warn
+from trainer_client.operations.tasks import Hand
+from trainer_client.torch.look_ahead import LookAhead
+from trainer_client.torch.optimizer import DistributedOptimizer
+from trainer_client.torch.orders import Order, Orders
+
+_KEPT_ORDERS = 2
+
+
+class Batch(NamedTuple):
+    hand: Hand
+    is_filler: bool
+
+    @property
+    def counts(self) -> bool:
+        return not (self.is_filler or self.hand.is_lost)
+
+
+class Loop:
+    """One `for` over the loader. `has_more`, `draw` and `hand_over` serve its batches."""
+
+    def __init__(self, split: "Split", epoch: int) -> None:
+        self.epoch, self._split = epoch, split
+        self.hand: Hand | None = None
+        self.has_stepped = self.is_closed = False
+        self._drawn: deque[Batch] = deque()  # the DataLoader's workers are loading these
+
+    def has_more(self) -> bool:
+        """Call it when all that was drawn has been handed over. It may wait for other trainers."""
+        self._require_open()
+        if self._drawn:
+            raise StateError("this loader does not yield each batch of its sampler, as share needs")
+        while True:
+            if self.hand is None or self.hand.is_lost:
+                self.hand = self._split.open_hand(self.epoch)
+            has_task = self.hand.take(may_wait=not self._split.holds_batches)
+            if not self.hand.is_lost:
+                return has_task
+
+    def draw(self) -> Iterator[Any]:
+        """The indices of batches, while the hand can get one without waiting."""
+        hand = self.hand
+        assert hand
+        while not (hand.is_lost or self.is_closed):
+            if not hand.tasks:
+                hand.poll(1)
+            if not hand.tasks:
+                return
+            task = hand.tasks.popleft()
+            self._drawn.append(Batch(hand, task.filler))
+            yield self._split.order(task.epoch).batches[task.number]
+
+    def hand_over(self, *, may_skip: bool) -> bool:
+        """The oldest batch that was drawn is loaded. Whether the program is to get it."""
+        self._require_open()
+        if not self._drawn:
+            raise StateError(
+                "this loader does not get its batches from its sampler, as share needs"
+            )
+        batch = self._drawn.popleft()
+        if may_skip and batch.hand.is_lost:
+            return False
+        self._split.note_fetched(batch)
+        return True
+
+    def _require_open(self) -> None:
+        if self.is_closed:
+            raise StateError(
+                "this iterator of a shared loader was closed when a later one took its place; "
+                "use one at a time"
+            )
+
+
+class Split:
+    """A batch is fetched by the program, then stepped on, and done once a push has carried it.
+
+    While it has a loop or such a batch, this is a StepListener of the optimizer.
+    """
+
+    def __init__(self, orders: Orders, optimizer: DistributedOptimizer) -> None:
+        self.optimizer, self._orders = optimizer, orders
+        self._queues = adapters.queues(optimizer.client, "share")
+        self._number = next(self._queues.loader_numbers)
+        self._name = f"shared loader {self._number}"
+        trainer = self._queues.trainer
+        self._is_lockstep = trainer.policy.mode == "sync" and not optimizer._steps_by_clock
+        self._seed = orders.own_seed()
+        self._known: dict[tuple[int, int], Order] = {}  # by seed and epoch
+        self._next_epoch = 0
+        self._named_epoch: int | None = None
+        self._last_epoch: int | None = None  # of the last loop that counted
+        self._loops: list[Loop] = []
+        self._fetched: deque[Batch] = deque()
+        self._stepped: list[Batch] = []
+        self._new: list[Batch] = []  # fetched since the last step
+        self._look_ahead = LookAhead()
+        self._step_counts = True
+        self._was_discarded = False
+        self._trainers = 1
+        self._count_trainers()  # which declares the loader, and proposes the seed
+
+    def __len__(self) -> int:
+        hand = self._loops[-1].hand if self._loops else None
+        trainers = hand.last.trainers if hand and self._queues.trainer.round else 0
+        return -(-len(self._orders) // (trainers or self._count_trainers()))
+
+    def _count_trainers(self) -> int:
+        if self._queues.is_usable:
+            reply = self._queues.share(self._name, self._seed, needs_seed=False)
+            self._trainers = max(
+                reply.trainers, 0 if reply.started else self._queues.trainer.quorum
+            )
+        return self._trainers
+
+    # Loops
+
+    def set_epoch(self, epoch: int) -> None:
+        self._named_epoch = epoch
+
+    @contextmanager
+    def loop(self, *, knows_fetches: bool) -> Iterator[Loop]:
+        """Without `knows_fetches`, batches count as fetched once their indices are drawn."""
+        for unused in [loop for loop in self._loops if not loop.has_stepped]:
+            self._close(unused)
+        loop = Loop(self, self._choose_epoch())
+        self._loops.append(loop)
+        if self not in self.optimizer._listeners:
+            self.optimizer._listeners.append(self)
+        groups = self.optimizer.param_groups
+        self._look_ahead.begin_loop(tensor for group in groups for tensor in group["params"])
+        try:
+            yield loop
+            if knows_fetches and not loop.has_stepped:  # an evaluation, or one step's batches
+                self._look_ahead.stop()
+        finally:
+            self._close(loop)
+
+    def _choose_epoch(self) -> int:
+        named = [e for e in (self._named_epoch, self._orders.named_epoch()) if e is not None]
+        epoch = named[0] if named else self._next_epoch
+        if epoch == self._last_epoch:
+            warn(f"set_epoch names epoch {epoch} again, which is over, so this loop is empty")
+        self._named_epoch, self._next_epoch = None, epoch + 1
+        return epoch
+
+    def open_hand(self, epoch: int) -> Hand:
+        self._seed = self._queues.share(self._name, self._seed, needs_seed=True).seed
+        batches, checksum = self.order(epoch)
+        terms = pb.Epoch(number=epoch, checksum=checksum, lockstep=self._is_lockstep)
+        return Hand(self._queues, pb.TakeRequest(name=self._name, count=len(batches), epoch=terms))
+
+    def order(self, epoch: int) -> Order:
+        if (key := (self._seed, epoch)) not in self._known:
+            if len(self._known) >= _KEPT_ORDERS:
+                del self._known[min(self._known, key=lambda known: known[1])]
+            self._known[key] = self._orders.draw(self._seed, self._number, epoch)
+        return self._known[key]
+
+    def _close(self, loop: Loop) -> None:
+        if loop.is_closed:
+            return
+        loop.is_closed, hand = True, loop.hand
+        self._loops.remove(loop)
+        if loop.has_stepped or (hand and hand.has_ended):
+            self._last_epoch = loop.epoch
+        elif self._next_epoch == loop.epoch + 1:
+            self._next_epoch = loop.epoch
+        if hand and not hand.has_ended:
+            self._fetched = deque(batch for batch in self._fetched if batch.hand is not hand)
+            kept = hand.finished + sum(batch.hand is hand for batch in self._stepped)
+            hand.leave(kept=kept if loop.has_stepped else None)
+        self._stop_listening_if_idle()
+
+    # Batches
+
+    @property
+    def holds_batches(self) -> bool:
+        return bool(self._fetched or self._stepped)
+
+    def note_fetched(self, batch: Batch) -> None:
+        self._fetched.append(batch)
+        self._new.append(batch)
+
+    def before_step(self) -> bool:
+        """A step that follows no new batch, as a GAN's second does, counts if the last one did."""
+        new, self._new = self._new, []
+        if new:
+            hands = {batch.hand for batch in new}
+            for idle in [loop for loop in self._loops[:-1] if loop.hand not in hands]:
+                self._close(idle)  # the program has dropped its iterator, but keeps it alive
+        for loop in self._loops:
+            loop.has_stepped = True
+        count = self._look_ahead.take(len(self._fetched), len(new), has_more=bool(self._loops))
+        if batches := [self._fetched.popleft() for _ in range(count)]:
+            self._stepped += batches
+            # With the new ones, a wrong guess at the look-ahead costs no real batch its step.
+            self._step_counts = any(batch.counts for batch in batches + new)
+        return self._step_counts
+
+    def after_discard(self) -> None:
+        self._was_discarded = True
+
+    def after_push(self) -> None:
+        carried, self._stepped = self._stepped, []
+        failed, self._was_discarded = self._was_discarded, False
+        drawing = [loop.hand for loop in self._loops if loop.hand]
+        hands = [batch.hand for batch in (*carried, *self._fetched)] + drawing
+        self._stop_listening_if_idle()
+        for hand in dict.fromkeys(hands):
+            hand.finish(sum(batch.hand is hand for batch in carried), failed=failed)
+            # One request reports this push and takes the batches of the next.
+            hand.poll(len(carried) - len(hand.tasks))
+            if hand.last.late and hand.has_ended and hand.finished == hand.received:
+                warn(
+                    f"{hand.last.late} batches of {self._name} came back from a lost trainer "
+                    "after their epoch had ended. They are trained on only if another follows"
+                )
+
+    def _stop_listening_if_idle(self) -> None:
+        if not (self._loops or self.holds_batches) and self in self.optimizer._listeners:
+            self.optimizer._listeners.remove(self)
+            self._look_ahead.stop()
+            self._step_counts = True
