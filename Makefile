@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal
 
 test-extended: $(VENV)/.dev
-	$(BIN)/pip install --quiet transformers accelerate
+	$(BIN)/pip install --quiet --editable '.[lightning,transformers]'
 	$(BIN)/pytest -m extended
 
 test-gpu: $(VENV)/.dev

@@ -1,20 +1,19 @@
 """Fine-tune distilgpt2 on Python's language reference, under Hugging Face's Trainer.
 
-pip install transformers accelerate
-pserver run --shards 2 --trainers 1 examples/finetune_gpt2.py --output tuned
+pip install '.[transformers]'
+pserver run --shards 2 --trainers 2 examples/finetune_gpt2.py --output tuned
+
+Without the lines marked `pserver`, this is an ordinary script.
 """
 
 import argparse
-import os
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from trainer_client.torch import DistributedOptimizer
+from trainer_client.transformers import distribute  # pserver
 
-MODEL = "distilbert/distilgpt2"
 LENGTH = 64  # tokens in an example
 
 
@@ -27,41 +26,30 @@ def load_examples(tokenizer):
 
 def main():
     parser = argparse.ArgumentParser(description="Fine-tune distilgpt2.")
-    parser.add_argument("--output", type=Path, required=True, help="a folder for the results")
+    parser.add_argument("--output", required=True, help="a folder for the results")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--resume", metavar="CHECKPOINT", help="a folder that Trainer has saved")
-    parser.add_argument("--local", action="store_true", help="train with no server, to compare")
     args = parser.parse_args()
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    if not args.local:
-        optimizer = DistributedOptimizer(model, optimizer)
-
-    # Seeing these, Trainer would start DistributedDataParallel as well.
-    rank, trainers = int(os.environ.pop("RANK", 0)), int(os.environ.pop("WORLD_SIZE", 1))
-    os.environ.pop("LOCAL_RANK", None)
-    examples = load_examples(tokenizer)[rank::trainers]
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model)
     settings = TrainingArguments(
         args.output,
         max_steps=args.steps,
         per_device_train_batch_size=2,
-        warmup_steps=3,
+        learning_rate=1e-4,
+        warmup_steps=2,
         logging_steps=1,
-        save_strategy="no" if rank else "steps",
         save_steps=max(1, args.steps // 2),
-        report_to="none",
         disable_tqdm=True,
-        dataloader_pin_memory=False,
+        use_cpu=not torch.cuda.is_available(),
     )
-    trainer = Trainer(model, settings, train_dataset=examples, optimizers=(optimizer, None))
+    examples = load_examples(tokenizer)
+    trainer = Trainer(model, settings, train_dataset=examples, processing_class=tokenizer)
+    distribute(trainer)  # pserver
     trainer.train(resume_from_checkpoint=args.resume)
-
-    if rank == 0 and not args.local:  # a folder for from_pretrained
-        model.config.save_pretrained(args.output)
-        tokenizer.save_pretrained(args.output)
-        optimizer.client.save_model(args.output / "model.safetensors")
+    trainer.save_model()
 
 
 if __name__ == "__main__":

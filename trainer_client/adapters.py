@@ -86,6 +86,15 @@ def count_trainers(client: Client) -> int:
     return client._trainer.count if client._trainer else 1
 
 
+def quorum(client: Client) -> int:
+    """How many trainers this one expects at the job's start."""
+    return client._trainer.quorum if client._trainer else 1
+
+
+def trainer_name(client: Client) -> str:
+    return client._name
+
+
 def initialiser_rank(client: Client) -> int:
     """Of the trainer that gave the job its first weights. 0 if that is not known."""
     return client._trainer.initialiser_rank if client._trainer else 0

@@ -55,14 +55,16 @@ class TakeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., name: _Optional[str] = ..., count: _Optional[int] = ..., epoch: _Optional[_Union[Epoch, _Mapping]] = ..., hand: _Optional[int] = ..., received: _Optional[int] = ..., finished: _Optional[int] = ..., failed: bool = ..., round: _Optional[int] = ..., want: _Optional[int] = ..., action: _Optional[_Union[TakeRequest.Action, str]] = ...) -> None: ...
 
 class Epoch(_message.Message):
-    __slots__ = ("number", "checksum", "lockstep")
+    __slots__ = ("number", "checksum", "lockstep", "done")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
     number: int
     checksum: int
     lockstep: bool
-    def __init__(self, number: _Optional[int] = ..., checksum: _Optional[int] = ..., lockstep: bool = ...) -> None: ...
+    done: int
+    def __init__(self, number: _Optional[int] = ..., checksum: _Optional[int] = ..., lockstep: bool = ..., done: _Optional[int] = ...) -> None: ...
 
 class Task(_message.Message):
     __slots__ = ("number", "epoch", "filler")

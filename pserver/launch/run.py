@@ -16,6 +16,7 @@ from pserver.launch import torchrun
 from pserver.launch.cluster import LocalCluster
 from pserver.launch.processes import ProcessGroup
 from pserver_proto.errors import InvalidArgumentError, PServerError
+from pserver_proto.machine.launchers import no_cpu_process_group
 from pserver_proto.machine.resources import usable_cores
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
@@ -103,7 +104,8 @@ def run(
             signal.signal(number, lambda number, _: signals.append(number))
         group = ProcessGroup()
         try:
-            extras = torchrun.variables(trainers) if as_torchrun else [{}] * trainers
+            plain = [no_cpu_process_group(os.environ)] * trainers
+            extras = torchrun.variables(trainers) if as_torchrun else plain
             started = [
                 _Trainer(group, command, _environment(cluster.address, rank, trainers) | extra)
                 for rank, extra in enumerate(extras)

@@ -180,6 +180,7 @@ class Loader:
             return Response(state=Response.END)
         if epoch is None or not (epoch.has_begun or epoch.hands):
             epoch = Epoch(number, request.count, request.epoch.checksum, self._proposals.keys())
+            epoch.restore(SavedQueue(epoch.count, min(request.epoch.done, epoch.count), ()))
             self.epochs[number] = epoch
         if not epoch.is_over:
             self._require_same(epoch, request)

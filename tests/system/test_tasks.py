@@ -82,7 +82,7 @@ def test_trainers_and_threads_do_each_task_once_and_a_name_is_used_once(start_cl
 def test_a_task_goes_back_when_its_loop_is_left_and_a_wait_names_its_holder(start_cluster, connect):
     cluster = start_cluster(1)
     holder = join_tally(connect(cluster, name="holder"), trainers=1)
-    with pytest.raises(StateError, match="call begin_init_params before you use Client.tasks"):
+    with pytest.raises(StateError, match=r"call begin_init_params before you use Client\.tasks"):
         connect(cluster).tasks("files", 3)
     for task in holder.tasks("files", 3):
         if task == 1:
@@ -101,7 +101,7 @@ def test_a_task_goes_back_when_its_loop_is_left_and_a_wait_names_its_holder(star
 
 
 def test_the_task_of_a_frozen_or_dead_trainer_goes_to_the_others(start_cluster, connect, remote):
-    cluster = start_cluster(2, lease=1)
+    cluster = start_cluster(1, lease=1)
     frozen, dead = remote(cluster), remote(cluster)
     ps = join_tally(connect(cluster), mode="async")
     assert [frozen.call(hold_one), dead.call(hold_one)] == [0, 1]

@@ -233,6 +233,9 @@ class LocalUpdates:
         taken = max(part.taken for part in parts)
         return self._binding.earlier * self._steps + self._job_steps + taken
 
+    def count_joint_updates(self, parts: Sequence[LocalPart]) -> dict[str, int]:
+        return {}
+
 
 def _warn_of_lost(steps: int, reason: str) -> None:
     warn(f"a window of {steps} local step{'s' * (steps != 1)} is lost, since {reason}")

@@ -14,15 +14,16 @@ class LookAhead:
     `for` have shown how far it looks ahead, a step takes one batch for each backward pass.
     """
 
-    def __init__(self) -> None:
-        self._ahead: int | None = None
+    def __init__(self, ahead: int | None) -> None:
+        self._ahead = self._given = ahead
+        self.has_drained = False  # the last step came after the end of all loops
         self._stride = 1  # how many batches the last step took
         self._previous: tuple[int, int] | None = None  # how many it had, and how many it left
         self._backwards: Counter[int] = Counter()  # since the last step, by parameter
         self._hooks: list[RemovableHandle] = []
 
     def begin_loop(self, parameters: Iterable[torch.Tensor]) -> None:
-        self._previous = None
+        self._previous, self.has_drained = None, False
         if self._ahead is None and not self._hooks:
             self._hooks = [
                 parameter.register_post_accumulate_grad_hook(self._count)  # type: ignore[no-untyped-call]
@@ -32,6 +33,10 @@ class LookAhead:
 
     def _count(self, parameter: torch.Tensor) -> None:
         self._backwards[id(parameter)] += 1
+
+    def forget(self) -> None:
+        """Batches that a loop has skipped, as one that resumes does, were taken for look-ahead."""
+        self._ahead = self._given
 
     def stop(self) -> None:
         for hook in self._hooks:
@@ -55,5 +60,5 @@ class LookAhead:
             taken = max(0, fetched - self._ahead)
         else:
             taken = min(fetched, self._stride) if self._ahead else fetched
-        self._stride = taken or self._stride
+        self._stride, self.has_drained = taken or self._stride, not has_more
         return taken

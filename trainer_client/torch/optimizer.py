@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from pserver_proto.model.specs import Policy
 from trainer_client import adapters
 from trainer_client.arrays import arguments
 from trainer_client.client import Client
+from trainer_client.torch import scaling
 from trainer_client.torch.live_state import JoinedState
 from trainer_client.torch.local_steps import LocalUpdates
 from trainer_client.torch.mirror import Mirror
@@ -63,7 +65,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     """
 
     # GradScaler then calls `step` after an overflow too, so that sync trainers stay in one round.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = property(scaling.steps_after_overflow)
 
     param_groups = _shared("param_groups")
     defaults = _shared("defaults")
@@ -185,7 +187,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
             scale_gradients(self._own, 1 / float(scale))
         self._run.before_step()
         counts = self._listeners.before_step()
-        return self._updates.step(self._own, closure, weight, skip=overflowed or not counts)
+        if not overflowed:
+            return self._updates.step(self._own, closure, weight, skip=not counts)
+        with scaling.after_overflow(self, partial(self._updates.count_joint_updates, self._own)):
+            return self._updates.step(self._own, closure, weight, skip=True)
 
     @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:

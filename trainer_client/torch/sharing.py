@@ -1,7 +1,7 @@
 """`share`: a DataLoader whose batches the job's trainers split between them."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.limits import MAX_TASKS
 from trainer_client.arrays.arguments import number_in
+from trainer_client.torch import accelerated
 from trainer_client.torch.optimizer import DistributedOptimizer
 from trainer_client.torch.orders import Orders
 from trainer_client.torch.split import Loop, Split
@@ -42,6 +43,8 @@ def share(loader: DataLoader[T], optimizer: DistributedOptimizer) -> "SharedLoad
             f"optimizer must be a DistributedOptimizer, not {type(optimizer).__name__}; "
             "wrap it before you call share"
         )
+    accelerated.require_no_process_group()
+    accelerated.choose_main_process(wrapped)
     known = _shared.get(loader)
     if known is None or known._split.optimizer._listeners is not wrapped._listeners:
         known = _shared[loader] = SharedLoader(loader, Split(Orders(loader), wrapped))
@@ -67,7 +70,10 @@ class SharedLoader(DataLoader[T]):
         return len(self._split)
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
-        with self._split.loop(knows_fetches=True) as loop:
+        return self._batches()
+
+    def _batches(self, done: int = 0) -> Generator[T, None, None]:
+        with self._split.loop(knows_fetches=True, done=done) as loop:
             while loop.has_more():  # more than once only if batches have come back
                 self._indices.loop = loop
                 for batch in self._loader:
@@ -85,6 +91,10 @@ class SharedBatches:
         self._split = split
         self.batch_size = getattr(original, "batch_size", None)
         self.drop_last = getattr(original, "drop_last", False)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Accelerate calls it before each `for`, and counts only those that ran to their end."""
+        self._split.skip_to_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._split)

@@ -29,8 +29,8 @@ class Batch(NamedTuple):
 class Loop:
     """One `for` over the loader. `has_more`, `draw` and `hand_over` serve its batches."""
 
-    def __init__(self, split: "Split", epoch: int) -> None:
-        self.epoch, self._split = epoch, split
+    def __init__(self, split: "Split", epoch: int, done: int) -> None:
+        self.epoch, self._split, self._done = epoch, split, done
         self.hand: Hand | None = None
         self.has_stepped = self.is_closed = False
         self._drawn: deque[Batch] = deque()  # the DataLoader's workers are loading these
@@ -42,7 +42,7 @@ class Loop:
             raise StateError("this loader does not yield each batch of its sampler, as share needs")
         while True:
             if self.hand is None or self.hand.is_lost:
-                self.hand = self._split.open_hand(self.epoch)
+                self.hand = self._split.open_hand(self.epoch, self._done)
             has_task = self.hand.take(may_wait=not self._split.holds_batches)
             if not self.hand.is_lost:
                 return has_task
@@ -84,16 +84,19 @@ class Loop:
 class Split:
     """A batch is fetched by the program, then stepped on, and done once a push has carried it.
 
-    While it has a loop or such a batch, this is a StepListener of the optimizer.
+    While it has a loop or such a batch, this is a StepListener of the optimizer. `ahead` is how
+    many batches the program fetches beyond those of its next step, if that is known.
     """
 
-    def __init__(self, orders: Orders, optimizer: DistributedOptimizer) -> None:
+    def __init__(
+        self, orders: Orders, optimizer: DistributedOptimizer, ahead: int | None = None
+    ) -> None:
         self.optimizer, self._orders = optimizer, orders
         self._queues = adapters.queues(optimizer.client, "share")
         self._number = next(self._queues.loader_numbers)
         self._name = f"shared loader {self._number}"
         trainer = self._queues.trainer
-        self._is_lockstep = trainer.policy.mode == "sync" and not optimizer._steps_by_clock
+        self.is_lockstep = trainer.policy.mode == "sync" and not optimizer._steps_by_clock
         self._seed = orders.own_seed()
         self._known: dict[tuple[int, int], Order] = {}  # by seed and epoch
         self._next_epoch = 0
@@ -103,16 +106,20 @@ class Split:
         self._fetched: deque[Batch] = deque()
         self._stepped: list[Batch] = []
         self._new: list[Batch] = []  # fetched since the last step
-        self._look_ahead = LookAhead()
+        self._look_ahead = LookAhead(ahead)
         self._step_counts = True
         self._was_discarded = False
         self._trainers = 1
         self._count_trainers()  # which declares the loader, and proposes the seed
 
     def __len__(self) -> int:
+        return -(-len(self._orders) // self.trainers)
+
+    @property
+    def trainers(self) -> int:
         hand = self._loops[-1].hand if self._loops else None
-        trainers = hand.last.trainers if hand and self._queues.trainer.round else 0
-        return -(-len(self._orders) // (trainers or self._count_trainers()))
+        known = hand.last.trainers if hand and self._queues.trainer.round else 0
+        return known or self._count_trainers()
 
     def _count_trainers(self) -> int:
         if self._queues.is_usable:
@@ -127,12 +134,22 @@ class Split:
     def set_epoch(self, epoch: int) -> None:
         self._named_epoch = epoch
 
+    def skip_to_epoch(self, epoch: int) -> None:
+        self._next_epoch = max(self._next_epoch, epoch)
+
     @contextmanager
-    def loop(self, *, knows_fetches: bool) -> Iterator[Loop]:
-        """Without `knows_fetches`, batches count as fetched once their indices are drawn."""
+    def loop(self, *, knows_fetches: bool, done: int = 0) -> Iterator[Loop]:
+        """Without `knows_fetches`, batches count as fetched once their indices are drawn.
+
+        If it is the epoch's first loop in the job, all pass over the first `done` batches.
+        """
         for unused in [loop for loop in self._loops if not loop.has_stepped]:
             self._close(unused)
-        loop = Loop(self, self._choose_epoch())
+        if self._fetched and self._look_ahead.has_drained:  # so the program has skipped these
+            self._stepped += self._fetched
+            self._fetched.clear()
+            self._look_ahead.forget()
+        loop = Loop(self, self._choose_epoch(), done)
         self._loops.append(loop)
         if self not in self.optimizer._listeners:
             self.optimizer._listeners.append(self)
@@ -153,10 +170,10 @@ class Split:
         self._named_epoch, self._next_epoch = None, epoch + 1
         return epoch
 
-    def open_hand(self, epoch: int) -> Hand:
+    def open_hand(self, epoch: int, done: int) -> Hand:
         self._seed = self._queues.share(self._name, self._seed, needs_seed=True).seed
         batches, checksum = self.order(epoch)
-        terms = pb.Epoch(number=epoch, checksum=checksum, lockstep=self._is_lockstep)
+        terms = pb.Epoch(number=epoch, checksum=checksum, lockstep=self.is_lockstep, done=done)
         return Hand(self._queues, pb.TakeRequest(name=self._name, count=len(batches), epoch=terms))
 
     def order(self, epoch: int) -> Order:

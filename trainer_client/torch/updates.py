@@ -9,6 +9,7 @@ import torch
 
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError
+from trainer_client import adapters
 from trainer_client.client import SettingsByName
 from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import gather_gradients
@@ -202,6 +203,11 @@ class ServerUpdates:
 
     def count_steps(self, parts: Sequence[ServerPart]) -> int:
         return self._binding.updates
+
+    def count_joint_updates(self, parts: Sequence[ServerPart]) -> dict[str, int]:
+        """By parameter, if a step is one that all trainers take together."""
+        client, names = self._binding.client, [name for part in parts for name in part.rules]
+        return adapters.read_counts(client, names) if adapters.is_sync(client) else {}
 
 
 def _settings_of(parts: Sequence[ServerPart]) -> SettingsByName:

@@ -7,25 +7,27 @@ import numpy as np
 import pytest
 
 from pserver.storage.slab import Slab
+from pserver_optimizers import Adam, Sum
 from pserver_proto import lane_pb2, model_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.model.specs import Policy
-from tests.support.in_process import VALUES, InProcess
+from tests.support.harness import join
+from tests.support.in_process import VALUES, InProcess, served
 
 BLOCKS = {"slab": 1, "spans": [{"end": 1}], "dtype": model_pb2.FLOAT32}
 SPARSE = VALUES.ljust(256, b"\0") + b"\1"
 
 
-def sync_shard(trainers):
-    shard = InProcess(False)
-    shard.call("FinishInitParams", pb.FinishInitParamsRequest(policy=Policy("sync").to_proto()))
-    for trainer in trainers:
-        shard.call("Attend", pb.Heartbeat(trainer=trainer))
-    return shard
+@pytest.fixture
+def job(stack, connect):
+    """A sync shard, and the identities of its two trainers."""
+    shard, params = InProcess(False), {"n": np.int64(0), "w": np.zeros((2, 3), np.float32)}
+    address = stack.enter_context(served(shard.shard))
+    clients = [join(connect(address), params, {"n": Sum(), "w": Adam()}) for _ in range(2)]
+    return shard, [client._trainer.first_heartbeater.trainer for client in clients]
 
 
-def trial(trainer="t", gradient=None, read=None, **push):
+def trial(trainer, gradient=None, read=None, **push):
     push = {"weight": 1, "phase": "TRIAL", "attempt": 1, "order": [1, 0], "slabs": [0]} | push
     return lane_pb2.Request(
         header={"trainer": trainer, "boot": "b", "push": push},
@@ -36,27 +38,30 @@ def trial(trainer="t", gradient=None, read=None, **push):
 
 
 @pytest.mark.parametrize(
-    ("message", "payload", "reason"),
+    ("fields", "payload", "reason"),
     [
-        (trial(order=[0]), VALUES, "a number for each block"),
-        (trial(phase="PLAIN", attempt=0), VALUES, "only a trial has an order"),
-        (trial(order=[0, 0]), VALUES, "exactly one slab"),
-        (trial(slabs=[0, 2]), VALUES, "exactly one slab"),
-        (trial(slabs=[1]), VALUES, "not the push's next"),
-        (trial(gradient={"sparse": True}), SPARSE[1:], "do not fit its runs"),
-        (trial(gradient={"sparse": True}), b"", "do not fit its runs"),
-        (trial(gradient={"sparse": True, "int8": True}), SPARSE, "no sparse form"),
-        (trial(read={"sparse": True}), VALUES, "no sparse form"),
+        ({"order": [0]}, VALUES, "a number for each block"),
+        ({"phase": "PLAIN", "attempt": 0}, VALUES, "only a trial has an order"),
+        ({"order": [0, 0]}, VALUES, "exactly one slab"),
+        ({"slabs": [0, 2]}, VALUES, "exactly one slab"),
+        ({"slabs": [1]}, VALUES, "not the push's next"),
+        ({"gradient": {"sparse": True}}, SPARSE[1:], "do not fit its runs"),
+        ({"gradient": {"sparse": True}}, b"", "do not fit its runs"),
+        ({"gradient": {"sparse": True, "int8": True}}, SPARSE, "no sparse form"),
+        ({"read": {"sparse": True}}, VALUES, "no sparse form"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_malformed_trial_is_refused(message, payload, reason):
-    error = sync_shard("t").answer(message, payload)
+def test_a_malformed_trial_is_refused(job, fields, payload, reason):
+    shard, trainers = job
+    error = shard.answer(trial(trainers[0], **fields), payload)
     assert error.code == InvalidArgumentError.code and reason in error.message
 
 
-def test_a_lane_keeps_its_buffer_until_a_discarded_trial_has_stopped_writing_to_it(monkeypatch):
-    shard, average, averagers = sync_shard("tu"), Slab.average, []
+def test_a_lane_keeps_its_buffer_while_a_discarded_trial_writes_to_it(
+    job, monkeypatch
+):
+    (shard, trainers), average, averagers = job, Slab.average, []
     has_begun, may_end, own = threading.Event(), threading.Event(), threading.local()
 
     def slow_average(*arguments, **options):
@@ -71,7 +76,7 @@ def test_a_lane_keeps_its_buffer_until_a_discarded_trial_has_stopped_writing_to_
 
     monkeypatch.setattr(Slab, "average", slow_average)
     with ThreadPoolExecutor() as pool:
-        replies = {trainer: pool.submit(send, trainer) for trainer in "tu"}
+        replies = {trainer: pool.submit(send, trainer) for trainer in trainers}
         assert has_begun.wait(30)
         shard.call("Leave", pb.LeaveRequest(trainer=averagers[0]))
         del replies[averagers[0]]

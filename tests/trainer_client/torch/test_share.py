@@ -162,6 +162,17 @@ def test_without_lockstep_there_are_no_fillers(team, options):
         assert flat(*epoch) == list(range(26))
 
 
+def test_batches_that_a_loop_skips_are_not_taken_for_look_ahead_in_the_next(team):
+    def run(trainer, skipped):
+        return trainer.epoch(islice(looking_ahead(trainer.loader), skipped, None))
+
+    trainers = team(2, 13, lambda: DataLoader(range(13)))
+    together(trainers, lambda trainer: run(trainer, 3))
+    before = counts(trainers[0].client)
+    together(trainers, lambda trainer: run(trainer, 0))
+    assert np.subtract(counts(trainers[0].client), before).tolist() == [0.5] * 12 + [1]
+
+
 def test_windows_of_local_steps_may_span_epochs(team):
     trainers = team(2, 12, local_steps=2)
     together(trainers, lambda t: (t.epoch(), t.epoch(), t.epoch(), t.optimizer.flush()))

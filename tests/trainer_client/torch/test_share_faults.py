@@ -83,7 +83,7 @@ def test_one_of_three_is_killed_one_is_added_and_the_job_resumes_in_mid_epoch(
 def test_a_newcomer_falls_through_and_ends_with_the_others(start_cluster, connect):
     cluster = start_cluster(1)
     first = in_order(connect(cluster), 9)
-    first.epoch()
+    first.epoch(looking_ahead(looking_ahead(first.loader)))
     batches = looking_ahead(looking_ahead(first.loader))
     assert first.epoch(islice(batches, 4)) == [[0], [1], [2], [3]]
     second = in_order(connect(cluster), 9)
