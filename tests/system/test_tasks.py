@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -61,6 +62,17 @@ def test_a_trainer_that_waits_holds_up_no_round(start_cluster, connect, policy, 
         assert waiting.result() == []
     params = idle.get_params()
     assert (params.version, params["tally"][0], params["w"][0]) == (10, 10, -10)
+
+
+@pytest.mark.extended
+def test_a_wait_outlasts_the_timeout_while_the_job_makes_updates(start_cluster, connect):
+    cluster = start_cluster(1)
+    busy, idle = (join_tally(connect(cluster, timeout=1.5), mode="async") for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+        for task in busy.tasks("one", 1):
+            waiting, end = pool.submit(list, idle.tasks("one", 1)), time.monotonic() + 3.5
+            wait_for(lambda: work(busy, task) and time.monotonic() > end)  # noqa: B023
+        assert waiting.result() == []
 
 
 def test_trainers_and_threads_do_each_task_once_and_a_name_is_used_once(start_cluster, connect):

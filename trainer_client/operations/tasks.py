@@ -128,7 +128,7 @@ class Hand:
         """Whether `tasks` has one. A caller that holds unfinished tasks must not wait for
         others' to come back, since they may be waiting for its own."""
         queues, action = self._queues, Request.TAKE if may_wait else Request.TAKE_OR_END
-        deadline, remaining, is_behind = queues.shards.deadline(), None, False
+        deadline, progress, is_behind = queues.shards.deadline(), None, False
         version = self._member.version
         while not (self.tasks or self.has_ended or self.is_lost):
             self._send(action, deadline, want=1)
@@ -136,9 +136,9 @@ class Hand:
                 break
             if self.last.holds_up_round:
                 queues.sit_out()
-            if self.last.holds_up_round or self.last.remaining != remaining:
+            before, progress = progress, (self.last.remaining, self._member.version)
+            if self.last.holds_up_round or progress != before:
                 deadline.restart()
-            remaining = self.last.remaining
             is_behind |= self.last.holds_up_round or self._member.version != version
             deadline.check(lambda: f"{self._queue.name} waits for {self.last.waiting_for}")
         if is_behind or self._trainer.stale:

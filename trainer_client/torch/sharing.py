@@ -52,25 +52,43 @@ def share(loader: DataLoader[T], optimizer: DistributedOptimizer) -> "SharedLoad
 
 
 class SharedLoader(DataLoader[T]):
-    """It has the attributes of the loader that it was made from, but for `batch_sampler`."""
+    """It has the attributes and methods of the loader that it was made from, but for
+    `batch_sampler`."""
+
+    _split: Split
+    _indices: "_Indices"
+    _loader: DataLoader[T]  # a copy of that loader, which does the loading
 
     def __init__(self, loader: DataLoader[T], split: Split) -> None:
-        self._split, self._indices = split, _Indices(split)
-        self._loader = _with_indices(loader, self._indices)
-        for name, value in vars(getattr(loader, "base_dataloader", loader)).items():
-            vars(self).setdefault(name, value)
+        own, indices = vars(self), _Indices(split)
+        own.update(_split=split, _indices=indices, _loader=_with_indices(loader, indices))
+        own["sampler"] = loader.sampler
         if loader.batch_sampler is not None:
-            vars(self)["batch_sampler"] = SharedBatches(split, loader.batch_sampler)
+            own["batch_sampler"] = SharedBatches(split, loader.batch_sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` this epoch of the job. Those after it count on from there."""
         self._split.set_epoch(number_in(epoch, "epoch", 0, MAX_TASKS))
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._split)
 
-    def __iter__(self) -> Iterator[T]:  # type: ignore[override]
-        return self._batches()
+    def __iter__(self) -> Generator[T, None, str]:  # type: ignore[override]
+        """What it returns is the text of the StopIteration that a bare `next` raises."""
+        yield from self._batches()
+        return (
+            "the epoch has no batch left for this trainer, and an epoch that is over has none at "
+            "all. To cycle, use `while True: yield from loader`. To look at a batch, use a loader "
+            "that is not shared"
+        )
 
     def _batches(self, done: int = 0) -> Generator[T, None, None]:
         with self._split.loop(knows_fetches=True, done=done) as loop:

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
 from pserver_proto import tasks_pb2 as pb
 from pserver_proto.errors import StateError
 from trainer_client import adapters
 from trainer_client.cluster.losses import warn
 from trainer_client.operations.tasks import Hand
+from trainer_client.torch.cautions import caution
 from trainer_client.torch.look_ahead import LookAhead
 from trainer_client.torch.optimizer import DistributedOptimizer
 from trainer_client.torch.orders import Order, Orders
@@ -43,7 +46,7 @@ class Loop:
         while True:
             if self.hand is None or self.hand.is_lost:
                 self.hand = self._split.open_hand(self.epoch, self._done)
-            has_task = self.hand.take(may_wait=not self._split.holds_batches)
+            has_task = self.hand.take(may_wait=self._split.may_wait)
             if not self.hand.is_lost:
                 return has_task
 
@@ -102,6 +105,8 @@ class Split:
         self._next_epoch = 0
         self._named_epoch: int | None = None
         self._last_epoch: int | None = None  # of the last loop that counted
+        self._last_look: tuple[int, int] | None = None  # its epoch, and the trainer's round
+        self._has_idle_pass = False  # a loop has run to its end with no step, and none has followed
         self._loops: list[Loop] = []
         self._fetched: deque[Batch] = deque()
         self._stepped: list[Batch] = []
@@ -145,7 +150,8 @@ class Split:
         """
         for unused in [loop for loop in self._loops if not loop.has_stepped]:
             self._close(unused)
-        if self._fetched and self._look_ahead.has_drained:  # so the program has skipped these
+        if self._fetched and (self._look_ahead.has_drained or self._has_idle_pass):
+            # No step is left that could be for these alone, so they are no look-ahead.
             self._stepped += self._fetched
             self._fetched.clear()
             self._look_ahead.forget()
@@ -159,14 +165,23 @@ class Split:
             yield loop
             if knows_fetches and not loop.has_stepped:  # an evaluation, or one step's batches
                 self._look_ahead.stop()
+                self._has_idle_pass = True
         finally:
             self._close(loop)
+        if not (loop.has_stepped or torch.is_grad_enabled()) and self.trainers > 1:
+            caution(
+                "an evaluation over a shared loader sees only this trainer's part of the data, and "
+                "uses up an epoch of the job. Evaluate on a loader that is not shared"
+            )
 
     def _choose_epoch(self) -> int:
         named = [e for e in (self._named_epoch, self._orders.named_epoch()) if e is not None]
         epoch = named[0] if named else self._next_epoch
-        if epoch == self._last_epoch:
-            warn(f"set_epoch names epoch {epoch} again, which is over, so this loop is empty")
+        if self._last_epoch is not None and epoch <= self._last_epoch:
+            warn(
+                f"this loop is empty, since set_epoch has gone back to epoch {epoch} and an "
+                f"earlier `for` was epoch {self._last_epoch}. Give each `for` a higher number"
+            )
         self._named_epoch, self._next_epoch = None, epoch + 1
         return epoch
 
@@ -188,15 +203,27 @@ class Split:
             return
         loop.is_closed, hand = True, loop.hand
         self._loops.remove(loop)
-        if loop.has_stepped or (hand and hand.has_ended):
-            self._last_epoch = loop.epoch
+        self._step_counts = True
+        if has_counted := loop.has_stepped or (hand and hand.has_ended):
+            self._last_epoch = max(loop.epoch, self._last_epoch or 0)
         elif self._next_epoch == loop.epoch + 1:
             self._next_epoch = loop.epoch
         if hand and not hand.has_ended:
             self._fetched = deque(batch for batch in self._fetched if batch.hand is not hand)
+            self._new = [batch for batch in self._new if batch.hand is not hand]
             kept = hand.finished + sum(batch.hand is hand for batch in self._stepped)
             hand.leave(kept=kept if loop.has_stepped else None)
         self._stop_listening_if_idle()
+        if not (has_counted or self._loops):
+            self._note_look(loop.epoch)
+
+    def _note_look(self, epoch: int) -> None:
+        last, self._last_look = self._last_look, (epoch, self._queues.trainer.round)
+        if last and last[0] == epoch and last != self._last_look:
+            caution(
+                "next(iter(loader)) gives the same first batch of a shared loader each time, since "
+                "its iterator is gone before the step. Keep one iterator, or use a `for`"
+            )
 
     # Batches
 
@@ -204,13 +231,19 @@ class Split:
     def holds_batches(self) -> bool:
         return bool(self._fetched or self._stepped)
 
+    @property
+    def may_wait(self) -> bool:
+        """Not while it has batches of any loader, since their holder may be waiting for these."""
+        others = [each for each in self.optimizer._listeners if each is not self]
+        return not (self.holds_batches or any(isinstance(each, Split) for each in others))
+
     def note_fetched(self, batch: Batch) -> None:
         self._fetched.append(batch)
         self._new.append(batch)
 
     def before_step(self) -> bool:
         """A step that follows no new batch, as a GAN's second does, counts if the last one did."""
-        new, self._new = self._new, []
+        new, self._new, self._has_idle_pass = self._new, [], False
         if new:
             hands = {batch.hand for batch in new}
             for idle in [loop for loop in self._loops[:-1] if loop.hand not in hands]:

@@ -42,6 +42,15 @@ class Trainer:
         return [self.step(batch) for batch in (self.loader if batches is None else batches)]
 
 
+def die(trainer):
+    """The shards see a trainer that has failed."""
+    trainer.client._close(finished=False)
+
+
+def in_order(client, samples, **options):
+    return Trainer(client, samples, loader=DataLoader(range(samples)), **options)
+
+
 def counts(client):
     return client.get_params()["counts"].tolist()
 

@@ -225,11 +225,10 @@ def test_set_epoch_names_the_epoch_on_the_loader_or_its_sampler(team):
     assert [trainer.epoch(), trainer.epoch()] == [order(3), order(4)]
     trainer.loader.sampler.set_epoch(7)
     assert trainer.epoch() == order(7)
-    trainer.loader.set_epoch(7)
-    with pytest.warns(PServerWarning, match="epoch 7 again"):
-        assert trainer.epoch() == []
-    trainer.loader.set_epoch(5)
-    assert trainer.epoch() == []
+    for named, epoch in [(trainer.loader, 7), (trainer.loader.sampler, 5), (trainer.loader, 6)]:
+        named.set_epoch(epoch)
+        with pytest.warns(PServerWarning, match=f"gone back to epoch {epoch}"):
+            assert trainer.epoch() == []
 
 
 def test_what_cannot_be_split_is_refused(team):

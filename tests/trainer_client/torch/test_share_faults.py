@@ -5,22 +5,12 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from pserver_proto.service_pb2 import LeaveRequest
 from tests.support.harness import Cluster, in_threads, wait_for
 from tests.trainer_client.torch import sharing
-from tests.trainer_client.torch.sharing import Trainer, counts, flat, looking_ahead
+from tests.trainer_client.torch.sharing import Trainer, counts, die, flat, in_order, looking_ahead
 from trainer_client import PServerWarning
-
-
-def die(trainer):
-    """The shards see a trainer that has failed."""
-    trainer.client._close(finished=False)
-
-
-def in_order(client, samples, **options):
-    return Trainer(client, samples, loader=DataLoader(range(samples)), **options)
 
 
 def at_once(*calls):
