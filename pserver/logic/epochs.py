@@ -38,6 +38,9 @@ class Epoch(Queue):
     def drawing(self) -> list[Hand]:
         return [hand for hand in self.hands.values() if not hand.has_ended]
 
+    def _opened(self) -> list[Hand]:
+        return [hand for key, hand in self.hands.items() if key[1] != _RESERVED]
+
     @property
     def is_over(self) -> bool:
         return bool(self._gone) and not self.drawing()
@@ -128,10 +131,14 @@ class Epoch(Queue):
         self._gone.add(hand.member.id)
 
     def drop(self, trainer: str, *, finished: bool) -> None:
-        """A trainer that fails leaves its loop on the way out, which must not end the epoch."""
+        """A trainer that fails must not end the epoch: neither by leaving its loop on the way
+        out, nor by being the last one in it."""
+        opened = [hand for hand in self._opened() if hand.member.id == trainer]
         super().drop(trainer, finished=finished)
         if not finished:
             self._gone.discard(trainer)
+            if not (self.has_ended or all(hand.has_ended for hand in opened)):
+                self._gone.clear()
 
     @property
     def late(self) -> int:
@@ -144,8 +151,7 @@ class Epoch(Queue):
 
     def is_reported(self, round: int) -> bool:
         """Whether its trainers have said which batches their pushes before `round` carried."""
-        opened = [hand for key, hand in self.hands.items() if key[1] != _RESERVED]
-        return all(hand.round >= round for hand in opened if hand.tasks)
+        return all(hand.round >= round for hand in self._opened() if hand.tasks)
 
 
 class Loader:

@@ -121,6 +121,15 @@ def test_a_trainer_that_fails_in_its_loop_does_not_end_the_epoch(start_cluster, 
     assert in_order(connect(cluster), 5).epoch() == [[3], [4]]
 
 
+def test_an_epoch_that_the_others_have_left_outlives_its_last_trainer(start_cluster, connect):
+    cluster = start_cluster(1)
+    first, second = (in_order(connect(cluster), 6, mode="async") for _ in range(2))
+    first.epoch(islice(first.loader, 1))
+    second.epoch(islice(batches := iter(second.loader), 2))
+    die(second)
+    assert in_order(connect(cluster), 6, mode="async").epoch() == [[3], [4], [5]] and batches
+
+
 def test_the_last_batch_of_a_dead_trainer_gets_a_round_of_its_own(start_cluster, connect):
     cluster = start_cluster(1)
     first, second, third = (in_order(connect(cluster), 3, trainers=3) for _ in range(3))
