@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -112,6 +113,25 @@ def read_counts(client: Client, names: Iterable[str]) -> dict[str, int]:
     with client._turn():
         counts = state.read(catalog, catalog.lookup(names), client._run, only_counts=True)
     return {name: slots[STEP] for name, slots in counts.items()}
+
+
+def counts_writes(client: Client) -> bool:
+    return client._shards.have(release.WRITE_COUNTS)
+
+
+def read_writes(client: Client) -> Counter[str]:
+    """For each parameter, a number that changes when any client writes its weights."""
+    shards, writes = client._shards, Counter[str]()
+    with client._turn():
+        for info in shards.describe(shards.deadline(), list_parameters=True):
+            writes.update(dict(info.writes))
+    return writes
+
+
+def drop_next_push(client: Client) -> None:
+    """As after an eviction."""
+    with client._turn():
+        client._as_trainer(client._catalog()).stale = True
 
 
 def edit_params(client: Client, changes: Mapping[str, edits.Edit]) -> bool:

@@ -16,11 +16,12 @@ RULE_CAPABILITIES = {
 INT8 = "int8"
 TWO_PHASE = "two_phase"
 MASKED_WRITES = "masked_writes"
+WRITE_COUNTS = "write_counts"
 TASKS = "tasks"
 
 THIS_RELEASE = Release(
     version=VERSION,
-    capabilities=[*RULE_CAPABILITIES.values(), INT8, TWO_PHASE, MASKED_WRITES, TASKS],
+    capabilities=[*RULE_CAPABILITIES.values(), INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS],
     lane_version=1,
 )
 _FIRST_RELEASE = Release(version="0.1.0", lane_version=1)

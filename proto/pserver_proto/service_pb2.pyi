@@ -114,7 +114,14 @@ class DescribeRequest(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., newer_than: _Optional[int] = ..., list_parameters: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps")
+    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps", "writes")
+    class WritesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +136,7 @@ class ShardInfo(_message.Message):
     LOST_BEFORE_RESTART_FIELD_NUMBER: _ClassVar[int]
     WINDOWS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     cluster: str
@@ -143,7 +151,8 @@ class ShardInfo(_message.Message):
     lost_before_restart: int
     windows: int
     local_steps: int
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ...) -> None: ...
+    writes: _containers.ScalarMap[str, int]
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ..., writes: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat", "rank")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from pserver.lanes import table_calls
@@ -124,8 +125,10 @@ class Session:
             raise InvalidArgumentError("a header came before the end of the last push")
         header = self._header = request.push
         if header is None:
-            self._member = self._job.begin_pull(request.trainer, round)
-            self._editor = self._member if request.message.header.edits else None
+            if request.message.header.edits:
+                self._member = self._editor = self._job.begin_edit(request.trainer, round)
+            else:
+                self._member, self._editor = self._job.begin_pull(request.trainer, round), None
             return
         self._push = self._job.begin_push(request.trainer, round, header.terms)
         self._member, self._turn = self._push.member, -1
@@ -213,12 +216,24 @@ class Session:
         self._job.make_permanent()
         if member := self._editor:
             member.require_present()  # once it is dropped, its edit may undo later rounds
-            if given.slot and not self._job.is_first_editor(member, (given.number, given.slot)):
-                return
-        if mask is None:
-            self._job.change(given.slab.write, given.spans, values, given.slot)
-        else:
+        if mask is not None:
             self._job.change(given.slab.write_masked, given.spans, values, mask)
+        elif member and given.slot:
+            self._edit_state(member, given, values)
+        else:
+            self._job.change(given.slab.write, given.spans, values, given.slot)
+
+    def _edit_state(self, member: Member, given: Selection, values: Array) -> None:
+        """Write the blocks that no other trainer has edited in this round."""
+        blocks = [(at, at + 1) for first, end in given.spans for at in range(first, end)]
+        parts = given.slab.split(blocks, values, given.slot)
+        own = {
+            block: part
+            for block, part in zip(blocks, parts, strict=True)
+            if self._job.is_first_editor(member, (given.number, block, given.slot))
+        }
+        if own:
+            self._job.change(given.slab.write, [*own], np.concatenate([*own.values()]), given.slot)
 
     def _init(self, init: pb.Init, payload: Array) -> None:
         spec = ParameterSpec.from_proto(init.parameter)

@@ -229,6 +229,13 @@ class Job:
     def has_reached(self, round: int) -> bool:
         return self._pacing.has_reached(round)
 
+    def have_all_read(self, round: int) -> bool:
+        """Whether no sync trainer is still reading the weights that came of an earlier round."""
+        return self.policy.mode != "sync" or not any(
+            member.is_trainer and member.reading is not None and member.reading < round
+            for member in self.members.values()
+        )
+
     def has_taken(self, rounds: Mapping[str, int]) -> bool:
         """Whether each of these trainers has pushed all rounds before its own here, or is gone."""
         members = self.members

@@ -57,6 +57,7 @@ class Member:
     rest: list[Unit] | None = None  # from a restored Cursor
     dropped: str | None = None  # why
     rank: int | None = None
+    reading: int | None = None  # the round of a push whose weights it has yet to read
     warnings: tuple[str, ...] = ()  # for this trainer alone
 
     def renew(self, now: float, lease: float) -> None:

@@ -168,6 +168,7 @@ class Shard:
 
     def describe(self, *, list_parameters: bool) -> pb.ShardInfo:
         report = self.job.report()
+        model = self._model
         specs = self.parameters() if list_parameters and report.initialized else []
         return pb.ShardInfo(
             index=self.place.shard,
@@ -183,5 +184,6 @@ class Shard:
             lost_before_restart=self.lost_before_restart if self.has_unreported_loss else None,
             windows=report.windows.rounds,
             local_steps=report.windows.steps,
+            writes=model.count_writes() if model and specs else None,
             release=THIS_RELEASE,
         )

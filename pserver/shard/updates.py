@@ -67,6 +67,13 @@ class Updates:
             self._wait_as(member, lambda: self._job.has_reached(round))
             return member
 
+    def begin_edit(self, trainer: str, round: int) -> Member:
+        """`begin_pull` with Header.edits."""
+        member = self.begin_pull(trainer, round)
+        with self._lock:
+            self._wait_as(member, lambda: self._job.have_all_read(round))
+            return member
+
     def begin_push(self, trainer: str, round: int, terms: Terms) -> OpenPush:
         """The first commit of a round returns once it has applied all of the round's means."""
         job = self._job
@@ -74,7 +81,7 @@ class Updates:
             member = self._advance(trainer, round)
             self._wait_as(member, lambda: job.may_open(member, round, terms) and not self._pauses)
             push = OpenPush(member, job.open(member, round, terms))
-            means = push.round.claim_means()
+            member.reading, means = round, push.round.claim_means()
             self._updating += len(means)
             self.writes += not member.is_trainer
             self._monitor.wake()
@@ -158,6 +165,8 @@ class Updates:
         with self._lock:
             if isinstance(round, Trial):
                 return self._vote(member, round)
+            member.reading = None
+            self._monitor.wake()
             if not round.done:
                 _require_all_sent(member, round)
                 self._wait_as(member, lambda: round.done)

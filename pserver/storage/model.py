@@ -1,5 +1,6 @@
 """The parameters that one shard holds: gathered during initialisation, then packed into slabs."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -65,6 +66,15 @@ class Model:
         for blocks in packed:
             self.slabs.append(Slab(blocks, device, budget, overflows))
             fill(self.slabs[-1])
+            self.slabs[-1].writes = [0] * len(blocks)
+
+    def count_writes(self) -> dict[str, int]:
+        """ShardInfo.writes."""
+        counts: Counter[str] = Counter()
+        for slab in self.slabs:
+            for block, count in zip(slab.blocks, slab.writes, strict=True):
+                counts[block.spec.name] += count
+        return +counts
 
     def spec(self, name: str) -> ParameterSpec:
         if name not in self.specs:

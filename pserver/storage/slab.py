@@ -57,6 +57,7 @@ class Slab:
         self.spec = blocks[0].spec  # stands for all in type, optimizer and slots
         self.offsets = [0, *itertools.accumulate(block.size for block in blocks)]
         self.whole: list[Span] = [(0, len(blocks))]
+        self.writes = [0] * len(blocks)  # of each block's weights
         self._counts = [0] * len(blocks)
         self._weights = Weights(device, self.spec.dtype, self.spec.optimizer, self.offsets[-1])
         self._budget, self._overflows = budget, overflows
@@ -159,6 +160,8 @@ class Slab:
             self._stamp = next(_stamps)
             if self._rounded:
                 self._rounded.stamp = 0
+            for first, end in spans:
+                self.writes[first:end] = [count + 1 for count in self.writes[first:end]]
         for (first, end), part in zip(spans, self.split(spans, values, slot), strict=True):
             if slot == STEP:
                 self._counts[first:end] = part.tolist()

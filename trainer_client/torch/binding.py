@@ -48,12 +48,18 @@ class ModelBinding:
         self._version = 0
         self._frozen = Frozen(client)
         self._has_pushed = False
+        self._behind: set[Entry] = set()  # not pulled since an eviction that another part has met
         self._client_changes = 0  # of the job's weights, as far as they came from here
         self._handed_out: dict[str, int] = {}  # digests of the state last read, until it changes
 
     @property
     def updates(self) -> int:
         return self.earlier + self._version
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a part's next push will be dropped, since an eviction has outdated it."""
+        return bool(self._behind)
 
     def join(self, *, resuming: bool, **policy: Any) -> bool:
         """Returns whether the model got other weights than it had. A trainer that is `resuming`
@@ -72,6 +78,7 @@ class ModelBinding:
             held = self.client.get_params()
             self.write(e for e in self._entries if not _is_held(e, held[e.name]))
         elif not elected:
+            self._frozen.note_writes()
             replaced = self.refill()
             self.earlier = max(0, max(counts.values(), default=0) - self._version)
         self._client_changes = adapters.weight_changes(self.client)
@@ -99,6 +106,7 @@ class ModelBinding:
                 entry.outdate_graphs()
                 entry.mark()
         self._version = pulled.version
+        self._behind.difference_update(entries)
         return pulled, changed
 
     def note_pull(self, pulled: Sequence[Entry]) -> None:
@@ -107,13 +115,18 @@ class ModelBinding:
         for entry in self._entries:
             if entry.is_watched and id(entry.tensor) in tensors:
                 entry.mark()
+                self._behind.discard(entry)
 
     def push(self, entries: Sequence[Entry], grads: Mapping[str, Any], **terms: Any) -> Params:
         """Take a step that pulls `entries`. `terms` are those of `adapters.step`."""
         self.send_carried()
         has_other_changes = adapters.weight_changes(self.client) != self._client_changes
         pulled = [entry for entry in entries if self._frozen.is_pulled(entry)]
+        if is_behind := not self._behind.isdisjoint(pulled):
+            adapters.drop_next_push(self.client)
         params, _ = self._fill(pulled, partial(adapters.step, self.client, grads, **terms), grads)
+        if not (params.applied or is_behind):  # pulling these now would outdate their graphs
+            self._behind = set(filter(self._frozen.is_pulled, self.trained)).difference(pulled)
         self._has_pushed, self._handed_out = True, {}
         skipped = [entry for entry in entries if not self._frozen.is_pulled(entry)]
         if self._frozen.note_push(pulled, skipped):
@@ -137,12 +150,12 @@ class ModelBinding:
     # Edits
 
     def send_carried(self, search: Search | None = None) -> None:
-        self._send(_edited(self._carried, search or self._frozen.is_pulled))
+        self._send(_edited(self._carried, search or self._frozen.is_searched))
 
     def send_edits(self, search: Search | None = None) -> bool:
         """Send the weights that the program has changed. If it may not, the model takes the job's
         weights again and this returns False. By default it searches all that are not frozen."""
-        edited = _edited(self._weights, search or self._frozen.is_pulled)
+        edited = _edited(self._weights, search or self._frozen.is_searched)
         if not edited or self.may_overwrite():
             self._send(edited)
             return True
@@ -158,7 +171,11 @@ class ModelBinding:
 
     def _send(self, entries: Sequence[Entry]) -> None:
         """Others update the trained entries too, so of those only the edited values go."""
-        if not entries:
+        if behind := [entry for entry in entries if entry in self._behind]:
+            for entry in behind:
+                entry.mark()
+            _warn_of_dropped(listed([entry.name for entry in behind]))
+        if not (entries := [entry for entry in entries if entry not in self._behind]):
             return
         edits = {e.name: edit for e in entries if self._is_trained(e) and (edit := e.edit())}
         whole = [entry for entry in entries if entry.name not in edits]
@@ -181,6 +198,7 @@ class ModelBinding:
 
     def _note_sent(self, entries: Sequence[Entry]) -> None:
         self._client_changes += 1
+        self._frozen.note_sent(entries)
         for entry in entries:
             entry.mark()
 

@@ -44,9 +44,11 @@ class LocalPart(Part):
         if not self.taken:
             for group in self.optimizer.param_groups:
                 self.names_in(group)  # raises for a tensor that was added after wrapping
-        for entry in self.entries:
-            if entry.is_watched and not entry.is_frozen and entry.name not in self._start:
+        # An optimizer whose parameters are all frozen may be one that needs no gradients.
+        for entry in [entry for entry in self.entries if not entry.is_frozen] or self.entries:
+            if entry.is_watched and entry.name not in self._start:
                 self._start[entry.name] = entry.tensor.detach().to("cpu", copy=True)
+        for entry in self.entries:
             if entry.name in self._start:
                 entry.unwatch()
 

@@ -47,7 +47,7 @@ class Overlap:
         if self.pauses or not forecast.is_on or adapters.is_closed(binding.client):
             return
         is_first, forecast.finished[name] = not forecast.finished, None
-        if is_first and forecast.last and not forecast.early:
+        if is_first and forecast.last and not (forecast.early or binding.is_behind):
             binding.send_edits(_is_often_edited)  # the push takes the lanes from here on
             binding.send_carried(_is_often_edited)
             adapters.begin_early(binding.client, forecast, self._read_settings())

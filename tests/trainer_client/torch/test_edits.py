@@ -1,13 +1,18 @@
 """Weights that the program changes, and weights that are frozen."""
 
+import threading
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn, optim
 
+from pserver.lanes.session import Session
+from pserver_proto import release
 from tests.support.harness import evict, in_threads
+from tests.support.in_process import empty_shard, served
 from tests.trainer_client.torch.loops import assert_same, loss_of, mlp, train, unwrapped
-from trainer_client import PServerWarning
+from trainer_client import Client, PServerWarning
 from trainer_client.torch import DistributedOptimizer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:overlap is now off")
@@ -154,3 +159,51 @@ def test_parameters_under_another_optimizer_are_warned_of(cluster, connect):
     other.step()
     with pytest.warns(PServerWarning, match=r"2\.weight, 2\.bias .* drift apart"):
         wrapped[0].step()
+
+
+@pytest.mark.parametrize("is_released", [False, True], ids=["these shards", "0.1.0"])
+def test_frozen_weights_that_one_trainer_loads_reach_the_others(wrap, monkeypatch, is_released):
+    if is_released:
+        monkeypatch.setattr(release, "WRITE_COUNTS", "one that shards lack")
+    models, loaded, joined = [mlp(), mlp()], mlp(1), threading.Barrier(2)
+
+    def run(rank):
+        models[rank][0].requires_grad_(False)
+        optimizer = wrap(models[rank], optim.SGD(models[rank].parameters(), 0.1), trainers=2)
+        joined.wait(60)
+        if rank == 0:
+            models[0][0].load_state_dict(loaded[0].state_dict())
+        joined.wait(60)
+        train(models[rank], optimizer, [rank])
+
+    in_threads(run, 2)
+    for model in models:
+        assert_same(model[0], loaded[0], 0)
+
+
+@pytest.mark.parametrize("weight", [0, 1], ids=["sits out", "two phases"])
+def test_a_slow_trainer_does_not_pull_the_edit_that_it_will_make_too(monkeypatch, weight):
+    models = [nn.ParameterList([torch.ones(())]) for _ in range(2)]
+    has_edited, read = threading.Event(), Session._read
+
+    def slowly(session, *arguments):
+        if session._push and session._member.id == slow.client._trainer._identity:
+            has_edited.wait(0.5)
+        return read(session, *arguments)
+
+    def run(rank):
+        optimizer, tensor = optimizers[rank], models[rank][0]
+        (-tensor * (1 + 2 * rank)).backward()
+        optimizer.step(weight=weight if rank else 1)
+        tensor.data.mul_(0.5)
+        optimizer.flush()
+        has_edited.set()
+
+    with served(empty_shard()) as address, Client(address) as one, Client(address) as two:
+        optimizers = _, slow = [
+            DistributedOptimizer(m, optim.SGD(m.parameters(), 1), client=client, max_grad_norm=9)
+            for m, client in zip(models, (one, two), strict=True)
+        ]
+        monkeypatch.setattr(Session, "_read", slowly)
+        in_threads(run, 2)
+        assert one.get_params()["0"] == (1.5 if weight else 1)

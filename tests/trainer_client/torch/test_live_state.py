@@ -87,3 +87,22 @@ def test_reading_does_not_undo_the_steps_of_others(wrap):
     second.step(weight=0)
     train(one, first, range(4, 6))
     assert_same(one, train(reference, optim.Adam(reference.parameters()), range(6)))
+
+
+def test_sync_trainers_may_edit_the_state_of_different_parameters(wrap):
+    models = [mlp(), mlp()]
+
+    def run(rank):
+        optimizer = wrap(models[rank], optim.Adam(models[rank].parameters()), trainers=2)
+        train(models[rank], optimizer, [rank])
+        return optimizer
+
+    optimizers, everything = in_threads(run, 2), [[*model.parameters()] for model in models]
+    for rank, edited in enumerate([everything[0][1:3], everything[1]]):
+        for tensor in edited:
+            optimizers[rank].state[tensor]["exp_avg"].fill_(5 + rank)
+            optimizers[rank].state[tensor]["step"].fill_(5 + rank)
+        optimizers[rank].flush()
+    for tensor, expected in zip(everything[0], [6, 5, 5, 6], strict=True):
+        slots = optimizers[0].state[tensor]
+        assert slots["step"] == expected and slots["exp_avg"].eq(expected).all()

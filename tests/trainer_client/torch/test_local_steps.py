@@ -265,3 +265,20 @@ main()
 def test_the_open_window_is_pushed_when_the_program_ends(cluster, connect):
     subprocess.run([sys.executable, "-c", _OPEN_WINDOW, cluster.address], cwd=ROOT, check=True)
     assert connect(cluster).get_params()["0"] == 7
+
+
+def test_an_optimizer_that_needs_no_gradients_is_averaged(wrap):
+    class Search(optim.Optimizer):
+        def step(self):
+            self.param_groups[0]["params"][0].data.add_(self.defaults["move"])
+
+    models = [nn.ParameterList([torch.zeros(())]).requires_grad_(False) for _ in range(2)]
+
+    def run(rank):
+        inner = Search(models[rank].parameters(), {"move": 1 + 2 * rank})
+        optimizer = wrap(models[rank], inner, trainers=2, local_steps=2)
+        for _ in range(4):
+            optimizer.step()
+
+    in_threads(run, 2)
+    assert [model[0].item() for model in models] == [8, 8]

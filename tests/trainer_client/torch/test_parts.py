@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn, optim
 
+from tests.support.harness import evict
 from tests.trainer_client.torch.loops import assert_same, batch, loss_of, mlp, train
+from trainer_client import PServerWarning
 from trainer_client.torch import DistributedOptimizer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:overlap is now off")
@@ -91,3 +93,32 @@ def test_what_parts_cannot_do_is_refused(wrap):
         optimizer.parts[0].step()
     with pytest.raises(ValueError, match=r"use one of `\.parts`"):
         optimizer.add_param_group({"params": []})
+
+
+def test_each_part_drops_what_rests_on_weights_from_before_an_eviction(wrap):
+    models = [nn.ParameterList([torch.zeros(()), torch.zeros(())]) for _ in range(2)]
+
+    def join(model):
+        return wrap(model, [optim.SGD([tensor], 1) for tensor in model])
+
+    def climb(model, optimizer):
+        for tensor, part in zip(model, optimizer.parts, strict=True):
+            tensor.data.clamp_(max=0.5 if model is models[0] and is_back else 99)
+            tensor.grad = -torch.ones(())
+            part.step()
+
+    sleeper, is_back = join(models[0]), False
+    climb(models[0], sleeper)
+    evict(sleeper.client)
+    steady = join(models[1])
+    for _ in range(5):
+        climb(models[1], steady)
+    steady.client.close()
+    is_back = True
+    with pytest.warns(PServerWarning) as caught:
+        climb(models[0], sleeper)
+    assert any("edit of 1 was dropped" in str(warning.message) for warning in caught)
+    assert [tensor.item() for tensor in models[0]] == [6, 6]
+    is_back = False
+    climb(models[0], sleeper)
+    assert [tensor.item() for tensor in models[0]] == [7, 7]
