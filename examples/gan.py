@@ -36,7 +36,7 @@ def main():
     critic = nn.Sequential(nn.Linear(64, 128), nn.SiLU(), nn.Linear(128, 1))
     both = nn.ModuleList([generator, critic])
     optimizers = [torch.optim.Adam(each.parameters(), 1e-3, (0.5, 0.999)) for each in both]
-    optimizers = DistributedOptimizer(both, optimizers, max_grad_norm=1.0).parts  # pserver
+    optimizers = DistributedOptimizer(both, optimizers, max_grad_norm=0.2).parts  # pserver
     loader = share(loader, optimizers[0])  # pserver
 
     def descend(loss, optimizer):

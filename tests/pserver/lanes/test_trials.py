@@ -58,9 +58,7 @@ def test_a_malformed_trial_is_refused(job, fields, payload, reason):
     assert error.code == InvalidArgumentError.code and reason in error.message
 
 
-def test_a_lane_keeps_its_buffer_while_a_discarded_trial_writes_to_it(
-    job, monkeypatch
-):
+def test_a_lane_keeps_its_buffer_while_a_discarded_trial_writes_to_it(job, monkeypatch):
     (shard, trainers), average, averagers = job, Slab.average, []
     has_begun, may_end, own = threading.Event(), threading.Event(), threading.local()
 

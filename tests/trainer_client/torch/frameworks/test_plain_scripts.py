@@ -14,7 +14,7 @@ NOISE_OF_SAMPLE = ("torch.randn(len(real), NOISE)", "real[:, 18:34] - 0.5")
 
 @pytest.mark.parametrize(
     ("name", "batch", "limit", "changes"),
-    [("plain_loop.py", 16, 0.5, [IN_ORDER]), ("gan.py", 32, 1.0, [IN_ORDER, NOISE_OF_SAMPLE])],
+    [("plain_loop.py", 16, 0.5, [IN_ORDER]), ("gan.py", 32, 0.2, [IN_ORDER, NOISE_OF_SAMPLE])],
     ids=["plain loop", "gan"],
 )
 def test_two_trainers_follow_one_process_across_a_resume(
