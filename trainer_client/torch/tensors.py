@@ -1,5 +1,6 @@
 """Tensors as NumPy arrays and back, sharing memory wherever they can."""
 
+import ctypes
 import itertools
 import operator
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model.tensors import BFLOAT16, BYTE, DTYPES, Array, DType
 
 _NUMPY_TYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _dispatch_of = operator.attrgetter("__torch_dispatch__")
@@ -89,8 +92,9 @@ def are_identical(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Bit for bit, so that a NaN equals itself."""
     if tensor.dtype != other.dtype:
         return False
-    if tensor.is_cpu:  # torch compares one value at a time
-        return bool((_bits(tensor) == _bits(other)).all())
+    if tensor.is_cpu and other.is_cpu:  # torch compares one value at a time
+        first, second, size = tensor.contiguous(), other.contiguous(), tensor.nbytes
+        return size == other.nbytes and not _memcmp(first.data_ptr(), second.data_ptr(), size)
     return torch.equal(_as_integers(tensor), _as_integers(other).to(tensor.device))
 
 
