@@ -81,6 +81,8 @@ class _Daemon:
             self._directory = CheckpointDir(settings.checkpoint_dir)
             with disk_errors(f"cannot use {self._directory.root} for checkpoints"):
                 self._directory.create()
+        elif settings.checkpoint_every not in (0, Settings.checkpoint_every):
+            log.warning("--checkpoint-every has no effect without --checkpoint-dir")
 
     def run(self) -> int:
         settings = self._settings

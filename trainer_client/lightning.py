@@ -48,6 +48,7 @@ class PServerStrategy(ParallelStrategy):  # type: ignore[misc]
         self._optimizer: DistributedOptimizer | None = None
         self._batches: _Batches | None = None
         self._preparing = ExitStack()
+        self._best: dict[str, Any] = {}  # a checkpoint, by its path
 
     # Ranks
 
@@ -228,10 +229,28 @@ class PServerStrategy(ParallelStrategy):  # type: ignore[misc]
         if self._batches is not None:
             self._batches.epochs.end_epoch()
 
+    def on_validation_start(self) -> None:
+        """Early stopping and schedulers must decide alike on all trainers."""
+        if self._optimizer and self._trainer.state.fn == TrainerFn.FITTING:
+            self._optimizer._run.binding.pull_buffers()
+
     def on_train_end(self) -> None:
         assert self._optimizer
         self._end_epoch()
         self._optimizer.flush()
+
+    # Only the writer knows when its files are whole, so the others keep the best weights here.
+
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if str(filepath) == getattr(self._trainer.checkpoint_callback, "best_model_path", None):
+            self._best = {} if self.is_global_zero else {str(filepath): _on_cpu(checkpoint)}
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        best = self._best.get(str(checkpoint_path))
+        if best and self._trainer.state.fn != TrainerFn.FITTING:
+            return _on_cpu(best)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     # The optimizers' state is on the shards, so Lightning must neither move it nor fetch it idly.
 
@@ -246,6 +265,10 @@ class PServerStrategy(ParallelStrategy):  # type: ignore[misc]
         optimizers, self.optimizers = self.optimizers, []
         Strategy.teardown(self)  # ParallelStrategy's would also remove $WORLD_SIZE
         self.optimizers = optimizers
+
+
+def _on_cpu(checkpoint: Any) -> Any:
+    return apply_to_collection(checkpoint, torch.Tensor, lambda own: own.to("cpu", copy=True))
 
 
 class _Batches:

@@ -191,6 +191,11 @@ class _OnPServer(_Own):
         trainers = self._batches.epochs.trainers if self.is_in_train else 1
         return super().get_total_train_batch_size(args) * trainers
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_in_train and self._job_optimizer:
+            self._job_optimizer._run.binding.pull_buffers()
+        return super().evaluate(*args, **kwargs)
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self._writer.is_this_trainer:
             super()._save_checkpoint(*args, **kwargs)

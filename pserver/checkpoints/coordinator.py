@@ -130,7 +130,7 @@ class Checkpointer:
         except PServerError as error:
             # When all shards stop at once, the first to ask gets the checkpoint for all.
             if not self.finish():
-                log.error("the last checkpoint failed, and the previous one stands: %s", error)
+                log.error("the last checkpoint failed, so the unsaved work is lost: %s", error)
                 return False
         return True
 

@@ -199,7 +199,7 @@ def test_a_full_disk_fails_the_save_and_nothing_else(start_cluster, connect, tmp
     assert ps.step(ONE).version == 2
     cluster.shards[1].process.terminate()
     assert cluster.shards[1].process.wait() == 1
-    wait_for(lambda: "the previous one stands" in cluster.log(1))
+    wait_for(lambda: "the last checkpoint failed" in cluster.log(1))
     assert folders(tmp_path) == ["checkpoint-000001"]
 
 

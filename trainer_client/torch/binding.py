@@ -109,6 +109,11 @@ class ModelBinding:
         self._behind.difference_update(entries)
         return pulled, changed
 
+    def pull_buffers(self) -> None:
+        """Right after a sync step, this gives all trainers the same."""
+        if buffers := [entry for entry in self._carried if not entry.is_parameter]:
+            self._refresh(buffers)
+
     def note_pull(self, pulled: Sequence[Entry]) -> None:
         """Mark pulled tensors as unedited. Sending them back would undo the job's later updates."""
         tensors = {id(entry.tensor) for entry in pulled}
@@ -136,10 +141,10 @@ class ModelBinding:
         self._client_changes = adapters.weight_changes(self.client)
         return params
 
-    def _refresh(self, frozen: Sequence[Entry]) -> None:
-        if frozen:
-            self._send(_edited(frozen, everything))
-            self.refill(frozen)
+    def _refresh(self, entries: Sequence[Entry]) -> None:
+        if entries:
+            self._send(_edited(entries, everything))
+            self.refill(entries)
 
     def flush(self) -> None:
         self.send_edits(everything)

@@ -79,7 +79,7 @@ class SharedLoader(DataLoader[T]):
             self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._split)
+        return self._split.state_length()
 
     def __iter__(self) -> Generator[T, None, str]:  # type: ignore[override]
         """What it returns is the text of the StopIteration that a bare `next` raises."""
@@ -115,7 +115,7 @@ class SharedBatches:
         self._split.skip_to_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._split)
+        return self._split.state_length()
 
     def __iter__(self) -> Iterator[Any]:
         with self._split.loop(knows_fetches=False) as loop:

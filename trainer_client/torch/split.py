@@ -114,6 +114,8 @@ class Split:
         self._look_ahead = LookAhead(ahead)
         self._step_counts = True
         self._was_discarded = False
+        self._stated_length = 0
+        self._has_fetched = self._has_skipped = False  # a batch, and an epoch that was over
         self._trainers = 1
         self._count_trainers()  # which declares the loader, and proposes the seed
 
@@ -125,6 +127,20 @@ class Split:
         hand = self._loops[-1].hand if self._loops else None
         known = hand.last.trainers if hand and self._queues.trainer.round else 0
         return known or self._count_trainers()
+
+    def state_length(self) -> int:
+        """`len` for the program, which may plan a schedule by the first."""
+        length = len(self)
+        self._stated_length = self._stated_length or length
+        return length
+
+    def _check_length(self) -> None:
+        if self._stated_length and self.is_lockstep and len(self) != self._stated_length:
+            caution(
+                f"an epoch now has {len(self)} steps where len(loader) was {self._stated_length}, "
+                "since the number of trainers has changed. If a schedule's total rests on that, "
+                "end the loop at that total"
+            )
 
     def _count_trainers(self) -> int:
         if self._queues.is_usable:
@@ -155,6 +171,7 @@ class Split:
             self._stepped += self._fetched
             self._fetched.clear()
             self._look_ahead.forget()
+        self._check_length()
         loop = Loop(self, self._choose_epoch(), done)
         self._loops.append(loop)
         if self not in self.optimizer._listeners:
@@ -168,6 +185,14 @@ class Split:
                 self._has_idle_pass = True
         finally:
             self._close(loop)
+        if len(self._orders) and not (self._has_fetched or self._has_skipped or done):
+            self._has_skipped = True
+            warn(
+                f"epoch {loop.epoch} of {self._name} is over in this job, so its loop is empty, as "
+                "is that of any other such epoch. If the script resumes from a later epoch, name "
+                "that with loader.set_epoch. To train from the start, start new shards, with an "
+                "empty checkpoint folder"
+            )
         if not (loop.has_stepped or torch.is_grad_enabled()) and self.trainers > 1:
             caution(
                 "an evaluation over a shared loader sees only this trainer's part of the data, and "
@@ -240,6 +265,7 @@ class Split:
     def note_fetched(self, batch: Batch) -> None:
         self._fetched.append(batch)
         self._new.append(batch)
+        self._has_fetched = True
 
     def before_step(self) -> bool:
         """A step that follows no new batch, as a GAN's second does, counts if the last one did."""

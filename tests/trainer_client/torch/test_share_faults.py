@@ -206,3 +206,15 @@ def test_the_model_of_a_trainer_that_waited_has_the_rounds_that_it_sat_out(start
         return trainers[rank].model.counts.tolist(), trainers[rank].optimizer.job_steps
 
     assert in_threads(run, 2) == [([1, 1, 1], 3)] * 2
+
+
+def test_an_epoch_that_is_over_and_a_new_length_are_reported(start_cluster, connect):
+    cluster = start_cluster(1)
+    first = in_order(connect(cluster), 4)
+    assert len(first.loader) == len(first.epoch()) == len(first.epoch()) == 4
+    second = in_order(connect(cluster), 4)
+    with pytest.warns(PServerWarning, match="epoch 0 .* is over.*set_epoch") as caught:
+        assert second.epoch() == second.epoch() == []
+    assert len(caught) == 1
+    with pytest.warns(PServerWarning, match=r"2 steps where len\(loader\) was 4"):
+        at_once(first.epoch, second.epoch)

@@ -153,3 +153,44 @@ def test_what_cannot_be_done_is_said(fit, cluster, connect):
     with pytest.warns(match="each trainer's own gradient"):
         weights = fit(strategy=PServerStrategy(client=client), **unsplit, **by_value)
     assert_close(weights, fit(**by_value))
+
+
+STOPS_EARLY = """
+import sys, lightning, torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+from trainer_client.lightning import PServerStrategy
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+    def training_step(self, batch):
+        return (self.layers(batch[:, :4]) - batch[:, 4:]).square().mean()
+    def validation_step(self, batch):
+        self.log("loss", self.training_step(batch))
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+class WritersDisk(TorchCheckpointIO):
+    def load_checkpoint(self, *args, **kwargs):
+        assert trainer.is_global_zero
+        return super().load_checkpoint(*args, **kwargs)
+
+torch.manual_seed(0)
+data, held_out = (torch.utils.data.DataLoader(torch.randn(32, 5), size) for size in (4, 32))
+best = ModelCheckpoint(sys.argv[1], monitor="loss")
+trainer = lightning.Trainer(
+    strategy=PServerStrategy(), max_epochs=30, callbacks=[EarlyStopping("loss"), best],
+    plugins=WritersDisk(), logger=False, enable_progress_bar=False,
+)
+trainer.fit(module := Module(), data, held_out)
+(found,) = trainer.validate(module, held_out, ckpt_path="best", verbose=False)
+assert found["loss"] == best.best_model_score and trainer.current_epoch < 30
+print("best", found["loss"])
+"""
+
+
+def test_trainers_with_batch_norm_stop_together_and_find_the_best_weights(run_trainers, tmp_path):
+    first, second = re.findall(r"\] best (.*)", run_trainers("-c", STOPS_EARLY, tmp_path))
+    assert first == second
