@@ -97,10 +97,13 @@ class Job:
         if policy.mode == "sync":
             for member in members:
                 member.round = max(member.round, version)
-            self._pacing = TwoPhase(members, version)
+            self._pacing = TwoPhase(members, version, self._may_skip_rounds)
         else:
             self._pacing = Bounded(members, version, policy.staleness)
         self._pacing.windows = windows
+
+    def _may_skip_rounds(self) -> bool:
+        return not (self.was_restored and self._quorum.may_see_returns)
 
     def require_initialized(self) -> None:
         if not self.election.finished:
@@ -209,7 +212,11 @@ class Job:
         if gap > _STALL_SECONDS:
             for member in self.members.values():
                 member.expires = max(member.expires, min(member.expires + gap, now + self.lease))
+        could_skip = self._may_skip_rounds()
         self._quorum.tick(now)
+        if self._may_skip_rounds() and not could_skip:
+            for member in self.members.values():
+                self._pacing.changed(member)
         expired = [member for member in self.members.values() if member.expires <= now]
         for member in expired:
             silent = now - member.last_seen >= self.lease

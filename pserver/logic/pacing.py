@@ -1,6 +1,6 @@
 """When a push may start, and with whom: the difference between the modes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from pserver.logic.members import Member
@@ -56,12 +56,17 @@ def _complete(member: Member) -> None:
 
 
 class Lockstep:
-    """Sync: all members share one round at a time, and `version` is its number."""
+    """Sync: all members share one round at a time, and `version` is its number.
+
+    If all members are at later rounds, it goes on to the first of those, once it `may_skip`.
+    """
 
     windows = Windows()
 
-    def __init__(self, members: Collection[Member], version: int) -> None:
-        self._members = members
+    def __init__(
+        self, members: Collection[Member], version: int, may_skip: Callable[[], bool]
+    ) -> None:
+        self._members, self._may_skip = members, may_skip
         self._begin(version)
 
     def _begin(self, version: int) -> None:
@@ -96,7 +101,7 @@ class Lockstep:
             self._round.sealed = True
         if self._round.done:
             self._end()
-        if self._members and not self._missing and not self._round.sealed:
+        if self._members and not (self._missing or self._round.sealed) and self._may_skip():
             # Other shards ran rounds that never came here, for trainers that have died since.
             self._begin(min(other.round for other in self._members))
 

@@ -18,6 +18,13 @@ class Quorum:
         self._arrivals: dict[str, tuple[Policy, int]] = {}
         self._returning: int | None = None
         self._deadline = 0.0
+        self._first_tick: float | None = None
+        self._is_young = True  # the daemon has run for less than RETURN_SECONDS
+
+    @property
+    def may_see_returns(self) -> bool:
+        """Whether trainers of an earlier boot may be on their way, with a push for this shard."""
+        return self._is_young and not self.started
 
     def arrive(self, client: str, policy: Policy, trainers: int) -> None:
         if not self.started:
@@ -30,6 +37,9 @@ class Quorum:
             self._returning = max(self._returning, trainers)
 
     def tick(self, now: float) -> None:
+        if self._first_tick is None:
+            self._first_tick = now
+        self._is_young = now < self._first_tick + RETURN_SECONDS
         if self._returning and now >= self._deadline:
             self._returning = 0
 
