@@ -129,8 +129,8 @@ class Checkpointer:
             self.save(final=True)
         except PServerError as error:
             # When all shards stop at once, the first to ask gets the checkpoint for all.
-            if not self.finish():
-                log.error("the last checkpoint failed, so the unsaved work is lost: %s", error)
+            if not (self.finish() and self.participant.has_whole_pushes()):
+                log.error("the last checkpoint failed, so any unsaved work is lost: %s", error)
                 return False
         return True
 

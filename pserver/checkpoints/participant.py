@@ -132,6 +132,20 @@ class Participant:
                 job.unpause()
         return instant
 
+    def has_whole_pushes(self) -> bool:
+        """Given `is_saved`, whether that checkpoint also has the other shards' parts of this one's
+        pushes. A regular checkpoint can have caught them on their way."""
+        manifest = self._last and self._newest_manifest()
+        if not manifest or manifest.final:
+            return True
+        return {entry.version for entry in manifest.shards} == {self._job.report().version}
+
+    def _newest_manifest(self) -> Manifest | None:
+        try:
+            return self.directory.newest_manifest()
+        except (DamagedError, OSError):
+            return None
+
     def is_saved(self) -> bool:
         """Whether the newest checkpoint has all that this shard has acknowledged.
 
@@ -142,10 +156,7 @@ class Participant:
         has_queues = self._job.copy_queues() == self._saved_queues()
         if not changes and job.was_restored and has_queues:
             return True
-        try:
-            manifest = self.directory.newest_manifest()
-        except (DamagedError, OSError):
-            return False
+        manifest = self._newest_manifest()
         if (
             not manifest
             or not self._last

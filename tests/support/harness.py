@@ -3,8 +3,9 @@
 import os
 import signal
 import socket
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -71,9 +72,21 @@ def wait_for(condition, timeout=30):
 
 
 def in_threads(function, count):
-    """[function(0), function(1), ...], all running at once."""
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(function, range(count)))
+    """Not in a ThreadPoolExecutor: a DataLoader's worker that is forked there exits with 1."""
+    futures = [Future() for _ in range(count)]
+
+    def run(number):
+        try:
+            futures[number].set_result(function(number))
+        except BaseException as error:
+            futures[number].set_exception(error)
+
+    threads = [threading.Thread(target=run, args=[number]) for number in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [future.result() for future in futures]
 
 
 def join(client, params, optimizer=None, **options):

@@ -174,7 +174,6 @@ def test_overlap_turns_itself_off_and_says_why_once(cluster, connect):
     assert_same(model, reference)
 
 
-@pytest.mark.filterwarnings("ignore:.*the same data")
 def test_a_gradient_that_is_edited_and_put_back_arrives_as_it_was(start_cluster, connect):
     cluster, models, reference = start_cluster(1), [wide(), wide()], wide()
     optimizers = [

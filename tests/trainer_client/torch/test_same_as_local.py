@@ -21,7 +21,9 @@ from tests.trainer_client.torch.loops import (
 from trainer_client.torch import pull
 
 # In PyTorch 2.4, SequentialLR itself passes the deprecated epoch parameter.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:overlap is now off", "ignore:The epoch parameter"
+)
 
 
 class Branches(nn.ModuleList):
