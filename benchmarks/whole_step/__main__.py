@@ -36,8 +36,8 @@ def parse():
     add("--models", nargs="+", choices=MODELS, help="default: all, or the transformer if uneven")
     add("--links", nargs="+", choices=report.LINKS, help="default: all, or 1gbit if uneven")
     add("--contenders", nargs="+", choices=EVEN | UNEVEN, default=[*EVEN | UNEVEN])
-    add("--turns", type=whole, default=5, help="of each contender")
-    add("--steps", type=whole, default=3, help="timed in a turn, after one that is not")
+    add("--turns", type=whole, default=10, help="of each contender")
+    add("--steps", type=whole, default=2, help="timed in a turn, after one that is not")
     add("--warm-up", type=whole, default=10, help="steps before the link is capped")
     add("--buckets", nargs="+", type=real, default=[0.25, 1, 4, 10, 25], metavar="MIB",
         help="DDP gets the fastest of these sizes")  # fmt: skip
