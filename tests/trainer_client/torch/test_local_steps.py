@@ -20,12 +20,13 @@ from trainer_client.torch import DistributedOptimizer, local_steps, pull
 def test_two_trainers_match_a_replay_in_one_process(wrap, cluster, connect):
     """ASGD is not among the server's rules. The last window is cut short."""
     windows = [range(20), range(20, 40), range(40, 60), range(60, 67)]
-    models = [normed(), normed()]
+    models, joined = [normed(), normed()], threading.Barrier(2)
 
     def run(rank):
         model, outer = models[rank], SGD(lr=0.7, momentum=0.9, nesterov=True)
         inner = optim.ASGD(model.parameters(), lr=0.01)
         optimizer = wrap(model, inner, trainers=2, local_steps=20, outer=outer)
+        joined.wait(60)  # or the later one could take the buffers of the other's first window
         scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
         train(model, optimizer, range(1000 * rank, 1000 * rank + 67), lambda _: scheduler.step())
         assert optimizer.job_steps == 67
