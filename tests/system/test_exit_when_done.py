@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 
@@ -118,6 +119,30 @@ def test_a_script_that_never_closes_finishes_if_it_succeeds(start_cluster, group
     goodbyes = wait_for(lambda: re.findall("'script' (finished|left)", cluster.log(0)))
     assert goodbyes == ["finished" if succeeds else "left"]
     assert not succeeds or cluster.shards[0].process.wait(30) == 0
+
+
+COLLECTS_GARBAGE = """
+import _thread, gc, sys, threading
+from trainer_client.membership.script_end import ScriptEnd
+
+def start_thread(*_):  # as a finaliser may, or another thread while a finaliser waits
+    _thread.start_new_thread(int, ())
+
+for _ in range(20):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+gc.callbacks.append(start_thread)
+gc.set_threshold(1)
+ScriptEnd()
+gc.callbacks.clear()
+assert gc.isenabled()
+gc.disable()
+ScriptEnd()
+assert not gc.isenabled()
+"""
+
+
+def test_watching_for_the_end_survives_a_garbage_collection():
+    subprocess.run([sys.executable, "-c", COLLECTS_GARBAGE], timeout=30, check=True)
 
 
 @pytest.mark.extended

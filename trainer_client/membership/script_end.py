@@ -2,11 +2,14 @@
 
 import dis
 import functools
+import gc
 import sys
 import threading
+from types import FrameType
 
 _exit_status: object = 1  # what the main thread last passed to sys.exit
 _python_exit = sys.exit
+_gc_switch = threading.Lock()
 
 
 @functools.wraps(_python_exit)
@@ -25,11 +28,23 @@ def is_clean_exit(error: object = None) -> bool:
     return isinstance(error, SystemExit) and error.code in (None, 0)
 
 
+def _main_frame() -> FrameType | None:
+    """Python 3.11 can deadlock if it collects garbage in `_current_frames` (CPython gh-106883)."""
+    with _gc_switch:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(threading.main_thread().ident or 0)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 class ScriptEnd:
     """Make it while the script runs, and ask it at exit."""
 
     def __init__(self) -> None:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frame = _main_frame()
         while frame and frame.f_back:
             frame = frame.f_back
         self._frame = frame  # the outermost, which remembers its last instruction
