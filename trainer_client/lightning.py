@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from filelock import FileLock
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, StateError
 from trainer_client.arrays import arguments
 from trainer_client.cluster.losses import warn
 from trainer_client.torch import DistributedOptimizer
@@ -129,6 +130,12 @@ class PServerStrategy(ParallelStrategy):  # type: ignore[misc]
             raise InvalidArgumentError(
                 "PServerStrategy wraps the optimizers; let configure_optimizers return plain ones"
             )
+        if any(isinstance(c, BatchSizeFinder | LearningRateFinder) for c in trainer.callbacks):
+            raise InvalidArgumentError(
+                "the trial steps of a Tuner, LearningRateFinder or BatchSizeFinder would train the "
+                "job; tune with a Trainer that has no PServerStrategy"
+            )
+        self._fits_again = self._optimizer is not None
         if self._optimizer:
             self._optimizer.close()
             self._batches = None
@@ -175,11 +182,19 @@ class PServerStrategy(ParallelStrategy):  # type: ignore[misc]
         """A trainer that joins a job under way moves its counts and schedulers to the job's."""
         trainer, module = self._trainer, self.lightning_module
         assert module
-        if (batches := self._take_batches()) is None or not module.automatic_optimization:
+        if (batches := self._take_batches()) is None:
             return
         loop, per_step = trainer.fit_loop, trainer.accumulate_grad_batches
         in_epoch = math.ceil(trainer.num_training_batches / per_step)
         own = trainer.global_step
+        if not module.automatic_optimization:
+            if self._fits_again or batches.epochs.job_step(in_epoch) <= own:
+                return
+            raise StateError(
+                "the job is under way, and under manual optimization its steps do not tell this "
+                "trainer which batch is next. Start all trainers together on new shards, with "
+                "`trainers` or $WORLD_SIZE set, and resume with ckpt_path"
+            )
         if (first := batches.epochs.first_step(own, in_epoch)) == own:
             return
         for step in range(own, first):
@@ -268,7 +283,9 @@ class PServerStrategy(ParallelStrategy):  # type: ignore[misc]
 
 
 def _on_cpu(checkpoint: Any) -> Any:
-    return apply_to_collection(checkpoint, torch.Tensor, lambda own: own.to("cpu", copy=True))
+    return apply_to_collection(
+        checkpoint, torch.Tensor, lambda own: own.to("cpu", copy=True), allow_frozen=True
+    )
 
 
 class _Batches:

@@ -4,7 +4,9 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ import transformers
 
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.machine.launchers import no_cpu_process_group
+from trainer_client import adapters
+from trainer_client.cluster.losses import warn
 from trainer_client.torch import DistributedOptimizer, accelerated
 from trainer_client.torch.planned import PlannedEpochs
 from trainer_client.torch.writer import Writer
@@ -81,6 +85,7 @@ class _Own(transformers.Trainer):  # type: ignore[misc]
         self._options, self._step_weight, self._grad_norm = options, 1.0, torch.zeros(())
         self._job_optimizer: Any = None
         self._backlog: list[Any] = []
+        self._joined_at: int = 0  # the job's step, until a newcomer has adopted the best metric
         # A state of its own, since Accelerate's loaders fail in a lone process that is not first.
         self.args.distributed_state = copy.copy(self.args.distributed_state)
         self._writer = Writer(partial(accelerated.set_process_index, self.args.distributed_state))
@@ -97,6 +102,27 @@ class _Own(transformers.Trainer):  # type: ignore[misc]
             self.accelerator.clip_grad_norm_ = self._leave_clipping_to_the_job
             optimizer.register_step_post_hook(self._note_grad_norm)
         self.accelerator.no_sync = lambda model: optimizer.no_sync()
+
+    @property
+    def _job_marker(self) -> str:
+        """The empty file that marks a checkpoint as whole, and as this job's."""
+        return f"pserver-job-{adapters.job_id(self._job_optimizer.client)}"
+
+    def _adopt_best(self) -> None:
+        """A newcomer takes the best metric of the steps that it missed from their last checkpoint,
+        or as the writer it would delete the best one. That is whole after its first step."""
+        joined_at, self._joined_at = self._joined_at, 0
+        if not joined_at:
+            return
+        states = []
+        for marker in Path(self.args.output_dir).glob(f"checkpoint-*/{self._job_marker}"):
+            with suppress(FileNotFoundError):  # the writer may be deleting it
+                file = marker.with_name("trainer_state.json")
+                states.append(transformers.TrainerState.load_from_json(file))
+        if missed := [state for state in states if state.global_step <= joined_at]:
+            last = max(missed, key=lambda state: state.global_step)
+            for name in ("best_metric", "best_global_step", "best_model_checkpoint"):
+                setattr(self.state, name, getattr(last, name))
 
     def _give_weight(self, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {"weight": self._step_weight}
@@ -120,6 +146,11 @@ class _OnPServer(_Own):
         # Accelerate's wrapper only looks ahead and moves batches, which training_step does too.
         plain = getattr(loader, "base_dataloader", loader)
         self._batches = _Batches(PlannedEpochs(plain, self._options.get("trainers")))
+        if self.args.n_gpu > 1 and self._batches.epochs.trainers > 1:
+            warn(
+                f"this trainer uses all {self.args.n_gpu} GPUs that it sees, with a batch on each. "
+                "For one GPU a trainer, as under DDP, set CUDA_VISIBLE_DEVICES from $RANK"
+            )
         return self._batches
 
     def _init_training_state(
@@ -136,6 +167,7 @@ class _OnPServer(_Own):
         own = self.state.global_step
         step = self._batches.epochs.first_step(own, steps_in_epoch) if is_new else own
         self._missed_steps = min(step, max_steps) - own
+        self._joined_at = step if step > own else 0
         if step == own:
             return position
         self.state.global_step = step
@@ -196,9 +228,17 @@ class _OnPServer(_Own):
             self._job_optimizer._run.binding.pull_buffers()
         return super().evaluate(*args, **kwargs)
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> Any:
+        self._adopt_best()
+        return super()._determine_best_metric(*args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._writer.is_this_trainer:
-            super()._save_checkpoint(*args, **kwargs)
+            self._adopt_best()
+            super()._save_checkpoint(model, trial)
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            if folder.is_dir():  # a subclass may save elsewhere
+                (folder / self._job_marker).touch()
 
     def _load_best_model(self) -> None:
         """No other trainer can tell when the writer has finished that checkpoint."""
@@ -207,4 +247,5 @@ class _OnPServer(_Own):
 
     def _finalize_training(self, *args: Any) -> Any:
         self._job_optimizer.flush()
+        self._adopt_best()
         return super()._finalize_training(*args)

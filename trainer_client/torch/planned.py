@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from pserver_proto.errors import StateError
 from trainer_client import adapters
 from trainer_client.arrays import arguments
 from trainer_client.cluster.losses import warn
@@ -50,19 +51,29 @@ class PlannedEpochs:
             while len(client.status()["trainers"]) < self.trainers and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
 
+    def job_step(self, steps_in_epoch: int) -> int:
+        """How far the job is, in a trainer's planned steps. 0 if it is new or steps by time."""
+        if self._is_fresh or self._optimizer._steps_by_clock:
+            return 0
+        steps = self._optimizer.job_steps
+        if self._split.is_lockstep:
+            return steps
+        return steps // self.trainers // steps_in_epoch * steps_in_epoch
+
     def first_step(self, own: int, steps_in_epoch: int) -> int:
         """Where a trainer goes on that is at step `own`, if the job is further."""
-        steps = self._optimizer.job_steps
-        if self._is_fresh or self._optimizer._steps_by_clock:
+        if (step := self.job_step(steps_in_epoch)) <= own:
             return own
-        if not self._split.is_lockstep:
-            steps = steps // self.trainers // steps_in_epoch * steps_in_epoch
-        if steps > own:
-            warn(
-                f"the job is under way, so this trainer goes on from step {steps}; "
-                "to train from the start, start new shards"
+        if own == 0 and self._optimizer._run.follows_another:
+            raise StateError(
+                "this process has already trained in this job, so a second Trainer would skip its "
+                f"first {step} steps. Give each Trainer a job of its own, with new shards"
             )
-        return max(own, steps)
+        warn(
+            f"the job is under way, so this trainer goes on from step {step}; "
+            "to train from the start, start new shards"
+        )
+        return step
 
     def epoch(self, number: int, done: int) -> Iterator[Any]:
         """The epoch's batches after the first `done`, which a job that is resumed passes over."""

@@ -95,6 +95,7 @@ class Run:
             if record.job == job
             and (record.client() is client or (record.owns_client and self._owns_client))
         ]
+        self.follows_another = bool(earlier)
         self._earlier = [record for record in earlier if record.client() is not client]
         own = _Record(
             job, self._owns_client, weakref.ref(client), weakref.ref(model), weakref.ref(self)

@@ -53,6 +53,9 @@ def under_transformers():
         def on_step_end(self, args, state, control, **_):
             after_step(state.global_step)
 
+        def on_evaluate(self, args, state, control, metrics, **_):
+            metrics["eval_step"] = state.global_step
+
     torch.manual_seed(0)
     rows = torch.randint(SAMPLES, (SAMPLES, 8))
     rows[:, 0] = torch.arange(SAMPLES)

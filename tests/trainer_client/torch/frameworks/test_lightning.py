@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, StateError
 from tests.support.harness import wait_for
 from tests.trainer_client.torch.frameworks.recorded import SAMPLES
 from tests.trainer_client.torch.frameworks.runs import (
@@ -81,6 +81,13 @@ def test_a_killed_trainer_is_replaced(start_trainer, tmp_path):
     assert list(tmp_path.glob("saved-1/checkpoints/epoch=2-step=72.ckpt"))
 
 
+def test_a_replacement_under_manual_optimization_is_refused(start_trainer, tmp_path, capfd):
+    settings = {"manual": True, "arguments": {"max_epochs": 1}, "kill": ["0", 6]}
+    script = recorded("lightning", tmp_path, options={"max_grad_norm": 0.1}, **settings)
+    assert [start_trainer(0, 1, *script).wait() for _ in range(2)] == [-9, 1]
+    assert "under manual optimization its steps" in capfd.readouterr().err
+
+
 def test_an_epoch_keeps_its_steps_with_more_trainers_than_planned(start_trainer, tmp_path, capfd):
     script = recorded(
         "lightning", tmp_path, arguments={"max_epochs": 2}, options={}, **{"await": 8}
@@ -137,6 +144,8 @@ def test_an_optimizer_wrapped_by_hand_clips_under_mixed_precision(fit, cluster, 
 
 
 def test_what_cannot_be_done_is_said(fit, cluster, connect):
+    from lightning.pytorch.callbacks import LearningRateFinder
+
     from trainer_client.lightning import PServerStrategy
 
     client = connect(cluster)
@@ -148,22 +157,33 @@ def test_what_cannot_be_done_is_said(fit, cluster, connect):
         fit(data=lambda loader: [loader, loader], strategy=PServerStrategy(client=client))
     with pytest.raises(InvalidArgumentError, match="use_distributed_sampler=False"):
         fit(data=iter, strategy=PServerStrategy(client=client))
+    with pytest.raises(InvalidArgumentError, match="tune with a Trainer that has no"):
+        fit(strategy=PServerStrategy(client=client), callbacks=LearningRateFinder())
     by_value = {"gradient_clip_val": 0.5, "gradient_clip_algorithm": "value"}
     unsplit = {"data": iter, "use_distributed_sampler": False}
     with pytest.warns(match="each trainer's own gradient"):
         weights = fit(strategy=PServerStrategy(client=client), **unsplit, **by_value)
     assert_close(weights, fit(**by_value))
+    with pytest.raises(StateError, match="would skip its first 8 steps"):
+        fit(strategy=PServerStrategy(client=client))
 
 
 STOPS_EARLY = """
-import sys, lightning, torch
+import dataclasses, sys, lightning, torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from trainer_client.lightning import PServerStrategy
 
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rate: float = 0.1
+
+torch.serialization.add_safe_globals([Config])
+
 class Module(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, config=Config()):
         super().__init__()
+        self.save_hyperparameters()
         self.layers = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
     def training_step(self, batch):
         return (self.layers(batch[:, :4]) - batch[:, 4:]).square().mean()

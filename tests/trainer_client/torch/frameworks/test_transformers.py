@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, StateError
 from tests.support.harness import wait_for
 from tests.support.loopback import only_loopback
 from tests.support.systems import linux_only
@@ -138,6 +138,32 @@ def test_a_replacement_goes_on_from_the_jobs_step(start_trainer, tmp_path):
     assert savers(tmp_path) == ["0"]
 
 
+@pytest.mark.parametrize("eval_steps", [2, 6], ids=["evaluates first", "saves first"])
+def test_a_replacement_that_saves_keeps_the_best_checkpoint(eval_steps, start_trainer, tmp_path):
+    arguments = {
+        "max_steps": 12,
+        "eval_strategy": "steps",
+        "eval_steps": eval_steps,
+        "save_steps": 2,
+        "save_total_limit": 2,
+        "load_best_model_at_end": eval_steps == 2,
+        "metric_for_best_model": "step",
+        "greater_is_better": False,  # so the first evaluation is the best
+    }
+    script = recorded("transformers", tmp_path, arguments=arguments, options={}, kill=["0", 7])
+    assert start_trainer(0, 1, *script).wait() == -9
+    of_another_job = tmp_path / "output/checkpoint-7"
+    of_another_job.mkdir()
+    (of_another_job / "trainer_state.json").write_text('{"global_step": 7, "best_metric": 99}')
+    assert start_trainer(0, 1, *script).wait() == 0
+
+    kept = {path.name for path in (tmp_path / "output").iterdir()}
+    assert kept == {"checkpoint-12", f"checkpoint-{eval_steps}"}
+    if arguments["load_best_model_at_end"]:
+        best = load_file(tmp_path / "output/checkpoint-2/model.safetensors")
+        assert_close({name: results(tmp_path, 0)["weights"][name] for name in best}, best)
+
+
 @pytest.mark.parametrize("options", [{"mode": "async"}, {"local_steps": 5}], ids=str)
 def test_other_modes_train_on_each_sample_once(options, run_trainers, tmp_path):
     arguments = {"num_train_epochs": 1}
@@ -171,6 +197,42 @@ def test_refusals(tmp_path, monkeypatch):
         distribute(distribute(trainer()))
     with pytest.raises(InvalidArgumentError, match="IterableDataset"):
         distribute(trainer()).train()
+
+
+@pytest.fixture
+def small_trainer(tmp_path, monkeypatch, cluster, connect):
+    """small_trainer(**options): distributed, and of two steps in this process."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    from transformers import Trainer, TrainingArguments
+
+    from trainer_client.transformers import distribute
+
+    class Model(torch.nn.Linear):
+        def forward(self, inputs):
+            return {"loss": super().forward(inputs).square().mean()}
+
+    client, data = connect(cluster), [{"inputs": torch.ones(1)}] * 16
+
+    def make(**options):
+        arguments = TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no")
+        trainer = Trainer(Model(1, 1), arguments, train_dataset=data)
+        return distribute(trainer, client=client, **options)
+
+    return make
+
+
+@pytest.mark.filterwarnings("ignore:this process has already joined")
+def test_a_second_trainer_in_one_process_is_refused(small_trainer):
+    small_trainer().train()
+    with pytest.raises(StateError, match="would skip its first 2 steps"):
+        small_trainer().train()
+
+
+def test_a_trainer_that_would_use_every_gpu_is_warned(small_trainer):
+    trainer = small_trainer(trainers=2)
+    trainer.is_in_train, trainer.args._n_gpu = True, 4
+    with pytest.warns(match="all 4 GPUs"):
+        trainer.get_train_dataloader()
 
 
 @linux_only("network namespaces")
