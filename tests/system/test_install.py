@@ -28,7 +28,8 @@ def git_url(_):
     return f"git+file://{ROOT}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, pytest.param(git_url, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("source", [built_wheel, git_url])
 def test_the_example_trains_beside_a_users_own_modules(tmp_path, source):
     home, project = tmp_path / "venv", tmp_path / "project"
     venv.create(home)

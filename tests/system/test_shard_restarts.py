@@ -137,6 +137,7 @@ def test_a_restart_does_not_cut_the_wait_for_the_first_round_short(
         ps.step(ONE)
 
 
+@pytest.mark.extended
 def test_chaos_among_writes_and_loads_balances_its_books():
     changes.run(0, bursts=2)
 

@@ -70,6 +70,7 @@ def train(data, function, **options):
     return pserver.spark.train(data, function, **{"device": "cpu", "timeout": 60} | options)
 
 
+@pytest.mark.extended
 def test_the_example_trains_the_digits_model(spark, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example = importlib.import_module("spark_digits")

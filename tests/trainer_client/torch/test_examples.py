@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -22,10 +23,12 @@ def test_cnn_with_batch_norm(run_trainers, tmp_path, monkeypatch):
     assert (model(images).argmax(1) == labels).float().mean() > 0.97
 
 
+@pytest.mark.extended
 def test_jax_network(run_trainers):
     assert [found > 96 for found in accuracies(run_trainers("examples/jax_mlp.py"))] == [True, True]
 
 
+@pytest.mark.extended
 def test_movielens_beats_the_biases(run_trainers):
     output = run_trainers("examples/movielens.py")
     *_, error, biases_only = map(float, re.findall(r"held-out RMSE ([\d.]+)", output))

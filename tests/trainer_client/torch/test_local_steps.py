@@ -89,6 +89,7 @@ class Metered(Client):
         super().set_params(self.count(values))
 
 
+@pytest.mark.extended
 def test_digits_split_by_class_on_a_twentieth_of_the_bytes(start_cluster, stack):
     images, labels = map(torch.as_tensor, load_digits(return_X_y=True))
     torch.manual_seed(0)
@@ -148,6 +149,7 @@ def on_a_parabola(wrap, **options):
     ],
     ids=["async", "ssp", "uneven", "delayed"],
 )
+@pytest.mark.extended
 def test_stale_trainers_settle_on_a_parabola(wrap, cluster, connect, paces, options):
     """They take turns, so every push is stale. None is told how many they are."""
     trainers = [on_a_parabola(wrap, local_steps=5, **options) for _ in paces]

@@ -11,7 +11,7 @@ from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp
     [
         ("dense", 2),
         ("tables", 2),
-        ("overlapped", 2),
+        pytest.param("overlapped", 2, marks=pytest.mark.extended),
         pytest.param("overlapped", 3, marks=pytest.mark.extended),
         pytest.param("clipped", 2, marks=pytest.mark.extended),
         pytest.param("clipped", 3, marks=pytest.mark.extended),
