@@ -97,4 +97,5 @@ def test_the_tests_pass_on(versions):
     install = ["pip", "install", "-q", "--no-compile", *pins]
     run(*install, *TEST_TOOLS)
     run(*install, "--no-build-isolation", "-e", f".[{','.join(EXTRAS)}]")  # with that hatchling
-    run("pytest", "-q", "-p", "no:cacheprovider", *(f"tests/{test}" for test in TESTS))
+    # The empty -m keeps those of TESTS that are marked as extended.
+    run("pytest", "-q", "-m", "", "-p", "no:cacheprovider", *(f"tests/{test}" for test in TESTS))
