@@ -25,6 +25,7 @@ chaos: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.whole_step
+	$(BIN)/python -m benchmarks.recommender
 	$(BIN)/python -m benchmarks.steps
 
 bench-all: bench

@@ -26,7 +26,7 @@ from pserver.shard.shard import Shard
 from pserver.storage.memory import Budget, default_limit
 from pserver.threads import ThreadWatch
 from pserver_optimizers.devices import open_device
-from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.errors import InvalidArgumentError, StateError, UnavailableError
 from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address, listen_tcp
 from pserver_proto.net.deadline import logging_long_wait
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 FENCED = 3  # the exit status of a daemon that was replaced
 _TICK_SECONDS = 0.05
+_EXPIRY_SECONDS = 0.2
 
 
 def serve(settings: Settings) -> int:
@@ -139,9 +140,10 @@ class _Daemon:
         )
         reporter = Reporter(shard, directory)
         stopping, stopped = threading.Event(), threading.Event()
-        self._cleanup.callback(shard.job.close)
+        self._cleanup.callback(shard.close)
         self._cleanup.callback(stopped.set)
         _in_background(_tick, shard, reporter, stopped)
+        _in_background(_expire_rows, shard, stopping)
         if settings.checkpoint_every:
             _in_background(checkpointer.save_regularly, settings.checkpoint_every, stopping)
         if settings.exit_when_done:
@@ -217,5 +219,14 @@ def _in_background(function: Callable[..., None], *arguments: object) -> None:
 
 def _tick(shard: Shard, reporter: Reporter, stopped: threading.Event) -> None:
     while not stopped.wait(_TICK_SECONDS):
+        shard.uptime.tick()
         shard.job.tick()
+        shard.loads.expire()
         reporter.sample()
+
+
+def _expire_rows(shard: Shard, stopping: threading.Event) -> None:
+    """Unlike `_tick`, this waits while a checkpoint copies the shard."""
+    with suppress(UnavailableError):  # the shard has closed meanwhile
+        while not stopping.wait(_EXPIRY_SECONDS):
+            shard.definitions.expire_rows()

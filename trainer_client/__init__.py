@@ -18,7 +18,7 @@ from trainer_client.cluster.losses import PServerWarning
 from trainer_client.operations.initialiser import RestartedError
 from trainer_client.parallel.executor import ParallelExecutor
 from trainer_client.params import Params
-from trainer_client.rows import Rows
+from trainer_client.rows import Rows, hash_ids
 
 __all__ = [
     "TLS",
@@ -38,4 +38,5 @@ __all__ = [
     "StateError",
     "UnavailableError",
     "UnknownNameError",
+    "hash_ids",
 ]

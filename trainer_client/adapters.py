@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -12,14 +13,17 @@ from pserver_proto import release
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import STEP, ParameterSpec, Policy
 from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import Array
 from pserver_proto.service_pb2 import DescribeRequest, ShardInfo
 from trainer_client.arrays.arguments import compression_type
 from trainer_client.client import Client, SettingsByName
 from trainer_client.operations import edits, state
 from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import RestartedError
+from trainer_client.operations.model_files import Aliases
 from trainer_client.operations.overlap import EarlyPush
 from trainer_client.operations.tasks import Queues
+from trainer_client.operations.weight_news import Stamps, WeightNews, read_weight_news
 from trainer_client.params import Destinations, Params
 from trainer_client.transport.payload import Call
 
@@ -34,8 +38,28 @@ _ONE_MODEL = (
 Specs = Mapping[str, ParameterSpec]
 
 
-def held_specs(client: Client, *, wait: bool = True) -> Specs:
+class Copy(ABC):
+    """A model that can be read in place of a job: a `pserver.LocalCopy`."""
+
+    _specs: Specs
+
+    @abstractmethod
+    def _table_spec(self, name: str) -> TableSpec | None: ...
+
+    @abstractmethod
+    def get_params(self, *, out: Mapping[str, Any] | None = None) -> Params: ...
+
+    @abstractmethod
+    def lookup(self, ids: Mapping[str, Any], *, create: bool = False) -> dict[str, Array]: ...
+
+
+Source = Client | Copy
+
+
+def held_specs(client: Source, *, wait: bool = True) -> Specs:
     """The job's parameters. Until it is initialised, wait, or without `wait` raise StateError."""
+    if isinstance(client, Copy):
+        return client._specs
     if not isinstance(client, Client):
         raise InvalidArgumentError(f"client must be a Client, not {type(client).__name__}")
     return (client._catalog() if wait else client._shards.catalog(wait=False)).specs
@@ -46,9 +70,16 @@ def weight_changes(client: Client) -> int:
     return client._weight_changes
 
 
-def note_ties(client: Client, ties: list[list[str]]) -> None:
-    """Tell `load_model` all the names of each tied tensor. The job knows only the first."""
-    client._ties = ties
+def note_aliases(client: Client, aliases: Aliases) -> None:
+    """Tell `load_model` of the names that the job does not know."""
+    client._aliases = aliases
+
+
+def weight_news(client: Client, held: Stamps) -> WeightNews:
+    catalog = client._catalog()
+    client._shards.require(release.TABLES_IN_SERVICE, "LocalCopy")
+    with client._turn():
+        return read_weight_news(catalog, held, client._run)
 
 
 def is_sync(client: Client) -> bool:
@@ -204,7 +235,14 @@ def offer_early(client: Client, early: EarlyPush, name: str, gradient: Any) -> N
         early.offer(name, gradient)
 
 
-def held_table(client: Client, name: str) -> TableSpec | None:
+def table_names(client: Client) -> list[str]:
+    with client._turn():
+        return [table.spec.name for table in client._tables.listed()]
+
+
+def held_table(client: Source, name: str) -> TableSpec | None:
+    if isinstance(client, Copy):
+        return client._table_spec(name)
     with client._turn():
         return client._tables.find(name)
 
@@ -232,6 +270,7 @@ def join(
     trainers: int | None,
     staleness: int | None,
     rank: int | None = None,
+    init_tables: Callable[[], None] = lambda: None,
 ) -> bool:
     """Join a job that holds just these parameters. If elected, initialise it and return True.
 
@@ -245,6 +284,7 @@ def join(
         try:
             for spec in specs.values():
                 client.init_param(spec.name, value_of(spec.name), spec.optimizer)
+            init_tables()
             client.finish_init_params()
         except RestartedError as error:
             log.warning("%s", error)

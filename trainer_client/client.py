@@ -12,7 +12,7 @@ from typing import Any, Self
 from pserver_optimizers import Optimizer
 from pserver_proto import release
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.errors import InvalidArgumentError, StateError, UnknownNameError
 from pserver_proto.files.targets import file_to_write
 from pserver_proto.limits import MAX_TASKS
 from pserver_proto.model.placement import fnv1a
@@ -33,8 +33,10 @@ from trainer_client.operations import model_files
 from trainer_client.operations import state as optimizer_state
 from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import Initialiser, RestartedError
+from trainer_client.operations.model_files import Mismatch
 from trainer_client.operations.pushes import Outline, names_of
 from trainer_client.operations.pushes import SettingsByName as SettingsByName
+from trainer_client.operations.scans import Scan
 from trainer_client.operations.steps import Steps
 from trainer_client.operations.tables import Tables
 from trainer_client.operations.tasks import Queues
@@ -87,7 +89,7 @@ class Client:
         # An adapter's, for work that it has not sent. It is told whether it may still send that.
         self._before_close: list[Callable[[bool], None]] = []
         self._rank: int | None = None  # if set, a lower rank initialises the job
-        self._ties: list[list[str]] = []  # the names of each tied tensor, if an adapter knows
+        self._aliases = model_files.Aliases()
         self._shards = Shards(address, Credentials.for_client(token, tls), transport, timeout)
         self._initialiser = Initialiser(self._shards)
         self._steps = Steps(self._shards, self._run)
@@ -186,18 +188,24 @@ class Client:
         with self._turn():
             catalog = self._shards.catalog(wait=False)
             pulled = self._steps.destinations(catalog, out)
-            outline = Outline(
-                catalog,
-                self._tables,
-                *names_of(grads),
-                weight=weight,
-                lr=lr,
-                settings=settings,
-                max_grad_norm=max_grad_norm,
-            )
-            push = self._steps.prepare(outline, grads, pulled)
-            self._weight_changes += 1
-            return self._steps.take(self._as_trainer(catalog), push, out, forecast)
+            names, table_names = names_of(grads)
+            try:
+                outline = Outline(
+                    catalog,
+                    self._tables,
+                    names,
+                    table_names,
+                    weight=weight,
+                    lr=lr,
+                    settings=settings,
+                    max_grad_norm=max_grad_norm,
+                )
+                push = self._steps.prepare(outline, grads, pulled)
+                self._weight_changes += 1
+                return self._steps.take(self._as_trainer(catalog), push, out, forecast)
+            except (InvalidArgumentError, UnknownNameError):
+                self._tables.forget(table_names)  # one may have been declared again
+                raise
 
     def _as_trainer(self, catalog: Catalog, purpose: str = "pushing") -> Trainer:
         if self._trainer is None:
@@ -260,33 +268,66 @@ class Client:
         seed: int | None = None,
         max_rows: int | None = None,
         min_count: int = 1,
+        ttl: float | str | timedelta | None = None,
     ) -> None:
         """Create an embedding table of float32 rows, unless it exists with the same settings.
 
         A row's first values are normal with deviation `init_std`, and depend only on `seed` (by
-        default from the name) and its id. Past `max_rows`, the rows unused for longest are evicted.
-        An id gets a row only once it has come in `min_count` pushes. Any client may call this, at
-        any time.
+        default from the name) and its id. Past `max_rows`, the rows unused for longest are evicted,
+        and any goes once it is unused for `ttl` seconds. An id gets a row only once it has come in
+        `min_count` pushes. Any client may call this, at any time.
         """
         seed = fnv1a(check_name(name)) if seed is None else seed
-        spec = TableSpec(name, dim, optimizer, init_std, seed, max_rows, min_count)
+        limits = max_rows, min_count, arguments.optional_duration(ttl, "ttl")
+        spec = TableSpec(name, dim, optimizer, init_std, seed, *limits)
         with self._changing():
             require_one_kind(name, spec.kind, self._initialiser.specs)
             self._tables.declare(spec)
+
+    def alter_table(self, name: str, **settings: Any) -> None:
+        """Change `max_rows`, `min_count` or `ttl`, also during training. None lifts a limit."""
+        if "ttl" in settings:
+            settings["ttl"] = arguments.optional_duration(settings["ttl"], "ttl")
+        with self._changing():
+            self._tables.alter(check_name(name), settings)
+
+    def drop_table(self, name: str) -> None:
+        """Remove a table with all its rows. Only `init_table` brings the name back."""
+        with self._changing():
+            self._tables.drop(check_name(name))
 
     def get_rows(self, name: str, ids: Any, *, create: bool = True) -> Array:
         """The rows of integer `ids` of any shape, as float32 of shape `ids.shape + (dim,)`.
 
         An id with no row reads as its first value. With `create=False` nothing is stored, and no
-        row is kept from eviction.
+        row is kept from eviction or expiry.
         """
         with self._turn():
-            return self._tables.read(self._tables.spec(name), ids, create=create)
+            return self._tables.read({name: ids}, create=create)[name]
+
+    def lookup(self, ids: Mapping[str, Any], *, create: bool = True) -> dict[str, Array]:
+        """`get_rows` of many tables in one round trip. Ids and rows are by the tables' names."""
+        arguments.require_mapping(ids, "ids")
+        with self._turn():
+            return self._tables.read(ids, create=create)
 
     def set_rows(self, name: str, ids: Any, values: Any) -> None:
         """Create or replace rows, and leave optimizer state as it is. The last writer wins."""
         with self._changing():
-            self._tables.write(self._tables.spec(name), ids, values)
+            self._tables.write(name, ids, values)
+
+    def delete_rows(self, name: str, ids: Any) -> None:
+        """Remove rows with their optimizer state. Their ids start again from their first values."""
+        with self._changing():
+            self._tables.delete(name, ids)
+
+    def scan_rows(self, name: str, *, since: str | None = None) -> Scan:
+        """Iterate over a table in chunks, each with `.removed`, `.ids` and `.values`.
+
+        With `since`, the `.cursor` of an earlier scan, the chunks have only what has changed,
+        unless the scan's `.whole` is True.
+        """
+        return Scan(self._tables, self._turn, name, since)
 
     def tasks(self, name: str, count: int) -> Iterator[int]:
         """Numbers below `count`, from a queue that the job's trainers share.
@@ -320,24 +361,24 @@ class Client:
             save = partial(model_files.save, catalog, self._tables, file, self._run)
             self._shards.between_restarts(save, str(file))
 
-    def load_model(self, path: str | os.PathLike[str]) -> None:
+    def load_model(self, path: str | os.PathLike[str], *, strict: bool = True) -> Mismatch:
         """Replace all weights and rows with those of a file such as `save_model` writes.
 
         `path` may also be the JSON index of a model in several files, or a folder with either.
         The initialiser may call it before `finish_init_params`, so that nobody sees other values.
+        Without `strict`, it loads the names that match, and returns those `.missing` from the file
+        and those `.unexpected` in it.
         """
         file = parse_path(path)
+        load = partial(model_files.load, self._tables, file, self._aliases, strict=strict)
         with self._changing():
             self._weight_changes += 1
             initialiser = self._initialiser
             if initialiser.specs or initialiser.attempt:
-                upload = partial(model_files.stage, initialiser)
-                model_files.load(initialiser.specs, self._tables, file, self._ties, upload)
-                return
+                return load(initialiser.specs, partial(model_files.stage, initialiser))
             catalog = self._shards.catalog(wait=False)
-            upload = partial(model_files.replace, catalog, self._run)
-            load = partial(model_files.load, catalog.specs, self._tables, file, self._ties, upload)
-            self._shards.between_restarts(load, f"the load of {file}")
+            replace = partial(load, catalog.specs, partial(model_files.replace, catalog, self._run))
+            return self._shards.between_restarts(replace, f"the load of {file}")
 
     def save_checkpoint(self, name: str | None = None) -> str:
         """Have the shards write their whole state, and return its folder within --checkpoint-dir.

@@ -1,33 +1,21 @@
-"""Users' ids and rows: checked, divided among the shards, and put into payloads."""
+"""Users' ids and rows, checked."""
 
-import functools
-import itertools
-import math
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import ExhaustedError, InvalidArgumentError
-from pserver_proto.model import clipping, tensors
-from pserver_proto.model.placement import shards_of_rows
+from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import (
-    BFLOAT16,
-    BYTE,
-    FLOAT32,
-    INT8,
-    INT64,
-    Array,
-    DType,
-    require_finite,
+from pserver_proto.model.tensors import FLOAT32, INT64, Array, DType, require_finite
+from trainer_client.arrays.conversion import (
+    as_array,
+    cast,
+    is_missing,
+    require_compressible,
+    require_unmasked,
 )
-from pserver_proto.wire.frames import check_frame_size
-from trainer_client.arrays.conversion import as_array, cast, require_compressible
-from trainer_client.transport.payload import Call, Payload
-
-_GRADIENT = pb.TableCall.GRADIENT
-_HEADER_ROOM = 1 << 20  # in a frame, for its message and for what opens the push
 
 
 class Rows(NamedTuple):
@@ -40,10 +28,39 @@ class Rows(NamedTuple):
     values: Any
 
 
-def as_ids(value: Any, spec: TableSpec) -> Array:
+def hash_ids(values: Any) -> Array:
+    """int64 ids for strings or bytes, in an array of the same shape.
+
+    An id is the XXH3-64 hash, with seed 0, of the bytes or of the string's UTF-8.
+    """
+    require_unmasked(values, "the values for hash_ids")
+    items = np.array([*values] if isinstance(values, Iterator | Set) else values, object)
+    ids = np.empty(items.size, np.uint64)
+    try:
+        ids[:] = [
+            xxhash.xxh3_64_intdigest(item if isinstance(item, bytes) else str.encode(item))
+            for item in items.flat
+        ]
+    except (TypeError, UnicodeEncodeError):
+        raise InvalidArgumentError(f"hash_ids takes strings or bytes, {_misfit(items)}") from None
+    return ids.view(INT64).reshape(items.shape)
+
+
+def _misfit(items: Array) -> str:
+    for index, item in enumerate(items.flat):
+        if is_missing(item) or (isinstance(item, float | np.floating) and np.isnan(item)):
+            return f"but has a missing value (null: {item}) at flat index {index}; drop or fill it"
+        if not isinstance(item, str | bytes):
+            return f"not the {type(item).__name__} {item!r:.40} at flat index {index}"
+    return "but one of these strings is not valid Unicode"
+
+
+def as_ids(value: Any, table: str) -> Array:
     """Contiguous int64 of the same shape. An unsigned id keeps its 64 bits."""
-    what = f"the ids for table {spec.name}"
-    ids = as_array(value, what)
+    if type(value) is np.ndarray and value.dtype == INT64 and value.flags.c_contiguous:
+        return value
+    what = f"the ids for table {table}"
+    ids = as_array(value, what, if_text="; hash_ids makes ids of strings")
     if ids.dtype.kind not in "iu" and ids.size:  # NumPy makes floats of an empty list
         if (gaps := np.flatnonzero(np.isnan(ids))).size:  # a column with a gap becomes floats
             raise InvalidArgumentError(
@@ -55,120 +72,31 @@ def as_ids(value: Any, spec: TableSpec) -> Array:
     return ids.astype(INT64, order="C", copy=False)
 
 
-def as_rows(
-    ids: Any, values: Any, spec: TableSpec, what: str, compression: DType | None = None
-) -> tuple[Array, Array]:
-    """Flat ids, and a row of finite float32 for each."""
-    what = f"the {what} of table {spec.name}"
-    ids, values = as_ids(ids, spec), as_array(values, what)
+def shaped_rows(ids: Any, values: Any, spec: TableSpec, what: str) -> Rows:
+    """Flat ids, and a contiguous row of float32 for each."""
+    ids = as_ids(ids, spec.name)
     due = (*ids.shape, spec.dim)
-    if values.shape != due and (ids.size or values.shape != (0,)):
-        raise InvalidArgumentError(
-            f"{what} must have shape {due}, for ids of shape {ids.shape} and a width of "
-            f"{spec.dim}, not {values.shape}"
-        )
-    flat = cast(values, FLOAT32, what)
+    if type(values) is not np.ndarray or values.shape != due or values.dtype != FLOAT32:
+        what = f"the {what} of table {spec.name}"
+        values = as_array(values, what)
+        if values.shape != due and (ids.size or values.shape != (0,)):
+            raise InvalidArgumentError(
+                f"{what} must have shape {due}, for ids of shape {ids.shape} and a width of "
+                f"{spec.dim}, not {values.shape}"
+            )
+        values = cast(values, FLOAT32, what)
+    return Rows(ids.ravel(), values.ravel().reshape(-1, spec.dim))
+
+
+def require_sendable(values: Array, what: str, compression: DType | None) -> None:
     if compression is None:
-        require_finite(flat, what)
+        require_finite(values.reshape(-1), what)
     else:
-        require_compressible(flat, compression, what)
-    return ids.reshape(-1), flat.reshape(-1, spec.dim)
+        require_compressible(values.reshape(-1), compression, what)
 
 
-class Share(NamedTuple):
-    """Some of a call's ids, and their positions among all of its ids."""
-
-    ids: Array
-    positions: Array | slice
-
-    def cut(self, size: int) -> list["Share"]:
-        """Cut into even pieces of about `size` ids, and at most half more; none if it is empty."""
-        pieces, count = [], max(1, round(len(self.ids) / size))
-        even_size = max(1, math.ceil(len(self.ids) / count))
-        for start in range(0, len(self.ids), even_size):
-            piece = slice(start, start + even_size)
-            positions = piece if isinstance(self.positions, slice) else self.positions[piece]
-            pieces.append(Share(self.ids[piece], positions))
-        return pieces
-
-
-def deal(ids: Array, shards: int) -> list[Share]:
-    """Each shard's share of flat ids, in their order."""
-    if shards == 1:
-        return [Share(ids, slice(None))]
-    owners = shards_of_rows(ids, shards)
-    order = np.argsort(owners, kind="stable")  # a radix sort, for so small a type
-    dealt = ids[order]
-    ends = itertools.accumulate(np.bincount(owners, minlength=shards).tolist(), initial=0)
-    return [Share(dealt[start:end], order[start:end]) for start, end in itertools.pairwise(ends)]
-
-
-class RowPayload(Payload):
-    """A share's `ids` (unless they are left out), and then its rows of `rows` as `dtype`."""
-
-    def __init__(
-        self, share: Share, rows: Array, dtype: DType = FLOAT32, *, with_ids: bool
-    ) -> None:
-        self._ids = share.ids.view(BYTE)[: None if with_ids else 0]
-        self._positions, self._rows = share.positions, rows
-        size = len(self._ids) + len(share.ids) * rows.shape[1] * dtype.itemsize
-        super().__init__([], dtype, size)
-
-    def direct_buffers(self) -> list[memoryview] | None:
-        if not isinstance(self._positions, slice) or self.dtype != FLOAT32:
-            return None
-        rows = self._rows[self._positions].reshape(-1).view(BYTE)
-        return [part.data for part in (self._ids, rows) if len(part)]
-
-    def gather(self, data: Array) -> Array:
-        data[: len(self._ids)] = self._ids
-        rows = data[len(self._ids) :].view(self.dtype).reshape(-1, self._rows.shape[1])
-        if isinstance(self._positions, slice) or self.dtype != FLOAT32:
-            rows[:] = self._rows[self._positions]
-        else:  # any mode but the default spares a copy
-            self._rows.take(self._positions, axis=0, out=rows, mode="clip")
-        return data
-
-    def scatter(self, data: Array) -> None:
-        whole_row = np.dtype((np.void, self._rows.shape[1] * FLOAT32.itemsize))
-        self._rows.reshape(-1).view(whole_row)[self._positions] = data.view(whole_row)
-
-
-@functools.lru_cache(maxsize=1024)
-def table_message(spec: TableSpec, action: "pb.TableCall.Action", **fields: Any) -> bytes:
-    request = pb.Request(table_call=pb.TableCall(action=action, table=spec.message, **fields))
-    return request.SerializeToString()
-
-
-class RowPush:
-    """One table's part of a push, checked."""
-
-    def __init__(self, spec: TableSpec, rows: Rows, group: int, compression: DType | None) -> None:
-        if compression is INT8:  # a row comes too seldom for feedback of its rounding errors
-            compression = BFLOAT16
-        self.ids, self.values = as_rows(*rows, spec, "gradient", compression)
-        self._spec, self._group = spec, group
-        self._dtype = FLOAT32 if compression is None else compression
-
-    def squares(self) -> list[float]:
-        """See clipping.squares. A repeated id's values are added first."""
-        distinct, positions = np.unique(self.ids, return_inverse=True)
-        sums = np.zeros((len(distinct), self._spec.dim))
-        np.add.at(sums, positions, self.values)
-        return clipping.squares(sums.reshape(-1), np.array([0, sums.size]))
-
-    def calls(self, shards: int) -> list[Call]:
-        """One for each shard, with or without ids."""
-        calls, dtype = [], tensors.dtype_code(self._dtype)
-        message = table_message(self._spec, _GRADIENT, dtype=dtype, settings=self._group)
-        for share in deal(self.ids, shards):
-            payload = RowPayload(share, self.values, self._dtype, with_ids=True)
-            try:
-                check_frame_size(payload.size + _HEADER_ROOM)
-            except ExhaustedError as error:
-                raise ExhaustedError(
-                    f"table {self._spec.name} has {len(share.ids)} rows for one shard in one push, "
-                    f"and {error}; sum repeated ids first, or push smaller batches"
-                ) from None
-            calls.append(Call(message, payload))
-        return calls
+def as_rows(ids: Any, values: Any, spec: TableSpec, what: str) -> Rows:
+    """`shaped_rows`, all finite."""
+    rows = shaped_rows(ids, values, spec, what)
+    require_sendable(rows.values, f"the {what} of table {spec.name}", None)
+    return rows

@@ -52,7 +52,16 @@ UNEVEN = {
 
 
 def launch(hosts, plan):
-    """A trainer on each host, with a shard beside it for pserver. `plan` is a `trainer.Plan`."""
+    """`plan` is a `trainer.Plan`."""
+    return on_hosts(
+        hosts,
+        lambda host: ["benchmarks.whole_step.trainer", host.device, json.dumps(plan)],
+        with_shards=plan["kind"] == "pserver",
+    )
+
+
+def on_hosts(hosts, trainer_on, *, with_shards):
+    """A trainer on each host, perhaps with a shard. `trainer_on` gives its module and arguments."""
     port, commands = next(ports), []
     shared = {
         "WORLD_SIZE": str(len(hosts)),
@@ -64,9 +73,9 @@ def launch(hosts, plan):
     for rank, host in enumerate(hosts):
         python = [*host.enter, "taskset", "--cpu-list", _cores(rank), sys.executable, "-m"]
         own = {"RANK": str(rank), "GLOO_SOCKET_IFNAME": host.device}
-        trainer = [*python, "benchmarks.whole_step.trainer", host.device, json.dumps(plan)]
+        trainer = [*python, *trainer_on(host)]
         commands.append((trainer, shared | own | TORCH_ENVIRONMENT))
-        if plan["kind"] == "pserver":
+        if with_shards:
             shard = [*python, "pserver", "serve", f"--listen={host.address}:{port}", "--device=cpu"]
             shard += [f"--index={rank}", f"--shards={len(hosts)}", "--exit-when-done"]
             commands.append(([*shard, "--lease=1h"], shared))  # it is frozen between its turns

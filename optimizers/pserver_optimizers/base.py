@@ -30,6 +30,14 @@ class Optimizer(Settings):
         """The names of the state arrays. They must not depend on settings that a push replaces."""
         return ()
 
+    @cached_property
+    def row_states(self) -> tuple[str, ...]:
+        """Those that this rule uses, in the order of a table's row. A push may bring momentum at
+        any time, so its buffer comes last."""
+        names, touched = self.state_names, self.program.touched
+        used = [name for array, name in enumerate(names, 1) if array in touched]
+        return tuple(sorted(used, key=lambda name: name == "momentum_buffer"))
+
     def initial_value(self, state_name: str) -> float:
         return 0.0
 
@@ -63,12 +71,16 @@ class Optimizer(Settings):
             _programs.setdefault(key, trace(self.rule, self.state_names, self.coefficients(0)))
         return _programs[key]
 
+    @property
+    def variants(self) -> tuple[Self, ...]:
+        """One for each program that a push can choose by replacing settings."""
+        if not hasattr(self, "momentum"):
+            return (self,)
+        return tuple(self.for_push(None, (("momentum", value),)) for value in (0, 1))
+
     @cached_property
     def programs(self) -> tuple[Program, ...]:
-        """Every program that a push can choose by replacing settings."""
-        if not hasattr(self, "momentum"):
-            return (self.program,)
-        return tuple(self.for_push(None, (("momentum", value),)).program for value in (0, 1))
+        return tuple(variant.program for variant in self.variants)
 
     def for_push(self, lr: float | None, settings: tuple[tuple[str, float], ...]) -> Self:
         """A copy with numeric settings replaced. A rule with no rate ignores `lr`.

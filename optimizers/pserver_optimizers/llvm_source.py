@@ -255,36 +255,39 @@ def dense(name: str, program: Program, dtype: DType, wire: DType) -> str:
     return function.text()
 
 
-def rows(name: str, program: Program) -> str:
-    """name(storage, slots, gradients, [len(slots), dim, values in a row, *coefficients])"""
-    function = _Function(name, 3, program, FLOAT32)
+def rows(name: str, program: Program, states: Sequence[str]) -> str:
+    """name(addresses, gradients, [len(addresses), dim, 0, *coefficients])
+
+    At each address but 0 lie a row's weights, and then its arrays of `states`.
+    """
+    function = _Function(name, 2, program, FLOAT32)
     let = function.let
-    storage, slots, gradients = map(function.data, function.arguments)
-    count, dim, row_size = function.integers
+    addresses, gradients = map(function.data, function.arguments)
+    count, dim, _ = function.integers
+    places_in_row = [0, *(states.index(s) + 1 if s in states else 0 for s in program.states)]
 
-    def slot(index: str) -> str:
-        place = let(f"getelementptr i64, ptr {slots}, i64 {index}")
-        return let(f"load i64, ptr {place}, align 1")
+    def address(index: str) -> str:
+        place = let(f"getelementptr ptr, ptr {addresses}, i64 {index}")
+        return let(f"load ptr, ptr {place}, align 1")
 
-    def row(table: str, number: str, size: str) -> str:
-        return function.at(table, FLOAT32, let(f"mul i64 {number}, {size}"))
+    def row(start: str, number: str) -> str:
+        return function.at(start, FLOAT32, let(f"mul i64 {number}, {dim}"))
 
-    def arrays_of(number: str) -> list[str]:
-        first = row(storage, number, row_size)
-        return [row(first, str(array), dim) for array in range(1 + len(program.states))]
+    def arrays_at(start: str) -> list[str]:
+        return [row(start, str(place)) for place in places_in_row]
 
     line = _LINE_BYTES // FLOAT32.itemsize
     widths = [_Lanes(function, width) for width in (line, 4, 1)]
     with function.loop("0", count, 1) as index:
         ahead = let(f"add i64 {index}, {_ROWS_AHEAD}")
         with function.when(let(f"icmp slt i64 {ahead}, {count}")):
-            coming = arrays_of(slot(ahead))
+            coming = arrays_at(address(ahead))
             with function.loop("0", let(f"add i64 {dim}, {2 * line - 2}"), line) as offset:
                 for array in program.stores:
                     function.prefetch(function.at(coming[array], FLOAT32, offset))
-        number = slot(index)
-        with function.when(let(f"icmp sge i64 {number}, 0")):
-            arrays, gradient, done = arrays_of(number), row(gradients, index, dim), "0"
+        start = address(index)
+        with function.when(let(f"icmp ne ptr {start}, null")):
+            arrays, gradient, done = arrays_at(start), row(gradients, index), "0"
             for lanes in widths:
                 with function.loop(done, dim, lanes.width) as done:
                     places = [function.at(array, FLOAT32, done) for array in arrays]

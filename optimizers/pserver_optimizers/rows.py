@@ -13,53 +13,34 @@ from pserver_optimizers.symbols import Program
 
 
 @functools.cache
-def _kernel(program: Program) -> Kernel:
-    return build_kernel(program, llvm_source.rows("kernel", program), arrays=3)
+def _kernel(program: Program, states: tuple[str, ...]) -> Kernel:
+    return build_kernel(program, llvm_source.rows("kernel", program, states), arrays=2)
 
 
 def prepare_rows(optimizer: Optimizer) -> None:
     """Compile all that a table with this optimizer can need, whatever a push replaces."""
-    for program in optimizer.programs:
-        _kernel(program)
-
-
-def initial_state(optimizer: Optimizer) -> tuple[float, ...]:
-    """The first value of each state array, in the order of `state_names`."""
-    return tuple(map(optimizer.initial_value, optimizer.state_names))
+    for variant in optimizer.variants:
+        _kernel(variant.program, variant.row_states)
 
 
 def update_rows(
-    optimizer: Optimizer, count: int, storage: Array, slots: Array, gradients: Array, scale: float
-) -> int | None:
-    """Apply scale * gradients[i] to row slots[i] of a table that has had `count` updates.
+    optimizer: Optimizer, count: int, addresses: Array, gradients: Array, scale: float
+) -> bool:
+    """Apply scale * gradients[i] to the row at addresses[i], after `count` earlier updates.
 
-    `storage` is float32 of shape (capacity, 1 + len(state_names), dim), with the weights at [:, 0].
-    `slots` are distinct, and negative ones are skipped. An error changes nothing.
+    A row is float32: its weights, and then an array for each of `optimizer.row_states`. Rows may
+    belong to different tables. The caller vouches for the addresses, which are distinct or 0.
 
-    If any of the rows now has NaN or infinity, this returns the i of the first.
+    Returns False if no row can have overflowed.
     """
-    program = optimizer.program
-    capacity, arrays, dim = storage.shape
-    if storage.dtype != FLOAT32 or not storage.flags.carray or arrays != 1 + len(program.states):
+    if addresses.ndim != 1 or gradients.ndim != 2 or len(gradients) != len(addresses):
         raise ValueError(
-            f"storage must be contiguous, writable float32 with {1 + len(program.states)} arrays "
-            f"in a row, not {storage.dtype} of shape {storage.shape}"
+            f"addresses of shape {addresses.shape} do not fit gradients of shape {gradients.shape}"
         )
-    if slots.ndim != 1 or gradients.shape != (len(slots), dim):
-        raise ValueError(
-            f"slots of shape {slots.shape} and gradients of shape {gradients.shape} "
-            f"do not fit rows of {dim} values"
-        )
-    slots = np.ascontiguousarray(slots, np.int64)
+    addresses = np.ascontiguousarray(addresses, np.int64)
     gradients = np.ascontiguousarray(gradients, FLOAT32)
-    if slots.size and slots.max() >= capacity:
-        raise IndexError(f"slot {slots.max()} is not among {capacity} slots")
-    kernel = _kernel(program)
+    kernel = _kernel(optimizer.program, optimizer.row_states)
     coefficients = optimizer.row_coefficients(count).values()
     call = kernel.brief if gradients.size < BRIEF_VALUES else kernel.long
-    numbers = kernel.pack(len(slots), dim, arrays * dim, scale, *coefficients, math.inf)
-    if not call(storage, slots, gradients, numbers):
-        return None
-    updated = np.flatnonzero(slots >= 0)
-    overflowed = updated[~np.isfinite(storage[slots[updated]]).all(axis=(1, 2))]
-    return int(overflowed[0]) if overflowed.size else None
+    numbers = kernel.pack(*gradients.shape, 0, scale, *coefficients, math.inf)
+    return bool(call(addresses, gradients, numbers))

@@ -48,6 +48,12 @@ class EvictedError(PServerError):
     code = 10
 
 
+class OutdatedError(StateError):
+    """A scan or a load cannot go on, since its shard has lost its place. It may start again."""
+
+    code = 11
+
+
 class UnavailableError(PServerError):
     """The shard cannot be reached just now. Callers retry until their deadline."""
 
@@ -59,10 +65,16 @@ class DeniedError(PServerError):
 
 
 _BY_CODE = {kind.code: kind for kind in PServerError.__subclasses__()}
+_BY_CODE[OutdatedError.code] = OutdatedError
 
 
 def unknown_parameter(name: object) -> UnknownNameError:
     return UnknownNameError(f"parameter: {name} does not exist")
+
+
+def unknown_table(name: object, *, was_dropped: bool = False) -> UnknownNameError:
+    cause = "; it was dropped, and only init_table brings it back" if was_dropped else ""
+    return UnknownNameError(f"table: {name} does not exist{cause}")
 
 
 def for_caller(error: Exception) -> PServerError:

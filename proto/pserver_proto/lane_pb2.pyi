@@ -14,7 +14,7 @@ class Frame(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("round", "header", "gradient", "write", "init", "table_call", "list_tables", "read", "last", "held")
+    __slots__ = ("round", "header", "gradient", "write", "init", "table_call", "list_tables", "table_batch", "only_tables", "read", "last", "held")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,8 @@ class Request(_message.Message):
     INIT_FIELD_NUMBER: _ClassVar[int]
     TABLE_CALL_FIELD_NUMBER: _ClassVar[int]
     LIST_TABLES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_BATCH_FIELD_NUMBER: _ClassVar[int]
+    ONLY_TABLES_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
@@ -32,10 +34,12 @@ class Request(_message.Message):
     init: Init
     table_call: TableCall
     list_tables: bool
+    table_batch: TableBatch
+    only_tables: _containers.RepeatedScalarFieldContainer[str]
     read: Blocks
     last: bool
     held: Held
-    def __init__(self, round: _Optional[int] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ..., held: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., gradient: _Optional[_Union[Blocks, _Mapping]] = ..., write: _Optional[_Union[Blocks, _Mapping]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., table_call: _Optional[_Union[TableCall, _Mapping]] = ..., list_tables: bool = ..., table_batch: _Optional[_Union[TableBatch, _Mapping]] = ..., only_tables: _Optional[_Iterable[str]] = ..., read: _Optional[_Union[Blocks, _Mapping]] = ..., last: bool = ..., held: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
 
 class Held(_message.Message):
     __slots__ = ("stamp", "base")
@@ -154,7 +158,7 @@ class Init(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., parameter: _Optional[_Union[_model_pb2.Parameter, _Mapping]] = ..., block: _Optional[int] = ..., discard: bool = ...) -> None: ...
 
 class TableCall(_message.Message):
-    __slots__ = ("action", "table", "dtype", "settings", "part", "parts", "attempt")
+    __slots__ = ("action", "table", "dtype", "settings", "part", "parts", "attempt", "load")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         DECLARE: _ClassVar[TableCall.Action]
@@ -164,6 +168,13 @@ class TableCall(_message.Message):
         GRADIENT: _ClassVar[TableCall.Action]
         CLEAR: _ClassVar[TableCall.Action]
         SCAN: _ClassVar[TableCall.Action]
+        DELETE: _ClassVar[TableCall.Action]
+        DEFINE: _ClassVar[TableCall.Action]
+        START_SCAN: _ClassVar[TableCall.Action]
+        SCAN_CHANGES: _ClassVar[TableCall.Action]
+        BEGIN_LOAD: _ClassVar[TableCall.Action]
+        LOAD_ROWS: _ClassVar[TableCall.Action]
+        END_LOAD: _ClassVar[TableCall.Action]
     DECLARE: TableCall.Action
     READ: TableCall.Action
     USE: TableCall.Action
@@ -171,6 +182,13 @@ class TableCall(_message.Message):
     GRADIENT: TableCall.Action
     CLEAR: TableCall.Action
     SCAN: TableCall.Action
+    DELETE: TableCall.Action
+    DEFINE: TableCall.Action
+    START_SCAN: TableCall.Action
+    SCAN_CHANGES: TableCall.Action
+    BEGIN_LOAD: TableCall.Action
+    LOAD_ROWS: TableCall.Action
+    END_LOAD: TableCall.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +196,7 @@ class TableCall(_message.Message):
     PART_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     action: TableCall.Action
     table: _model_pb2.Table
     dtype: _model_pb2.DType
@@ -185,20 +204,68 @@ class TableCall(_message.Message):
     part: int
     parts: int
     attempt: int
-    def __init__(self, action: _Optional[_Union[TableCall.Action, str]] = ..., table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., settings: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
+    load: int
+    def __init__(self, action: _Optional[_Union[TableCall.Action, str]] = ..., table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ..., settings: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., attempt: _Optional[int] = ..., load: _Optional[int] = ...) -> None: ...
+
+class TableBatch(_message.Message):
+    __slots__ = ("action", "groups", "dtype")
+    class Group(_message.Message):
+        __slots__ = ("tables", "settings")
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        tables: _containers.RepeatedCompositeFieldContainer[_model_pb2.Table]
+        settings: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, tables: _Optional[_Iterable[_Union[_model_pb2.Table, _Mapping]]] = ..., settings: _Optional[_Iterable[int]] = ...) -> None: ...
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    action: TableCall.Action
+    groups: _containers.RepeatedCompositeFieldContainer[TableBatch.Group]
+    dtype: _model_pb2.DType
+    def __init__(self, action: _Optional[_Union[TableCall.Action, str]] = ..., groups: _Optional[_Iterable[_Union[TableBatch.Group, _Mapping]]] = ..., dtype: _Optional[_Union[_model_pb2.DType, str]] = ...) -> None: ...
 
 class TableList(_message.Message):
-    __slots__ = ("entries",)
+    __slots__ = ("entries", "dropped")
     class Entry(_message.Message):
-        __slots__ = ("table", "rows")
+        __slots__ = ("table", "rows", "current")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
+        CURRENT_FIELD_NUMBER: _ClassVar[int]
         table: _model_pb2.Table
         rows: int
-        def __init__(self, table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., rows: _Optional[int] = ...) -> None: ...
+        current: _model_pb2.Table
+        def __init__(self, table: _Optional[_Union[_model_pb2.Table, _Mapping]] = ..., rows: _Optional[int] = ..., current: _Optional[_Union[_model_pb2.Table, _Mapping]] = ...) -> None: ...
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
     entries: _containers.RepeatedCompositeFieldContainer[TableList.Entry]
-    def __init__(self, entries: _Optional[_Iterable[_Union[TableList.Entry, _Mapping]]] = ...) -> None: ...
+    dropped: _containers.RepeatedCompositeFieldContainer[_model_pb2.Table]
+    def __init__(self, entries: _Optional[_Iterable[_Union[TableList.Entry, _Mapping]]] = ..., dropped: _Optional[_Iterable[_Union[_model_pb2.Table, _Mapping]]] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("history", "stamp", "removals", "seen")
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    REMOVALS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    history: int
+    stamp: int
+    removals: int
+    seen: int
+    def __init__(self, history: _Optional[int] = ..., stamp: _Optional[int] = ..., removals: _Optional[int] = ..., seen: _Optional[int] = ...) -> None: ...
+
+class ScanStart(_message.Message):
+    __slots__ = ("job", "position", "slots", "continues", "removed")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    position: Position
+    slots: int
+    continues: bool
+    removed: bytes
+    def __init__(self, job: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., slots: _Optional[int] = ..., continues: bool = ..., removed: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("error", "version", "trainers", "lost", "warnings", "verdict", "stamp", "base")

@@ -74,7 +74,7 @@ class Parameter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., optimizer: _Optional[_Union[_optimizer_pb2.Optimizer, _Mapping]] = ..., position: _Optional[int] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("name", "dim", "optimizer", "init_std", "seed", "max_rows", "min_count")
+    __slots__ = ("name", "dim", "optimizer", "init_std", "seed", "max_rows", "min_count", "ttl", "generation", "created", "dropped", "first")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,11 @@ class Table(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     optimizer: _optimizer_pb2.Optimizer
@@ -89,7 +94,22 @@ class Table(_message.Message):
     seed: int
     max_rows: int
     min_count: int
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., optimizer: _Optional[_Union[_optimizer_pb2.Optimizer, _Mapping]] = ..., init_std: _Optional[float] = ..., seed: _Optional[int] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ...) -> None: ...
+    ttl: float
+    generation: int
+    created: int
+    dropped: bool
+    first: TableLimits
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., optimizer: _Optional[_Union[_optimizer_pb2.Optimizer, _Mapping]] = ..., init_std: _Optional[float] = ..., seed: _Optional[int] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., ttl: _Optional[float] = ..., generation: _Optional[int] = ..., created: _Optional[int] = ..., dropped: bool = ..., first: _Optional[_Union[TableLimits, _Mapping]] = ...) -> None: ...
+
+class TableLimits(_message.Message):
+    __slots__ = ("max_rows", "min_count", "ttl")
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    max_rows: int
+    min_count: int
+    ttl: float
+    def __init__(self, max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., ttl: _Optional[float] = ...) -> None: ...
 
 class Policy(_message.Message):
     __slots__ = ("mode", "staleness")

@@ -18,10 +18,14 @@ TWO_PHASE = "two_phase"
 MASKED_WRITES = "masked_writes"
 WRITE_COUNTS = "write_counts"
 TASKS = "tasks"
+TABLES_IN_SERVICE = "tables_in_service"
 
 THIS_RELEASE = Release(
     version=VERSION,
-    capabilities=[*RULE_CAPABILITIES.values(), INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS],
+    capabilities=[
+        *RULE_CAPABILITIES.values(),
+        *(INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS, TABLES_IN_SERVICE),
+    ],
     lane_version=1,
 )
 _FIRST_RELEASE = Release(version="0.1.0", lane_version=1)

@@ -302,7 +302,7 @@ class HoldResponse(_message.Message):
     def __init__(self, round: _Optional[int] = ..., changed: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("hold", "round", "folder", "final", "acknowledged")
+    __slots__ = ("hold", "round", "folder", "final", "acknowledged", "format")
     class AcknowledgedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -315,12 +315,14 @@ class SnapshotRequest(_message.Message):
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
     hold: str
     round: int
     folder: str
     final: bool
     acknowledged: _containers.ScalarMap[str, int]
-    def __init__(self, hold: _Optional[str] = ..., round: _Optional[int] = ..., folder: _Optional[str] = ..., final: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    format: int
+    def __init__(self, hold: _Optional[str] = ..., round: _Optional[int] = ..., folder: _Optional[str] = ..., final: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ..., format: _Optional[int] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("manifest",)

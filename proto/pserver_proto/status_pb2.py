@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from pserver_proto import model_pb2 as pserver__proto_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apserver_proto/status.proto\x12\npserver.v1\x1a\x19pserver_proto/model.proto\"\x0f\n\rStatusRequest\"\xe0\x04\n\x0bShardStatus\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0binitialized\x18\x03 \x01(\x08\x12\"\n\x06policy\x18\x04 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x0c\n\x04lost\x18\x06 \x01(\x04\x12\x17\n\x0fparameter_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x08 \x01(\x04\x12+\n\x08trainers\x18\t \x03(\x0b\x32\x19.pserver.v1.TrainerStatus\x12\x13\n\x0bwaiting_for\x18\n \x03(\t\x12\x1a\n\x12memory_limit_bytes\x18\x0b \x01(\x04\x12\x1a\n\x12updates_per_second\x18\x0c \x01(\x01\x12\x30\n\ncheckpoint\x18\r \x01(\x0b\x32\x1c.pserver.v1.CheckpointStatus\x12-\n\x0cstep_seconds\x18\x0e \x01(\x0b\x32\x17.pserver.v1.StepSeconds\x12\x16\n\x0ereceived_bytes\x18\x0f \x01(\x04\x12\x12\n\nsent_bytes\x18\x10 \x01(\x04\x12:\n\ntable_rows\x18\x11 \x03(\x0b\x32&.pserver.v1.ShardStatus.TableRowsEntry\x12$\n\x07release\x18\x12 \x01(\x0b\x32\x13.pserver.v1.Release\x12\x10\n\x08warnings\x18\x13 \x03(\t\x1a\x30\n\x0eTableRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"F\n\x07Release\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x14\n\x0clane_version\x18\x03 \x01(\r\"5\n\x10\x43heckpointStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\"T\n\x0bStepSeconds\x12\x11\n\treceiving\x18\x01 \x01(\x01\x12\x0f\n\x07waiting\x18\x02 \x01(\x01\x12\x10\n\x08updating\x18\x03 \x01(\x01\x12\x0f\n\x07sending\x18\x04 \x01(\x01\"[\n\rTrainerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x11\n\tstaleness\x18\x03 \x01(\x04\x12\x1a\n\x12seconds_since_seen\x18\x04 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apserver_proto/status.proto\x12\npserver.v1\x1a\x19pserver_proto/model.proto\"\x0f\n\rStatusRequest\"\xdd\x05\n\x0bShardStatus\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0binitialized\x18\x03 \x01(\x08\x12\"\n\x06policy\x18\x04 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x0c\n\x04lost\x18\x06 \x01(\x04\x12\x17\n\x0fparameter_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x08 \x01(\x04\x12+\n\x08trainers\x18\t \x03(\x0b\x32\x19.pserver.v1.TrainerStatus\x12\x13\n\x0bwaiting_for\x18\n \x03(\t\x12\x1a\n\x12memory_limit_bytes\x18\x0b \x01(\x04\x12\x1a\n\x12updates_per_second\x18\x0c \x01(\x01\x12\x30\n\ncheckpoint\x18\r \x01(\x0b\x32\x1c.pserver.v1.CheckpointStatus\x12-\n\x0cstep_seconds\x18\x0e \x01(\x0b\x32\x17.pserver.v1.StepSeconds\x12\x16\n\x0ereceived_bytes\x18\x0f \x01(\x04\x12\x12\n\nsent_bytes\x18\x10 \x01(\x04\x12:\n\ntable_rows\x18\x11 \x03(\x0b\x32&.pserver.v1.ShardStatus.TableRowsEntry\x12$\n\x07release\x18\x12 \x01(\x0b\x32\x13.pserver.v1.Release\x12\x10\n\x08warnings\x18\x13 \x03(\t\x12\x33\n\x06tables\x18\x14 \x03(\x0b\x32#.pserver.v1.ShardStatus.TablesEntry\x1a\x30\n\x0eTableRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x46\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.pserver.v1.TableStatus:\x02\x38\x01\"r\n\x0bTableStatus\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x12\n\nadmissions\x18\x03 \x01(\x04\x12\x11\n\tevictions\x18\x04 \x01(\x04\x12\x10\n\x08\x65xpiries\x18\x05 \x01(\x04\x12\r\n\x05label\x18\x06 \x01(\t\"F\n\x07Release\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x14\n\x0clane_version\x18\x03 \x01(\r\"5\n\x10\x43heckpointStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\"T\n\x0bStepSeconds\x12\x11\n\treceiving\x18\x01 \x01(\x01\x12\x0f\n\x07waiting\x18\x02 \x01(\x01\x12\x10\n\x08updating\x18\x03 \x01(\x01\x12\x0f\n\x07sending\x18\x04 \x01(\x01\"[\n\rTrainerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x11\n\tstaleness\x18\x03 \x01(\x04\x12\x1a\n\x12seconds_since_seen\x18\x04 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,18 +24,24 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SHARDSTATUS_TABLEROWSENTRY']._options = None
   _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_options = b'8\001'
+  _globals['_SHARDSTATUS_TABLESENTRY']._options = None
+  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREQUEST']._serialized_start=69
   _globals['_STATUSREQUEST']._serialized_end=84
   _globals['_SHARDSTATUS']._serialized_start=87
-  _globals['_SHARDSTATUS']._serialized_end=695
-  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_start=647
-  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_end=695
-  _globals['_RELEASE']._serialized_start=697
-  _globals['_RELEASE']._serialized_end=767
-  _globals['_CHECKPOINTSTATUS']._serialized_start=769
-  _globals['_CHECKPOINTSTATUS']._serialized_end=822
-  _globals['_STEPSECONDS']._serialized_start=824
-  _globals['_STEPSECONDS']._serialized_end=908
-  _globals['_TRAINERSTATUS']._serialized_start=910
-  _globals['_TRAINERSTATUS']._serialized_end=1001
+  _globals['_SHARDSTATUS']._serialized_end=820
+  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_start=700
+  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_end=748
+  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_start=750
+  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_end=820
+  _globals['_TABLESTATUS']._serialized_start=822
+  _globals['_TABLESTATUS']._serialized_end=936
+  _globals['_RELEASE']._serialized_start=938
+  _globals['_RELEASE']._serialized_end=1008
+  _globals['_CHECKPOINTSTATUS']._serialized_start=1010
+  _globals['_CHECKPOINTSTATUS']._serialized_end=1063
+  _globals['_STEPSECONDS']._serialized_start=1065
+  _globals['_STEPSECONDS']._serialized_end=1149
+  _globals['_TRAINERSTATUS']._serialized_start=1151
+  _globals['_TRAINERSTATUS']._serialized_end=1242
 # @@protoc_insertion_point(module_scope)

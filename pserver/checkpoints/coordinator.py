@@ -16,7 +16,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from pserver.checkpoints.directory import CheckpointDir, FencedError, check_checkpoint_name
-from pserver.checkpoints.manifest import Manifest
+from pserver.checkpoints.manifest import FORMAT, Manifest
 from pserver.checkpoints.participant import Participant, disk_errors
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
@@ -197,6 +197,7 @@ class Checkpointer:
                     folder=folder,
                     final=final,
                     acknowledged=_highest_rounds(holds),
+                    format=FORMAT,
                 )
                 replies = ask_all("Snapshot", lambda _: snapshot, _WRITE_SECONDS)
             finally:

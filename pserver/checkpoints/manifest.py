@@ -18,9 +18,9 @@ from pserver_proto import model_pb2
 from pserver_proto.errors import PServerError
 from pserver_proto.files.tensor_files import replace_durably
 from pserver_proto.model.specs import ParameterSpec, Policy, in_order
-from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.table_specs import Layout, TableSpec
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _PLAIN_FILE_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
 
@@ -57,21 +57,63 @@ class FileRecord:
             raise DamagedError(f"{path} does not match its checksum")
 
 
+class Lineage(NamedTuple):
+    """A table's SavedHistory, with only the number of its logged removals."""
+
+    ends: dict[int, int]
+    removals: int
+    logged: int
+
+    @property
+    def stamp(self) -> int:
+        return [*self.ends.values()][-1]
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"ends": [*self.ends.items()]}
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Self:
+        ends = {as_count(history): as_count(stamp) for history, stamp in fields["ends"]}
+        lineage = cls(ends, as_count(fields["removals"]), as_count(fields["logged"]))
+        if not ends or lineage.logged > lineage.removals:
+            raise ValueError("a table's history is impossible")
+        return lineage
+
+
 class TableEntry(NamedTuple):
     """One shard's part of a table: its count of updates, and the number of ids in each store."""
 
     spec: TableSpec
     steps: int
     sizes: dict[str, int]
+    states: tuple[str, ...]  # that follow each row's weights
+    lineage: Lineage | None
+
+    @classmethod
+    def in_format_1(cls, spec: TableSpec, steps: int, sizes: dict[str, int]) -> Self:
+        return cls(spec, steps, sizes, spec.optimizer.state_names if spec.optimizer else (), None)
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return self.spec.stores | {"rows": self.spec.stores["rows"]._replace(states=self.states)}
 
     def to_json(self) -> dict[str, Any]:
-        return {"table": _as_json(self.spec.message), "steps": self.steps, "sizes": self.sizes}
+        fields = {"table": table_to_json(self.spec), "steps": self.steps, "sizes": self.sizes}
+        if self.lineage:
+            fields |= {"states": self.states, "history": self.lineage.to_json()}
+        return fields
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
-        spec = TableSpec.from_proto(json_format.ParseDict(fields["table"], model_pb2.Table()))
+        spec = table_from_json(fields["table"])
         sizes = {store: as_count(fields["sizes"][store]) for store in spec.stores}
-        return cls(spec, as_count(fields["steps"]), sizes)
+        entry = cls.in_format_1(spec, as_count(fields["steps"]), sizes)
+        if "history" not in fields:
+            return entry
+        states = tuple(fields["states"])
+        if not {*spec.stores["rows"].states} <= {*states} <= {*entry.states}:
+            raise ValueError(f"table {spec.name} cannot have the state {states}")
+        return entry._replace(states=states, lineage=Lineage.from_json(fields["history"]))
 
 
 @dataclass(frozen=True)
@@ -87,6 +129,7 @@ class ShardEntry:
     rows: FileRecord | None = None  # the file of its tables
     windows: Windows = field(default=Windows())
     queues: SavedQueues = NO_QUEUES  # only shard 0 has any
+    dropped: tuple[TableSpec, ...] = ()
 
     def files(self) -> list[FileRecord]:
         return [self.dense, self.rows] if self.rows else [self.dense]
@@ -101,6 +144,8 @@ class ShardEntry:
         }
         if self.rows:
             fields |= {"tables": [t.to_json() for t in self.tables], "rows": asdict(self.rows)}
+        if self.dropped:
+            fields["dropped"] = [*map(table_to_json, self.dropped)]
         if self.windows.rounds:
             fields["windows"] = self.windows
         if self.queues != NO_QUEUES:
@@ -114,13 +159,16 @@ class ShardEntry:
             for trainer, (round, rest) in fields["cursors"].items()
         }
         tables = tuple(map(TableEntry.from_json, fields.get("tables", ())))
-        dense, rows = FileRecord(**fields["dense"]), tables and FileRecord(**fields["rows"])
+        dense, rows = (
+            FileRecord(**fields["dense"]),
+            FileRecord(**fields["rows"]) if tables else None,
+        )
         version, lost = as_count(fields["version"]), as_count(fields["lost"])
         queues = queues_from_json(fields["queues"]) if "queues" in fields else NO_QUEUES
         windows = Windows(*map(as_count, fields.get("windows", ())))
-        return cls(
-            fields["boot"], version, lost, cursors, dense, tables, rows or None, windows, queues
-        )
+        dropped = tuple(map(table_from_json, fields.get("dropped", ())))
+        boot = fields["boot"]
+        return cls(boot, version, lost, cursors, dense, tables, rows, windows, queues, dropped)
 
 
 @dataclass(frozen=True)
@@ -135,13 +183,10 @@ class Manifest:
     def version(self) -> int:
         return max(entry.version for entry in self.shards)
 
-    def table_steps(self) -> dict[TableSpec, int]:
-        """Every table, also one that only some shards had yet, with its highest count."""
-        steps: dict[TableSpec, int] = {}
-        for entry in self.shards:
-            for table in entry.tables:
-                steps[table.spec] = max(steps.get(table.spec, 0), table.steps)
-        return steps
+    def table_specs(self) -> list[TableSpec]:
+        """Those of all shards, with the dropped ones. `newest` says which are in force."""
+        held = [table.spec for entry in self.shards for table in entry.tables]
+        return [*held, *(spec for entry in self.shards for spec in entry.dropped)]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -161,10 +206,9 @@ class Manifest:
         shards = [ShardEntry.from_json(entry) for entry in fields["shards"]]
         if not shards or not isinstance(fields["job"], str):
             raise ValueError("it names no job or no shard")
-        specs: dict[str, TableSpec] = {}
-        for entry in shards:
-            for table in entry.tables:
-                specs.setdefault(table.spec.name, table.spec).require_same(table.spec)
+        specs: dict[tuple[str, int], TableSpec] = {}
+        for spec in (table.spec for entry in shards for table in entry.tables):
+            specs.setdefault((spec.name, spec.created), spec).require_same_rows(spec)
         return cls(fields["job"], Policy(**fields["policy"]), fields["final"], parameters, shards)
 
     def write(self, folder: Path) -> None:
@@ -178,21 +222,21 @@ class Manifest:
         path = folder / MANIFEST
         try:
             document = json.loads(path.read_bytes())
-            if document["format"] != FORMAT:
+            if (format := document["format"]) not in range(1, FORMAT + 1):
                 raise ValueError(
-                    f"it has format {document['format']!r}, and this pserver reads format {FORMAT}"
+                    f"it has format {format!r}, and this pserver reads formats 1 to {FORMAT}"
                 )
             if document["sha256"] != checksum(document["checkpoint"]):
                 raise ValueError("it does not match its checksum")
             return cls.from_json(document["checkpoint"])
         except OSError as error:
             raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
-        except _MALFORMED as error:
+        except MALFORMED as error:
             reason = error if isinstance(error, ValueError) else repr(error)
             raise DamagedError(f"{path} is not a usable manifest: {reason}") from None
 
 
-_MALFORMED = (
+MALFORMED = (
     ValueError,
     LookupError,
     TypeError,
@@ -207,6 +251,14 @@ _MALFORMED = (
 def checksum(body: Any) -> str:
     canonical = json.dumps(body, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def table_to_json(spec: TableSpec) -> dict[str, Any]:
+    return _as_json(spec.message)
+
+
+def table_from_json(fields: Any) -> TableSpec:
+    return TableSpec.from_proto(json_format.ParseDict(fields, model_pb2.Table()))
 
 
 def _as_json(message: Message) -> dict[str, Any]:

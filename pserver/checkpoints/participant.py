@@ -77,7 +77,7 @@ class Participant:
     def snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotResponse:
         shard = self._shard
         self._job.extend_hold(request.hold, request.round)
-        with closing(TablesCopy()) as tables:
+        with closing(TablesCopy(request.format or 1)) as tables:
             try:
                 folder = self.directory.partial(request.folder)
                 dense = DenseCopy(shard.model, shard.place)
@@ -112,6 +112,7 @@ class Participant:
                 FileRecord.of(rows_path) if tables.entries else None,
                 job.windows,
                 instant.queues,
+                tables.dropped,
             )
 
     def _take(self, dense: DenseCopy, tables: TablesCopy, request: pb.SnapshotRequest) -> _Instant:

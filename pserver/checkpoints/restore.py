@@ -1,10 +1,11 @@
 """Starting a shard from a checkpoint, and exporting a checkpoint's weights."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from pserver.checkpoints.definitions import DefinitionFiles
 from pserver.checkpoints.dense import DenseReader
 from pserver.checkpoints.directory import Checkpoint, CheckpointDir, verified
 from pserver.checkpoints.manifest import MANIFEST
@@ -17,8 +18,7 @@ from pserver_proto.errors import ExhaustedError, InvalidArgumentError
 from pserver_proto.files.model_files import write_model
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import WEIGHTS
-from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import Array
+from pserver_proto.model.table_specs import STAMP_BYTES, TableSpec, newest
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +29,24 @@ def start_from(
     directory: CheckpointDir, name: str | None, shard: Shard, stack: ExitStack
 ) -> Marker:
     """Take this shard's place in the folder, and restore the checkpoint `name`, or the newest."""
-    marker = Marker(directory.root, shard, stack)
+    marker, definitions = Marker(directory.root, shard, stack), DefinitionFiles(directory.root)
     try:
         marker.require_no_conflict()
         directory.take_over(shard.place.shard, shard.boot_id)
-        if checkpoint := directory.choose(name):
-            restore(shard, checkpoint)
+        checkpoint = directory.choose(name)
+        unsaved, latest = marker.predecessors(), directory.newest()
+        has_skipped = not name and checkpoint and latest and checkpoint.folder.name != latest[0]
+        if checkpoint:
+            later = [] if name else definitions.read(checkpoint.manifest.job)
+            restore(shard, checkpoint, later, is_lossless=not (name or unsaved or has_skipped))
             if name and shard.place.shard == 0:
+                definitions.clear()
                 directory.make_newest(checkpoint)
     except BaseException:
         marker.remove()
         raise
-    unsaved, newest = marker.predecessors(), directory.newest()
-    has_skipped = not name and checkpoint and newest and checkpoint.folder.name != newest[0]
+    if shard.place.shard == 0:
+        shard.definitions.record = lambda spec: definitions.write(shard.job.id, spec)
     if unsaved or has_skipped:
         log.warning("no usable checkpoint has this shard's latest changes, so any are lost")
         if checkpoint:
@@ -58,7 +63,14 @@ def start_from(
     return marker
 
 
-def restore(shard: Shard, checkpoint: Checkpoint) -> None:
+def restore(
+    shard: Shard,
+    checkpoint: Checkpoint,
+    later: Iterable[TableSpec] = (),
+    *,
+    is_lossless: bool = False,
+) -> None:
+    """`later` are definitions of tables that may be newer than the checkpoint's."""
     manifest, place = checkpoint.manifest, shard.place
     specs = manifest.parameters.values()
     with ExitStack() as files:
@@ -72,11 +84,7 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
         except MemoryError:
             raise ExhaustedError(f"the checkpoint does not fit {shard.device.name}") from None
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None
-    steps = manifest.table_steps() | {t.spec: t.steps for t in (own.tables if own else ())}
-    with ExitStack() as files:
-        rows = TablesReader(checkpoint, files)
-        for table, count in steps.items():
-            _restore_table(shard, table, count, rows)
+    _restore_tables(shard, checkpoint, later, is_lossless=is_lossless)
     version = own.version if own else manifest.version
     lost = own.lost if own else max(entry.lost for entry in manifest.shards)
     if place.shard == 0:
@@ -86,13 +94,23 @@ def restore(shard: Shard, checkpoint: Checkpoint) -> None:
     log.info("restored %s, at version %d", checkpoint.folder.name, version)
 
 
-def _restore_table(shard: Shard, spec: TableSpec, steps: int, reader: TablesReader) -> None:
-    table = shard.tables.build(spec)
-    shard.tables.add(table)
-    table.steps = steps
-    for store, layout in spec.stores.items():
-        last_uses = reader.last_uses(spec, store, shard.place) if layout.evicts else None
-        table.load(store, reader.chunks(spec, store, shard.place), last_uses)
+def _restore_tables(
+    shard: Shard, checkpoint: Checkpoint, later: Iterable[TableSpec], *, is_lossless: bool
+) -> None:
+    tables = newest([*checkpoint.manifest.table_specs(), *later]).values()
+    with ExitStack() as files:
+        reader = TablesReader(checkpoint, files)
+        # Release 0.1.0 kept no stamps, and what filled a shard then must still open on it.
+        entries = [table for entry in checkpoint.manifest.shards for table in entry.tables]
+        saved_rows = sum(sum(entry.sizes.values()) for entry in entries)
+        allowance = STAMP_BYTES * saved_rows // shard.place.shards * 9 // 8
+        shard.budget.count(-allowance)
+        for spec in tables:
+            table = None if spec.is_dropped else shard.tables.build(spec)
+            shard.tables.put(spec, table)
+            if table:
+                reader.fill(table, keeps_history=is_lossless)
+        shard.budget.count(allowance)
 
 
 def export(source: Path, target: Path) -> Checkpoint:
@@ -104,12 +122,9 @@ def export(source: Path, target: Path) -> Checkpoint:
     specs = checkpoint.manifest.parameters.values()
     with ExitStack() as files:
         dense, tables = DenseReader(checkpoint, files), TablesReader(checkpoint, files)
-        rows = {table: tables.count(table) for table in checkpoint.manifest.table_steps()}
+        held = newest(checkpoint.manifest.table_specs()).values()
+        rows = {table: tables.count(table) for table in held if not table.is_dropped}
         blocks = (block for spec in specs for block in _EVERYWHERE.blocks(spec))
         pieces = ((block.spec.name, block.start, dense.read(block, WEIGHTS)) for block in blocks)
-
-        def rows_of(table: TableSpec) -> Iterator[tuple[Array, Array]]:
-            return ((c.ids, c.values[:, 0]) for c in tables.chunks(table, "rows", _EVERYWHERE))
-
-        write_model(target, specs, pieces, rows, rows_of)
+        write_model(target, specs, pieces, rows, tables.weights)
     return checkpoint

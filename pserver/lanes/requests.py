@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from pserver.lanes.selection import Selection, select
+from pserver.lanes.table_requests import TableRequest
 from pserver.logic.round import Terms, Unit
 from pserver.shard.shard import Shard
 from pserver_optimizers import Optimizer
@@ -23,7 +24,8 @@ class PushHeader:
         self._parts = _checked_parts(push, shard) if push.order else None
         if push.slabs and not push.order:
             shard.model.slab(max(push.slabs))
-        units = [*sorted(set(push.slabs)), *sorted(set(push.tables))]
+        self.tables = sorted(set(push.tables))
+        units = [*sorted(set(push.slabs)), *self.tables]
         self.turns: dict[Unit, int] = {unit: turn for turn, unit in enumerate(units)}
         self.terms = _checked_terms(push, self.turns)
         self._push = push
@@ -116,6 +118,10 @@ class ParsedRequest:
         if self.kind == "gradient":
             return select(self._shard.model, self.message.gradient, "gradient")
         return select(self._shard.model, self.message.write, "new value", casts=False)
+
+    @cached_property
+    def tables(self) -> TableRequest:
+        return TableRequest(getattr(self.message, self.kind or "table_call"), self._shard)
 
     @cached_property
     def wanted(self) -> Selection | None:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from pserver.lanes import table_calls
 from pserver.lanes.requests import ParsedRequest, PushHeader, RequestCache
 from pserver.lanes.selection import Selection
+from pserver.lanes.table_requests import TableRequest
 from pserver.logic.members import Member
 from pserver.logic.round import Unit
 from pserver.logic.trial import Trial
@@ -28,9 +29,11 @@ from pserver_proto.wire.frames import NO_BYTES, ReplyBuffer, Scratch
 from pserver_proto.wire.messages import encode_error, encode_outcome, split_round
 
 if TYPE_CHECKING:
-    from pserver.storage.tables.table import Table
+    from pserver.storage.tables.group import TableGroup
 
 Frame = tuple[bytes, Array]  # a message and its payload
+
+_SHORT_BYTES = 256
 
 
 class _Turn(NamedTuple):
@@ -47,7 +50,7 @@ class Sessions:
 
     def __init__(self, shard: Shard, traffic: Traffic) -> None:
         self._shard, self._traffic = shard, traffic
-        self._requests = RequestCache(shard, count=1 << 14, size=256)
+        self._requests = RequestCache(shard, count=1 << 14, size=_SHORT_BYTES)
 
     def open(self) -> "Session":
         return Session(self._shard, self._requests, self._traffic)
@@ -59,7 +62,7 @@ class Session:
     def __init__(self, shard: Shard, shared: RequestCache, traffic: Traffic) -> None:
         self.meter = Meter()
         self._shard, self._job, self._shared, self._traffic = shard, shard.job, shared, traffic
-        self._own = RequestCache(shard, count=64, size=1 << 14)
+        self._own = RequestCache(shard, count=64, size=1 << 17)
         self._failed = False
         self._member: Member | None = None
         self._editor: Member | None = None  # the member, if its header has `edits`
@@ -103,10 +106,11 @@ class Session:
 
     def _parse(self, message: bytes) -> tuple[ParsedRequest, int]:
         """The request and its round. One that starts with a round names this lane's trainer, so
-        it is cached for this lane alone."""
+        it is cached for this lane alone, as is a long one."""
         leading, rest = split_round(message)
         if self._job.permanent:
-            request = (self._shared if leading is None else self._own)[rest]
+            is_shared = leading is None and len(rest) <= _SHORT_BYTES
+            request = (self._shared if is_shared else self._own)[rest]
         else:
             request = ParsedRequest(rest, self._shard)
         return request, request.round or leading or 0  # protobuf takes a field's last value
@@ -130,6 +134,7 @@ class Session:
             else:
                 self._member, self._editor = self._job.begin_pull(request.trainer, round), None
             return
+        self._shard.definitions.require_not_dropped(header.tables)
         self._push = self._job.begin_push(request.trainer, round, header.terms)
         self._member, self._turn = self._push.member, -1
         self._trial = self._push.round if isinstance(self._push.round, Trial) else None
@@ -152,10 +157,10 @@ class Session:
             self._write(request.given, payload)
         elif kind == "init":
             self._init(request.message.init, payload)
-        elif kind == "table_call":
-            data = self._table_call(request.message.table_call, payload, reply_buffer)
+        elif kind in ("table_call", "table_batch"):
+            data = self._table_call(request.tables, payload, reply_buffer)
         elif kind == "list_tables":
-            data = table_calls.list_tables(self._shard, reply_buffer)
+            data = table_calls.list_tables(self._shard, request.message.only_tables, reply_buffer)
         return self._read(wanted, request.held, reply_buffer) if wanted else (b"", data)
 
     def _take_turn(self, whole: int | str, given: Selection | None = None) -> _Turn:
@@ -190,20 +195,27 @@ class Session:
             return self._news(wanted, Stamped(gradient.stamp, 0, payload))
         return b"", self._checked_reply(wanted, payload)
 
-    def _table_call(self, call: pb.TableCall, payload: Array, reply_buffer: ReplyBuffer) -> Array:
-        if call.action != pb.TableCall.GRADIENT:
-            data = table_calls.answer(self._shard, call, payload, reply_buffer)
-            if self._member:
-                self._member.require_present()  # once it is dropped, later rounds can change rows
-            return data
-        turn = self._take_turn(call.table.name)
-        table = self._shard.table(call.table)
-        optimizer = turn.header.optimizer(table.spec, call.settings)
-        gradient = table.gradient(*table_calls.decode_rows(table, call, payload), optimizer)
-        self._contribute(turn, table, gradient)
-        return NO_BYTES
+    def _table_call(self, request: TableRequest, payload: Array, buffer: ReplyBuffer) -> Array:
+        if request.action == pb.TableCall.GRADIENT:
+            self._table_gradients(request, payload)
+            return NO_BYTES
+        data = table_calls.answer(self._shard, request, payload, buffer)
+        if self._member:
+            self._member.require_present()  # once it is dropped, later rounds can change rows
+        return data
 
-    def _contribute(self, turn: _Turn, target: "Slab | Table", gradient: object) -> None:
+    def _table_gradients(self, request: TableRequest, payload: Array) -> None:
+        turns = [*map(self._take_turn, request.names)]
+        push, header, _, _ = turns[0]
+        gradients = table_calls.gradients(request, header, payload)
+        self._job.offer(push, gradients)
+        if self._trial:
+            for turn in turns:
+                self._contribute(turn, request.group_of([turn.unit]), gradients[turn.unit])
+        else:
+            self._job.contribute_offered(push, [*gradients], lambda n: request.group_of(n).apply)
+
+    def _contribute(self, turn: _Turn, target: "Slab | TableGroup", gradient: object) -> None:
         push, header, whole, unit = turn
         if self._trial:
             average = partial(target.average, measures=header.terms.max_norm is not None)

@@ -1,6 +1,6 @@
 """A job as one shard sees it: members, leases, rounds, and resuming after a rollback."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -282,8 +282,11 @@ class Job:
             trial.voters.add(member.id)
             self._pacing.settled(member)
 
-    def settle(self, member: Member, round: Round, unit: Unit, failure: Exception | None) -> None:
-        round.settle(unit, failure)
+    def settle(
+        self, member: Member, round: Round, units: Iterable[Unit], failure: Exception | None
+    ) -> None:
+        for unit in units:
+            round.settle(unit, failure)
         self._pacing.settled(member)
 
     # Reports

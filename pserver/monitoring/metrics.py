@@ -15,6 +15,13 @@ from pserver.monitoring.status import Reporter
 from pserver_proto.net.addresses import Address, listen_tcp
 
 _IDLE_SECONDS = 10.0
+_OF_TABLES: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
+    (GaugeMetricFamily, "rows", "stored_rows", "A table's rows"),
+    (GaugeMetricFamily, "bytes", "bytes", "A table's memory"),
+    (CounterMetricFamily, "admissions", "admissions", "Rows that were created"),
+    (CounterMetricFamily, "evictions", "evictions", "Rows that went because of max_rows"),
+    (CounterMetricFamily, "expiries", "expiries", "Rows that went because of ttl"),
+]
 
 
 class _Handler(MetricsHandler):
@@ -65,6 +72,11 @@ def _of_shard(reporter: Reporter, checkpointer: Checkpointer) -> Iterator[Metric
     yield _gauge("memory_bytes", status.memory_bytes, "Weights, tables and optimizer state")
     yield _gauge("memory_limit_bytes", status.memory_limit_bytes, "--max-memory")
     yield _gauge("table_rows", sum(status.table_rows.values()), "Rows of all embedding tables")
+    for kind, field, name, meaning in _OF_TABLES:
+        family = kind(f"pserver_table_{name}", meaning, labels=["table"])
+        for table in status.tables.values():
+            family.add_metric([table.label], getattr(table, field))
+        yield family
     yield _counter("received_bytes", status.received_bytes, "Payloads received on lanes")
     yield _counter("sent_bytes", status.sent_bytes, "Payloads sent on lanes")
     steps = CounterMetricFamily(

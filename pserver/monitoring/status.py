@@ -1,14 +1,25 @@
 """A shard's report on itself."""
 
 import collections
+import hashlib
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pserver.checkpoints.directory import CheckpointDir
 from pserver.monitoring.traffic import Traffic
 from pserver.shard.shard import Shard
 from pserver_proto.release import THIS_RELEASE
-from pserver_proto.status_pb2 import CheckpointStatus, ShardStatus, StepSeconds, TrainerStatus
+from pserver_proto.status_pb2 import (
+    CheckpointStatus,
+    ShardStatus,
+    StepSeconds,
+    TableStatus,
+    TrainerStatus,
+)
+
+if TYPE_CHECKING:
+    from pserver.storage.tables.table import Table
 
 _RATE_SECONDS = 5.0
 
@@ -42,6 +53,7 @@ class Reporter:
     def status(self) -> ShardStatus:
         shard, job, totals = self._shard, self._shard.job.report(), self.traffic.totals()
         specs = shard.parameters() or ()
+        tables = {table.spec.name: _table_status(table, job.job_id) for table in shard.tables}
         slowest, now = min((member.round for member in job.trainers), default=0), time.monotonic()
         return ShardStatus(
             index=shard.place.shard,
@@ -55,7 +67,8 @@ class Reporter:
             parameter_bytes=sum(shard.place.size(spec) * spec.dtype.itemsize for spec in specs),
             memory_bytes=shard.budget.used,
             memory_limit_bytes=shard.budget.limit,
-            table_rows=shard.tables.row_counts(),
+            table_rows={name: table.rows for name, table in tables.items()},
+            tables=tables,
             received_bytes=totals.received_bytes,
             sent_bytes=totals.sent_bytes,
             checkpoint=self._newest_checkpoint(),
@@ -83,3 +96,10 @@ class Reporter:
             if newest := self._directory and self._directory.newest():
                 return CheckpointStatus(name=newest[0], age_seconds=max(0, time.time() - newest[1]))
         return None
+
+
+def _table_status(table: "Table", job_id: str) -> TableStatus:
+    # Metrics need no token. With the job's id in the hash, their reader cannot try out names.
+    label = hashlib.sha256(ascii([job_id, table.spec.name]).encode()).hexdigest()[:10]
+    counts = vars(table.rows.tally)
+    return TableStatus(rows=len(table.rows), bytes=table.stored_bytes, label=label, **counts)

@@ -30,8 +30,9 @@ def status_text(status: dict[str, Any]) -> str:
     )
     lines += [f"spare  {address}" for address in status["spares"]]
     if tables := sorted({name for shard in shards for name in shard.get("table_rows", ())}):
-        counts = [_row_counts(name, shards) for name in tables]
-        lines += ["", *_table(("TABLE", "ROWS", "BY SHARD"), counts)]
+        counts = [(*_row_counts(name, shards), *_table_totals(name, shards)) for name in tables]
+        headings = "TABLE", "ROWS", "BY SHARD", "MEMORY", "ADMISSIONS", "EVICTIONS", "EXPIRIES"
+        lines += ["", *_table((*headings, "IN METRICS"), counts)]
     if trainers:
         rows = [
             (each["name"], each["round"], each["staleness"], _ago(each["seconds_since_seen"]))
@@ -80,6 +81,16 @@ def _row_counts(table: str, shards: Sequence[dict[str, Any]]) -> tuple[str, str,
     total = None if None in counts else sum(filter(None, counts))
     texts = ["?" if count is None else f"{count:,}" for count in (total, *counts)]
     return table, texts[0], " + ".join(texts[1:])
+
+
+def _table_totals(table: str, shards: Sequence[dict[str, Any]]) -> list[str]:
+    if any(shard["error"] or (shard["table_rows"] and not shard["tables"]) for shard in shards):
+        return ["?"] * 5  # a shard is down, or of release 0.1.0
+    parts = [shard["tables"][table] for shard in shards if table in shard["tables"]]
+    size, *counts = (
+        sum(part[key] for part in parts) for key in ("bytes", "admissions", "evictions", "expiries")
+    )
+    return [_size(size), *(f"{count:,}" for count in counts), parts[0]["label"]]
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

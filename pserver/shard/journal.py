@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Change(NamedTuple):
-    """The command `target.action(*arguments)`, on a Slab, a Table, or the shard's Tables."""
+    """The command `target.action(*arguments)`, on a Slab, a Table, a TableGroup or the Tables."""
 
     number: int
     target: Any

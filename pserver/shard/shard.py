@@ -2,30 +2,28 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
 from pserver.discovery.peers import AddressBook
 from pserver.logic.job import Job
+from pserver.shard.definitions import Definitions
 from pserver.shard.journal import Journal
+from pserver.shard.loads import Loads
 from pserver.shard.shared_job import SharedJob
+from pserver.shard.uptime import Uptime
 from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
 from pserver.storage.model import Model, Staging
 from pserver.storage.overflows import Overflows
 from pserver.storage.tables.registry import Tables
 from pserver_optimizers.devices import Device
-from pserver_proto import model_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import ParameterSpec, Policy, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.release import THIS_RELEASE
-
-if TYPE_CHECKING:
-    from pserver.storage.tables.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -49,18 +47,26 @@ class Shard:
         self.overflows = Overflows(self.warnings)
         self.lost_before_restart: int | None = None  # set if the last daemon ended without saving
         self.peers = AddressBook(place)
-        self.tables = Tables(place, budget, self.overflows)
+        self.uptime = Uptime()
+        self.tables = Tables(place, budget, self.overflows, self.uptime)
+        self.definitions = Definitions(place, self.tables, self.job, self._parameter_names)
+        self.loads = Loads(self.job, budget, self.uptime)
         self._model: Model | None = None
         self._staging = Staging(place, device, budget, self.overflows)
         self._staged_attempt = 0
         # The tables that the current initialiser has created or written to. If another
         # initialiser takes over, the former are removed and the latter cleared.
-        self.staged_tables: set[str] = set()
-        self.staged_rows: set[str] = set()
+        self._staged_tables: set[str] = set()
+        self._staged_rows: set[str] = set()
         # The tables that other clients have written to before initialisation ended.
         self._early_rows: set[str] = set()
         self.on_early_rows: Callable[[], None] = lambda: None
         self._init_lock = threading.Lock()  # taken before the job's lock
+
+    def close(self) -> None:
+        """Make all waits fail."""
+        self.job.close()
+        self.loads.close()
 
     @property
     def model(self) -> Model:
@@ -79,19 +85,33 @@ class Shard:
         """Whoever makes the first change after a restart is told of it."""
         return self.lost_before_restart is not None and not self.journal.count
 
-    def table(self, message: model_pb2.Table) -> "Table":
-        """The table with these settings, which is created if it is absent."""
-        table = self.tables.get(message.name)
-        if table is not None and table.spec.message == message:
-            return table
-        spec = TableSpec.from_proto(message)
-        while (table := self.tables.get(spec.name)) is None:
-            require_one_kind(spec.name, spec.kind, model.specs if (model := self._model) else ())
-            self.job.change(self.tables.add, self.tables.build(spec))
-        table.spec.require_same(spec)
-        return table
+    def _parameter_names(self) -> Container[str]:
+        return model.specs if (model := self._model) else ()
 
-    def note_early_rows(self, table: str) -> None:
+    def declare_table(self, spec: TableSpec, attempt: int) -> None:
+        with self._changing_table(spec.name, attempt):
+            if self.definitions.declare(spec) and attempt:
+                self._staged_tables.add(spec.name)
+
+    @contextmanager
+    def setting_rows(self, spec: TableSpec, attempt: int) -> Iterator[None]:
+        """`attempt` is 0, except from an initialiser."""
+        with self._changing_table(spec.name, attempt):
+            self.definitions.table(spec)
+            if attempt:
+                self._staged_rows.add(spec.name)
+            elif not self.job.permanent:
+                self._note_early_rows(spec.name)
+            yield
+
+    @contextmanager
+    def _changing_table(self, name: str, attempt: int) -> Iterator[None]:
+        with self.staging(attempt) if attempt else self.between_attempts():
+            yield
+            if not attempt:  # another client wants it too, so it outlasts the initialiser
+                self._staged_tables.discard(name)
+
+    def _note_early_rows(self, table: str) -> None:
         """No checkpoint can hold them yet, and their author may leave before they are lost."""
         if table not in self._early_rows:
             self.on_early_rows()
@@ -121,8 +141,8 @@ class Shard:
 
     def _discard_values(self) -> None:
         self._staging.clear()
-        created, written = self.staged_tables.copy(), self.staged_rows
-        self.staged_tables, self.staged_rows = set(), set()
+        created, written = self._staged_tables.copy(), self._staged_rows
+        self._staged_tables, self._staged_rows = set(), set()
         for table in self.tables:
             if (name := table.spec.name) in created:
                 self.job.change(self.tables.remove, name)

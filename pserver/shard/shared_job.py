@@ -27,7 +27,11 @@ class SharedJob(Sharing):
     def close(self) -> None:
         self._monitor.close()
 
-    # Reports. The first four take no lock, since every step reads them.
+    # Reports. The first five take no lock, since steps read them.
+
+    @property
+    def id(self) -> str:
+        return self._job.id
 
     @property
     def has_model(self) -> bool:

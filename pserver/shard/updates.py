@@ -1,8 +1,9 @@
 """How threads take part in a Job's rounds, and change the model between checkpoints."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from pserver.logic.job import Job
@@ -16,6 +17,10 @@ from pserver_proto.lane_pb2 import Verdict
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+Apply = Callable[..., None]  # a method that takes an Update for each of its units
+
+# Changes that a restored shard would make again: rows with their first values, and expiry.
+_REPEATABLE = ("use", "trim")
 
 
 class OpenPush(NamedTuple):
@@ -86,19 +91,43 @@ class Updates:
             self.writes += not member.is_trainer
             self._monitor.wake()
         for unit, mean in means.items():
-            self._apply(push, unit, mean.apply, mean.update._replace(factor=push.round.factor))
+            self._apply(push, (unit,), mean.apply, mean.update._replace(factor=push.round.factor))
         return push
 
-    def contribute(
-        self, push: OpenPush, unit: Unit, gradient: Any, apply: Callable[[Update], None]
-    ) -> None:
+    def contribute(self, push: OpenPush, unit: Unit, gradient: Any, apply: Apply) -> None:
         """Returns once the unit is updated. The thread that finds it ready runs `apply`."""
         with self._lock:
             update = self._claim(push, unit, gradient, lambda: not self._pauses)
             self._updating += update is not None
         if update is not None:
-            self._apply(push, unit, apply, update)
+            self._apply(push, (unit,), apply, update)
         _raise_failure(push.round.failures.get(unit))
+
+    def offer(self, push: OpenPush, gradients: Mapping[Unit, Any]) -> None:
+        """Offer several gradients at once. Each still needs a call that contributes it."""
+        member, round = push
+        with self._lock:
+            for unit, gradient in gradients.items():
+                round.offer(member.id, unit, gradient)
+
+    def contribute_offered(
+        self, push: OpenPush, units: list[Unit], apply_to: Callable[[list[Unit]], Apply]
+    ) -> None:
+        """`contribute` for units in the push's order. Those that are ready at once make one change,
+        by the method that `apply_to` gives for them."""
+        round, pending = push.round, units
+        while pending:
+            with self._lock:
+                self._await_turn(push, pending[0], lambda: not self._pauses)
+                ready = [] if self._pauses else [*filter(round.is_ready, pending)]
+                updates = [*map(round.claim, ready)]
+                self._updating += len(ready)
+            if ready:
+                self._apply(push, ready, apply_to(ready), *updates)
+            with self._lock:
+                pending = [*filterfalse(round.is_settled, pending)]
+        for unit in units if round.failures else ():
+            _raise_failure(round.failures.get(unit))
 
     def contribute_to_trial(
         self,
@@ -127,7 +156,7 @@ class Updates:
                 self.updating_seconds += seconds
                 if mean:
                     trial.keep(whole, mean)
-                job.settle(member, trial, unit, failure)
+                job.settle(member, trial, (unit,), failure)
         _raise_failure(trial.failures.get(unit))
 
     def _claim(
@@ -136,19 +165,21 @@ class Updates:
         """Offer the gradient and wait. None means that the unit has been settled."""
         member, round = push
         round.offer(member.id, unit, gradient)
+        self._await_turn(push, unit, may_start)
+        return None if round.is_settled(unit) else round.claim(unit)
+
+    def _await_turn(self, push: OpenPush, unit: Unit, may_start: Callable[[], bool]) -> None:
+        member, round = push
         self._wait_as(
             member, lambda: round.is_settled(unit) or (round.is_ready(unit) and may_start())
         )
-        return None if round.is_settled(unit) else round.claim(unit)
 
-    def _apply(
-        self, push: OpenPush, unit: Unit, apply: Callable[[Update], None], update: Update
-    ) -> None:
-        _, failure, seconds = _attempt(self._journal.apply, apply, update)
+    def _apply(self, push: OpenPush, units: Sequence[Unit], apply: Apply, *updates: Update) -> None:
+        _, failure, seconds = _attempt(self._journal.apply, apply, *updates)
         with self._lock:
-            self._updating -= 1
+            self._updating -= len(units)
             self.updating_seconds += seconds
-            self._job.settle(*push, unit, failure)
+            self._job.settle(*push, units, failure)
             self._monitor.wake()
 
     def await_unit(self, push: OpenPush, unit: Unit) -> None:
@@ -194,7 +225,7 @@ class Updates:
         with self._lock:
             self._monitor.wait(lambda: not self._pauses)
             self._updating += 1
-            self.writes += method.__name__ != "use"  # a new row's first values can be drawn again
+            self.writes += method.__name__ not in _REPEATABLE
         try:
             self._journal.apply(method, *arguments)
         finally:

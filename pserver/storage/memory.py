@@ -12,14 +12,19 @@ class Budget:
         self.used = 0
         self._lock = threading.Lock()
 
-    def claim(self, size: int, what: str) -> None:
+    def claim(self, size: int, what: str, other_remedy: str = "") -> None:
         """Call it before allocating. A negative size gives memory back."""
         with self._lock:
             if size > 0 and self.limit is not None and self.used + size > self.limit:
                 raise ExhaustedError(
                     f"{what} needs {size} bytes, but this shard uses {self.used} of its "
-                    f"{self.limit}; add shards or raise --max-memory"
+                    f"{self.limit}; add shards or raise --max-memory{other_remedy}"
                 )
+            self.used += size
+
+    def count(self, size: int) -> None:
+        """`claim`, for memory that cannot be refused."""
+        with self._lock:
             self.used += size
 
 

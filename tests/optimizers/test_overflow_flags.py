@@ -7,8 +7,8 @@ from pserver_optimizers import SGD, Adagrad, Adam, Sum
 from pserver_optimizers.accelerator import CHUNK_BYTES
 from pserver_optimizers.cpu import HOST
 from pserver_optimizers.dtypes import FLOAT16, FLOAT32, FLOAT64, HALF_LIMITS, HALVES
-from pserver_optimizers.rows import update_rows
 from pserver_optimizers.weights import Weights
+from tests.optimizers.rows import update_rows
 
 
 def overflows(weights):
@@ -105,6 +105,6 @@ def test_the_first_row_that_overflows_is_returned(optimizer, column):
     storage, slots = np.zeros((4, 2, 21), FLOAT32), np.array([2, -1, 0, 1])
     storage[-1] = np.inf  # a row that is not updated
     gradients = np.ones((4, 21), FLOAT32)
-    assert update_rows(optimizer, 0, storage, slots, gradients, 1.0) is None
+    assert update_rows(optimizer, 0, storage, slots, gradients, 1.0) is False
     gradients[1:, column] = 1e30
-    assert update_rows(optimizer, 1, storage, slots, gradients, 1.0) == 2
+    assert update_rows(optimizer, 1, storage, slots, gradients, 1.0) is True

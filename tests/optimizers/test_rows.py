@@ -3,19 +3,13 @@ import pytest
 import torch
 
 import pserver_optimizers
-from pserver_optimizers import SGD, Adagrad, Adam, DelayedNesterov, NAdam, jit
-from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
+from pserver_optimizers import SGD, Adagrad, DelayedNesterov, NAdam, jit
+from pserver_optimizers.rows import prepare_rows
+from tests.optimizers.rows import new_storage, update_rows
 from tests.optimizers.table import CASES, SCALES, TOLERANCES, problem, worst_error
 
 # Adam's rows have SparseAdam's epsilon, and NAdam's assume a steady beta1.
 LIKE_DENSE = [n for n in CASES if not {"adam", "adamw"} & {*n.split("-")} and n != "nadam-pushes"]
-
-
-def new_storage(optimizer, weights):
-    storage = np.empty((len(weights), 1 + len(optimizer.state_names), weights.shape[1]), np.float32)
-    storage[:] = np.float32([0, *initial_state(optimizer)])[:, None]
-    storage[:, 0] = weights
-    return storage
 
 
 @pytest.mark.parametrize("name", LIKE_DENSE)
@@ -63,9 +57,9 @@ def test_a_row_that_misses_the_end_of_a_period_keeps_its_sum():
     storage = new_storage(rule, np.zeros((1, 1)))
     for count in (0, 2):
         update_rows(rule, count, storage, np.array([0]), gradient, 1)
-    assert storage.ravel().tolist() == [-8, 0, 16]
+    assert storage.ravel().tolist() == [-8, 16, 0]
     update_rows(rule, 3, storage, np.array([0]), gradient, 1)
-    assert storage.ravel().tolist() == [-12 - 0.5 * 12, 12, 0]
+    assert storage.ravel().tolist() == [-12 - 0.5 * 12, 0, 12]
 
 
 def test_a_late_row_takes_the_step_of_a_nadam_that_has_had_no_gradient_so_far():
@@ -91,10 +85,13 @@ def test_negative_slots_are_skipped_and_nothing_compiles_late(monkeypatch):
 
 def test_misuse_is_refused_and_changes_nothing():
     storage, ones = new_storage(Adagrad(), np.zeros((3, 2))), np.ones((2, 2), np.float32)
-    with pytest.raises(IndexError, match="slot 3"):
-        update_rows(Adagrad(), 0, storage, np.array([0, 3]), ones, 1)
     with pytest.raises(ValueError, match="do not fit"):
         update_rows(Adagrad(), 0, storage, np.array([0]), ones, 1)
-    with pytest.raises(ValueError, match="3 arrays"):
-        update_rows(Adam(), 0, storage, np.array([0, 1]), ones, 1)
     assert not storage.any()
+
+
+def test_a_row_has_only_the_state_that_its_rule_uses_and_momentum_extends_it():
+    assert SGD().row_states == () and SGD(momentum=0.9).row_states == ("momentum_buffer",)
+    for case in CASES.values():
+        least, most = case.optimizer.variants[0].row_states, case.optimizer.variants[-1].row_states
+        assert most[: len(least)] == least and sorted(most) == sorted(case.optimizer.state_names)

@@ -65,7 +65,7 @@ def served(shard):
     try:
         yield str(server.address)
     finally:
-        shard.job.close()
+        shard.close()
         lanes.close()
         server.stop()
 

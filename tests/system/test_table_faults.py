@@ -40,7 +40,7 @@ def test_a_push_whose_lane_breaks_counts_once(cluster, connect, monkeypatch, tra
 
     def send_and_break(lane, message, payload):
         send(lane, message, payload)
-        if rng.random() < 0.1:  # the shard has the request, and its reply is lost
+        if rng.random() < 0.15:  # the shard has the request, and its reply is lost
             cuts.append(lane)
             with suppress(OSError):
                 lane.socket.shutdown(socket.SHUT_RDWR)
@@ -80,13 +80,13 @@ def test_a_full_shard_refuses_new_rows_and_keeps_serving(cluster, connect):
 
 def test_a_file_that_would_not_fit_leaves_the_table_as_it_was(start_cluster, connect, tmp_path):
     ps, path = connect(start_cluster(2, max_memory="1M")), tmp_path / "model.safetensors"
-    ps.init_table("t", 250, None)  # 1,024 bytes a row, so a shard holds 1,024
+    ps.init_table("t", 248, None)  # 1,024 bytes a row, so a shard holds 1,024
     join(ps, {}, None)
     owners = shards_of_rows(np.arange(3000), 2)
 
     def load(rows, value):
         ids = np.flatnonzero(owners == 1)[:rows]
-        save_file({"t/ids": ids, "t/values": np.full((rows, 250), value, np.float32)}, path)
+        save_file({"t/ids": ids, "t/values": np.full((rows, 248), value, np.float32)}, path)
         ps.load_model(path)
         return ids
 
@@ -108,8 +108,17 @@ ROW = np.ones(1, np.float32)
         ({"action": Call.WRITE}, [HERE, ROW * np.nan], "must be finite"),
         ({"action": Call.WRITE}, [HERE, ROW, ROW], "has 16 bytes, but each id takes 12"),
         ({"action": Call.USE}, [HERE, ROW], "has 12 bytes, but each id takes 8"),
-        ({"action": Call.GRADIENT}, [HERE, ROW], "is not the push's next"),
+        (
+            {"action": Call.GRADIENT, "dtype": model_pb2.FLOAT32},
+            [HERE, ROW],
+            "is not the push's next",
+        ),
         ({"action": Call.SCAN, "parts": 3}, [], "no part 0 of 3"),
+        ({"action": Call.DELETE}, [THERE], "does not live on shard 0 of 2"),
+        ({"action": Call.SCAN_CHANGES}, [np.array([1, 0, -1])], "needs 3 numbers from 0"),
+        ({"action": Call.SCAN_CHANGES}, [np.array([1, 0, 9])], "scan it again"),
+        ({"action": Call.BEGIN_LOAD}, [], "needs 1 numbers from 0"),
+        ({"action": Call.LOAD_ROWS, "load": 1}, [HERE, ROW], "was given up"),
         ({"action": 99}, [], "99 is not the code of an action"),
         ({"table": model_pb2.Table(name="flat", min_count=1)}, [], "dim must be"),
     ],
@@ -118,9 +127,38 @@ def test_a_shard_checks_each_call_itself(cluster, connect, fields, parts, messag
     ps = connect(cluster)
     ps.init_table("raw", 1, None, init_std=0, seed=0)
     call = Call(**{"table": model_pb2.Table(name="raw", dim=1, min_count=1)} | fields)
-    request = lane_pb2.Request(table_call=call).SerializeToString()
-    frame = frames.encode_for_grpc(request, [part.view(np.uint8).data for part in parts])
+    assert message in refusal(cluster, lane_pb2.Request(table_call=call), parts)
+    assert not ps.get_rows("raw", range(9), create=False).any()
+
+
+def refusal(cluster, request, parts):
+    buffers = [part.view(np.uint8).data for part in parts]
+    frame = frames.encode_for_grpc(request.SerializeToString(), buffers)
     with closing(Channel(parse_address(cluster.shards[0].address), Credentials())) as channel:
         (answer,) = channel.exchange(iter([frame]))
-    assert message in lane_pb2.Reply.FromString(frames.decode_from_grpc(answer)[0]).error.message
-    assert not ps.get_rows("raw", range(9), create=False).any()
+    return lane_pb2.Reply.FromString(frames.decode_from_grpc(answer)[0]).error.message
+
+
+@pytest.mark.parametrize(
+    "action, groups, numbers, message",
+    [
+        (Call.USE, ["ab"], [1, 0, *HERE], ""),
+        (Call.USE, ["ab"], [0, 1, *THERE], "of table b does not live on shard 0"),
+        (Call.USE, ["ab"], [1, 1, *HERE], "do not fit"),
+        (Call.USE, ["ab"], [2, -1, *HERE], "do not fit"),
+        (Call.USE, ["ab"], [0, 0, *HERE], "do not fit"),
+        (Call.USE, ["ab"], [0], "do not fit"),
+        (Call.USE, ["a", "a"], [0, 0], "may name each only once"),
+        (Call.USE, ["aw"], [0, 0], "tables of one width"),
+        (Call.USE, ["a", ""], [0], "tables of one width"),
+        (Call.USE, [], [], "needs tables"),
+        (Call.CLEAR, ["ab"], [0, 0], "cannot have action 5"),
+    ],
+)
+def test_a_shard_checks_a_batch_itself(cluster, action, groups, numbers, message):
+    batch = lane_pb2.TableBatch(action=action)
+    for names in groups:
+        tables = [model_pb2.Table(name=n, dim=1 + (n == "w"), min_count=1) for n in names]
+        batch.groups.add(tables=tables)
+    answer = refusal(cluster, lane_pb2.Request(table_batch=batch), [np.array(numbers, np.int64)])
+    assert message in answer and bool(message) == bool(answer)

@@ -195,7 +195,7 @@ def test_a_job_with_no_table_loads_no_numba_and_saves_no_trace_of_one(
     folder = tmp_path / ps.save_checkpoint()
     ps.save_model(tmp_path / "model")
     (entry,) = json.loads((folder / "manifest.json").read_text())["checkpoint"]["shards"]
-    assert "tables" not in entry and Manifest.read(folder).table_steps() == {}
+    assert "tables" not in entry and Manifest.read(folder).table_specs() == []
 
     def maps_numba():
         process = psutil.Process(cluster.shards[0].process.pid)

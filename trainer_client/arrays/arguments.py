@@ -69,6 +69,10 @@ def duration(value: Any, what: str) -> float:
     return seconds
 
 
+def optional_duration(value: Any, what: str) -> float | None:
+    return None if value is None else duration(value, what)
+
+
 def compression_type(value: Any) -> DType | None:
     if value is None:
         return None

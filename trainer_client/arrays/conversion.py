@@ -37,8 +37,11 @@ _FORM = operator.attrgetter("dtype", "shape")
 _REFUSALS = (ValueError, TypeError, RuntimeError, BufferError)
 
 
-def as_array(value: Any, what: str) -> Array:
-    """A host array of real numbers in native byte order. It shares memory where it can."""
+def as_array(value: Any, what: str, *, if_text: str = "") -> Array:
+    """A host array of real numbers in native byte order. It shares memory where it can.
+
+    `if_text` ends the error for strings.
+    """
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
     require_unmasked(value, what)
@@ -51,7 +54,8 @@ def as_array(value: Any, what: str) -> Array:
     except Exception as error:  # some libraries have error classes of their own
         raise InvalidArgumentError(f"{what} is not an array: {error}") from None
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
-        raise InvalidArgumentError(f"{what} must hold real numbers, not {_held_instead(array)}")
+        held, is_text = _held_instead(array), any(isinstance(x, str | bytes) for x in array.flat)
+        raise InvalidArgumentError(f"{what} must hold real numbers, not {held}{if_text * is_text}")
     if array.dtype.kind == "f" and isinstance(value, list | tuple):
         # NumPy makes floats of a list whose integers lie on both sides of 2**63.
         exact = np.array(value, object)
@@ -68,9 +72,13 @@ def require_unmasked(value: Any, what: str) -> None:
         raise InvalidArgumentError(f"{what} has masked values; replace them with .filled(value)")
 
 
+def is_missing(item: object) -> bool:
+    return item is None or type(item).__name__ == "NAType"
+
+
 def _held_instead(array: Array) -> str:
     for index, item in enumerate(array.flat if array.dtype == object else ()):
-        if array.ndim and (item is None or type(item).__name__ == "NAType"):
+        if array.ndim and is_missing(item):
             return f"a missing value ({item}) at flat index {index}; drop or fill it"
         if not isinstance(item, int | float | np.number):
             return f"an object of type {type(item).__name__}"

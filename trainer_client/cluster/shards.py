@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
@@ -22,6 +22,8 @@ from trainer_client.transport.payload import Call
 
 if TYPE_CHECKING:
     from trainer_client.cluster.discovery import Discovery
+
+T = TypeVar("T")
 
 _TRIES = 3
 
@@ -172,14 +174,14 @@ class Shards:
         self.report_warnings()
         return [link.lane_boot_id for link in self.links]
 
-    def between_restarts(self, action: Callable[[], None], what: str) -> None:
+    def between_restarts(self, action: Callable[[], T], what: str) -> T:
         """Repeat an action of many calls until no shard has restarted during it."""
         after = self._boot_ids()
         for _ in range(_TRIES):
-            action()
+            result = action()
             before, after = after, self._boot_ids()
             if before == after:
-                return
+                return result
         raise StateError(f"shards restarted during each of {_TRIES} tries, so {what} is incomplete")
 
     def close(self) -> None:

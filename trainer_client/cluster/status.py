@@ -100,6 +100,7 @@ def _row(index: int | None, channel: Channel | None, answer: ShardStatus | str) 
         **{name: getattr(answer, name) for name in _PLAIN_FIELDS},
         "warnings": list(answer.warnings),
         "table_rows": dict(sorted(answer.table_rows.items())),
+        "tables": {name: _as_dict(table) for name, table in sorted(answer.tables.items())},
         "checkpoint": _as_dict(answer.checkpoint) if answer.HasField("checkpoint") else None,
         "step_seconds": _as_dict(answer.step_seconds),
     }

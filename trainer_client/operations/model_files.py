@@ -3,23 +3,30 @@
 import itertools
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnknownNameError
-from pserver_proto.files.model_files import model_shapes, table_of, write_model
-from pserver_proto.files.saved_models import SavedModel, Ties, open_saved_model
+from pserver_proto.files.model_files import (
+    model_shapes,
+    noted_first_values,
+    table_of,
+    table_tensors,
+    write_model,
+)
+from pserver_proto.files.saved_models import SavedModel, open_saved_model
 from pserver_proto.files.targets import FileError
 from pserver_proto.model.placement import SLAB_BYTES, Place
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import Array
 from trainer_client.arrays.conversion import cast
-from trainer_client.operations import table_files
 from trainer_client.operations.initialiser import Initialiser
+from trainer_client.operations.table_files import IdSpool, SavedTable, TableLoad
 from trainer_client.operations.tables import Tables
 from trainer_client.plans import Catalog, Fetch, Plan, PlanKey
 from trainer_client.transport.payload import Call
@@ -51,7 +58,7 @@ def _batches(plan: Plan, fetch: Fetch) -> Iterator[list[list[Call]]]:
 
 def save(catalog: Catalog, tables: Tables, path: Path, pull: Run) -> None:
     with _file_errors("write", path), tempfile.TemporaryFile(dir=path.parent) as scratch:
-        spool = table_files.IdSpool(tables, scratch)
+        spool = IdSpool(tables, scratch)
         pieces = _pulled_pieces(catalog, pull)
         write_model(path, catalog.specs.values(), pieces, spool.row_counts, spool.rows_of)
 
@@ -69,44 +76,78 @@ def _pulled_pieces(catalog: Catalog, pull: Run) -> Iterator[tuple[str, int, Arra
             yield pieces.pop()
 
 
+class Aliases(NamedTuple):
+    """Other names under which a file may hold a model, as far as an adapter knows them."""
+
+    ties: Sequence[Collection[str]] = ()  # the names of each tied tensor
+    weights: Mapping[str, list[str]] = {}  # by table, the tensors of the nn.Embeddings in its place
+
+
+class Mismatch(NamedTuple):
+    """The parameters and tables that `load_model` has left out."""
+
+    missing: list[str]
+    """Those that the file lacks."""
+
+    unexpected: list[str]
+    """Those that only the file has."""
+
+
 def load(
-    specs: Mapping[str, ParameterSpec],
     tables: Tables,
     path: Path,
-    ties: Ties,
-    upload: Callable[[Fetch], None],
-) -> None:
+    aliases: Aliases,
+    specs: Mapping[str, ParameterSpec],
+    upload: Callable[[Collection[str], Fetch], None],
+    *,
+    strict: bool,
+) -> Mismatch:
     """Nothing changes until all of the file has been read and found to fit. Then `upload` gets the
-    values of the parameters."""
+    names of the parameters in it, and their values."""
     table_specs = [table.spec for table in tables.listed()]
+    model_shapes(specs.values(), dict.fromkeys(table_specs, 0))  # refuses names that collide
+    weights = {table: names[0] for table, names in aliases.weights.items()}
     with _file_errors("read", path), open_saved_model(path) as saved:
-        file = saved.under_names(specs, ties)
+        ties = [*aliases.ties, *aliases.weights.values()]
+        file = saved.under_names({*specs, *weights.values()}, ties)
 
         def fetch(name: str, start: int, stop: int) -> Array:
             what = f"parameter {name} in {path}"
             return cast(file.read(name, start, stop), specs[name].dtype, what)
 
-        _check_names(specs, table_specs, file, path)
-        for name, spec in specs.items():
-            spec.check_shape(file.entries[name].shape, f"value in {path}")
-            for block in Place(0, 1).blocks(spec):
-                spec.check_values(fetch(name, block.start, block.stop))
-        for table in table_specs:
-            table_files.check(table, file, path)
-        if table_specs:
-            table_files.require_room(tables, table_specs, file)
-        upload(fetch)
-        for table in table_specs:
-            table_files.load(tables, table, file)
+        names = [name for name in specs if name in file.entries]
+        found = [_find(spec, file, path, weights.get(spec.name)) for spec in table_specs]
+        held = [table for table in found if table]
+        used = {*names, *(name for table in held for name in (table.ids, table.values))}
+        spare = dict.fromkeys(name for name in file.entries if name not in used)
+        lacking = [spec.name for spec, table in zip(table_specs, found, strict=True) if not table]
+        missing = [name for name in specs if name not in file.entries]
+        if strict:
+            _require_match(missing, lacking, spare, path)
+        for name in names:
+            specs[name].check_shape(file.entries[name].shape, f"value in {path}")
+            for block in Place(0, 1).blocks(specs[name]):
+                specs[name].check_values(fetch(name, block.start, block.stop))
+        rows = TableLoad(tables, held)
+        upload(names, fetch)
+        rows.run()
+    unexpected = dict.fromkeys(table_of(name, spare) or name for name in spare)
+    return Mismatch([*missing, *lacking], [*unexpected])
 
 
-def _check_names(
-    specs: Mapping[str, ParameterSpec], tables: list[TableSpec], file: SavedModel, path: Path
+def _find(spec: TableSpec, file: SavedModel, path: Path, weight: str | None) -> SavedTable | None:
+    ids, values = table_tensors(spec.name)
+    if table_of(ids, file.entries):
+        return SavedTable(spec, file, path, ids, values)
+    return SavedTable(spec, file, path, None, weight) if weight and weight in file.entries else None
+
+
+def _require_match(
+    missing: list[str], missing_tables: list[str], spare: Collection[str], path: Path
 ) -> None:
-    due = model_shapes(specs.values(), dict.fromkeys(tables, 0))
-    missing = [name for name in specs if name not in file.entries]
-    if unknown := [name for name in file.entries if name not in due]:
-        if table := table_of(unknown[0], file.entries):
+    due = [name for table in missing_tables for name in table_tensors(table)]
+    if unknown := [name for name in spare if name not in due]:
+        if table := table_of(unknown[0], spare):
             raise UnknownNameError(
                 f"table: {table} does not exist, but {path} has it; call init_table first"
             )
@@ -116,8 +157,8 @@ def _check_names(
         is_part = re.search(r"-\d+-of-\d+", path.name)
         advice = "; it is one part of a model, so load its index or its folder" if is_part else ""
         raise InvalidArgumentError(f"{path} lacks the parameters {', '.join(missing)}{advice}")
-    if missing := [name for name in due if name not in file.entries]:
-        raise InvalidArgumentError(f"{path} lacks these tensors of tables: {', '.join(missing)}")
+    if lacking := [name for name in due if name not in spare]:
+        raise InvalidArgumentError(f"{path} lacks these tensors of tables: {', '.join(lacking)}")
 
 
 def _advise_on_names(unknown: list[str], missing: list[str]) -> str:
@@ -131,13 +172,36 @@ def _advise_on_names(unknown: list[str], missing: list[str]) -> str:
     return ""
 
 
-def stage(initialiser: Initialiser, fetch: Fetch) -> None:
+def stage(initialiser: Initialiser, names: Collection[str], fetch: Fetch) -> None:
     """The upload for `load` during initialisation."""
-    for spec in initialiser.specs.values():
-        initialiser.upload(spec, fetch)
+    for name in names:
+        initialiser.upload(initialiser.specs[name], fetch)
 
 
-def replace(catalog: Catalog, write: Run, fetch: Fetch) -> None:
+def replace(catalog: Catalog, write: Run, names: Collection[str], fetch: Fetch) -> None:
     """The upload for `load` in a running job."""
-    for calls in _batches(catalog.plan(PlanKey(sent=tuple(catalog.specs))), fetch):
+    for calls in _batches(catalog.plan(PlanKey(sent=tuple(names))), fetch):
         write(calls)
+
+
+class OpenModel(NamedTuple):
+    """A model file, as it describes itself."""
+
+    file: SavedModel
+    parameters: dict[str, ParameterSpec]
+    tables: list[SavedTable]
+    unnoted: list[str]  # the tables whose first values it does not record. Theirs are zeros
+
+
+@contextmanager
+def open_model(path: Path) -> Iterator[OpenModel]:
+    with _file_errors("read", path), open_saved_model(path) as file:
+        noted, parameters, tables = noted_first_values(file.metadata, path), {}, {}
+        for name, (dtype, shape, _) in file.entries.items():
+            if (table := table_of(name, file.entries)) is None:
+                parameters[name] = ParameterSpec(name, dtype, shape)
+            elif name == (tensors := table_tensors(table))[1]:
+                seed, init_std = noted.get(table, (0, 0.0))
+                spec = TableSpec(table, shape[-1] if shape else 0, None, init_std, seed, None, 1)
+                tables[table] = SavedTable(spec, file, path, *tensors)
+        yield OpenModel(file, parameters, [*tables.values()], [*tables.keys() - noted.keys()])

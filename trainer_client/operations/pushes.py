@@ -17,10 +17,11 @@ from pserver_proto.wire.messages import announcement
 from trainer_client.arrays import arguments
 from trainer_client.arrays.arguments import finite_number, require_mapping
 from trainer_client.arrays.conversion import as_gradient, plain_gradients
+from trainer_client.operations.row_pushes import RowPush
 from trainer_client.operations.tables import Tables
 from trainer_client.params import Destinations
 from trainer_client.plans import Catalog, Group, PlanKey
-from trainer_client.rows import RowPush, Rows
+from trainer_client.rows import Rows
 from trainer_client.transport.payload import Call
 
 SettingsByName = Mapping[str, Mapping[str, float]] | None
@@ -48,13 +49,16 @@ class Outline:
         self._lr = None if lr is None else finite_number(lr, "lr")
         self.max_norm = arguments.max_norm(max_grad_norm)
         self.catalog, self._tables = catalog, tables
+        self.has_batches = bool(table_names) and tables.has_batches
         self.names, self.table_names = names, table_names
         self._settings: dict[Settings, int] = {}  # each distinct set, with its number from 1
         chosen = self._read_settings(settings) if settings is not None else {}
         # Each table and each parameter, with the number of its settings.
-        self.tables: list[tuple[TableSpec, int]] = [
-            (tables.spec(name), chosen.get(name, 0)) for name in table_names
-        ]
+        self.tables: list[tuple[TableSpec, int]] = (
+            [(spec, chosen.get(spec.name, 0)) for spec in tables.specs(table_names)]
+            if table_names
+            else []
+        )
         self.groups = tuple([chosen.get(name, 0) for name in names]) if chosen else ()
         self.group = self._group(names)
         for spec in self.group.kinds:
@@ -116,9 +120,7 @@ class Push:
         compression: DType | None,
     ) -> None:
         self.outline, self.pulled = outline, pulled
-        self._rows = [
-            RowPush(table, grads[table.name], group, compression) for table, group in outline.tables
-        ]
+        self._rows = RowPush(outline.tables, grads, compression) if outline.tables else None
         values = [grads[name] for name in outline.names] if self._rows else grads.values()
         flats, widened, group = None, False, outline.group
         if group.forms and compression is None:
@@ -134,19 +136,19 @@ class Push:
         )
         self.table_calls: list[list[Call]] = [[] for _ in outline.catalog.slabs]
         """For each shard."""
-        for name, rows in zip(outline.table_names, self._rows, strict=True):
-            for array in (rows.ids, rows.values):
-                pulled.footprint.refuse_overlap({name: array})
-            for own, call in zip(self.table_calls, rows.calls(len(self.table_calls)), strict=True):
-                own.append(call)
+        if self._rows:
+            pulled.footprint.refuse_overlap({name: r.ids for name, r in self._rows.rows.items()})
+            pulled.footprint.refuse_overlap({name: r.values for name, r in self._rows.rows.items()})
+            self.table_calls = self._rows.calls(len(self.table_calls), batches=outline.has_batches)
 
     def digest(self) -> int:
         """Of the gradients, or 0 if all are zero: those are equal whatever the data."""
-        arrays = [*self.flats.values(), *(rows.values for rows in self._rows)]
+        all_rows = self._rows.rows.values() if self._rows else ()
+        arrays = [*self.flats.values(), *(rows.values for rows in all_rows)]
         if not any(array.any() for array in arrays):
             return 0
         digest = xxhash.xxh3_64()
-        for array in [*arrays, *(rows.ids for rows in self._rows)]:
+        for array in [*arrays, *(rows.ids for rows in all_rows)]:
             digest.update(np.ascontiguousarray(array).reshape(-1).view(BYTE).data)
         return digest.intdigest()
 
@@ -156,10 +158,7 @@ class Push:
         for spec, flat in zip(self.outline.group.specs, self.flats.values(), strict=True):
             if spec.optimizer and spec.optimizer.averages:
                 terms += clipping.squares(flat, np.array([0, len(flat)]))
-        for (table, _), rows in zip(self.outline.tables, self._rows, strict=True):
-            if table.optimizer and table.optimizer.averages:
-                terms += rows.squares()
-        return clipping.norm_of(terms)
+        return clipping.norm_of(terms + (self._rows.squares() if self._rows else []))
 
 
 def names_of(grads: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:

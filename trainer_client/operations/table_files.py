@@ -1,18 +1,18 @@
 """Tables in a model's safetensors file, a few megabytes at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.files.model_files import table_tensors
 from pserver_proto.files.saved_models import SavedModel
+from pserver_proto.model.placement import shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
 from trainer_client.operations.tables import Tables
-from trainer_client.rows import as_ids, as_rows
+from trainer_client.rows import Rows, as_rows
 
 _BATCH_BYTES = 8 << 20
 
@@ -29,7 +29,7 @@ class IdSpool:
         self._tables, self._scratch = tables, scratch
         self.row_counts: dict[TableSpec, int] = {}
         for table in tables.listed():
-            size = sum(scratch.write(ids.tobytes()) for ids in tables.scan(table))
+            size = sum(scratch.write(ids.tobytes()) for ids in tables.ids_of(table))
             self.row_counts[table.spec] = size // INT64.itemsize
         scratch.seek(0)
 
@@ -37,45 +37,66 @@ class IdSpool:
         """Batches of ids and rows. Tables must be read in the order of `row_counts`."""
         for start, stop in _batches(spec, self.row_counts[spec]):
             ids = np.frombuffer(self._scratch.read((stop - start) * INT64.itemsize), INT64)
-            yield ids, self._tables.read(spec, ids, create=False)
+            yield ids, self._tables.read({spec.name: ids}, create=False)[spec.name]
 
 
-def check(spec: TableSpec, file: SavedModel, path: Path) -> None:
-    """Read all of a table from the file, and raise unless it fits."""
-    ids, values = (file.entries[name].shape for name in table_tensors(spec.name))
-    if len(ids) != 1 or values != (*ids, spec.dim):
-        raise InvalidArgumentError(
-            f"table {spec.name} has a width of {spec.dim}, "
-            f"but {path} has ids of shape {ids} and values of shape {values}"
-        )
-    if spec.max_rows is not None and ids[0] > spec.max_rows:
-        raise InvalidArgumentError(
-            f"table {spec.name} has max_rows={spec.max_rows}, but {path} has {ids[0]} rows"
-        )
-    try:
-        for batch in _read(spec, file):
-            as_rows(*batch, spec, "values")
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"in {path}, {error}") from None
+class SavedTable(NamedTuple):
+    """The tensors that hold a table. An nn.Embedding's has no `ids`, and its rows count from 0."""
+
+    spec: TableSpec
+    file: SavedModel
+    path: Path
+    ids: str | None
+    values: str
+
+    def batches(self) -> Iterator[Rows]:
+        """Checked."""
+        spec, file = self.spec, self.file
+        for start, stop in _batches(spec, self._count()):
+            ids = file.read(self.ids, start, stop) if self.ids else np.arange(start, stop)
+            values = file.read(self.values, start * spec.dim, stop * spec.dim).reshape(-1, spec.dim)
+            try:
+                yield as_rows(ids, values, spec, "values")
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"in {self.path}, {error}") from None
+
+    def _count(self) -> int:
+        spec, values = self.spec, self.file.entries[self.values].shape
+        ids = self.file.entries[self.ids].shape if self.ids else values[:1]
+        if len(ids) != 1 or values != (*ids, spec.dim):
+            raise InvalidArgumentError(
+                f"table {spec.name} has a width of {spec.dim}, "
+                f"but {self.path} has ids of shape {ids} and values of shape {values}"
+            )
+        if spec.max_rows is not None and ids[0] > spec.max_rows:
+            raise InvalidArgumentError(
+                f"table {spec.name} has max_rows={spec.max_rows}, but {self.path} has {ids[0]} rows"
+            )
+        return ids[0]
+
+    def count_rows(self, shards: int) -> list[int]:
+        """By shard. It reads all of the table, and raises unless that fits."""
+        counts = np.zeros(shards, INT64)
+        for ids, _ in self.batches():
+            counts += np.bincount(shards_of_rows(ids, shards), minlength=shards)
+        return [*map(int, counts)]
 
 
-def require_room(tables: Tables, specs: Iterable[TableSpec], file: SavedModel) -> None:
-    def ids_of(spec: TableSpec) -> Iterator[Array]:
-        name = table_tensors(spec.name)[0]
-        for start, stop in _batches(spec, file.entries[name].size):
-            yield as_ids(file.read(name, start, stop), spec)
+class TableLoad:
+    """Making one checks the tables, and that the shards have room for them."""
 
-    tables.require_room({spec: ids_of(spec) for spec in specs})
+    def __init__(self, tables: Tables, saved: Sequence[SavedTable]) -> None:
+        self._tables, self._saved = tables, saved
+        self._counts = {table.spec: table.count_rows(tables.shard_count) for table in saved}
+        if saved:
+            tables.require_room(self._counts, "with its new rows")
 
+    def run(self) -> None:
+        """Tables that shrink come first, since the others may need their room."""
+        held = {table.spec.name: sum(table.rows) for table in self._tables.listed()}
 
-def load(tables: Tables, spec: TableSpec, file: SavedModel) -> None:
-    tables.clear(spec)
-    for batch in _read(spec, file):
-        tables.write(spec, *batch)
+        def grows(table: SavedTable) -> bool:
+            return sum(self._counts[table.spec]) > held.get(table.spec.name, 0)
 
-
-def _read(spec: TableSpec, file: SavedModel) -> Iterator[tuple[Array, Array]]:
-    ids, values = table_tensors(spec.name)
-    for start, stop in _batches(spec, file.entries[ids].size):
-        rows = file.read(values, start * spec.dim, stop * spec.dim).reshape(-1, spec.dim)
-        yield file.read(ids, start, stop), rows
+        for table in sorted(self._saved, key=grows):
+            self._tables.replace(table.spec, self._counts[table.spec], table.batches)

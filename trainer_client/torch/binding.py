@@ -17,6 +17,7 @@ from trainer_client.cluster.losses import warn
 from trainer_client.operations.state import State
 from trainer_client.params import Params
 from trainer_client.torch.cautions import caution, listed
+from trainer_client.torch.embeddings import Lookup
 from trainer_client.torch.frozen import Frozen
 from trainer_client.torch.listeners import StepListeners
 from trainer_client.torch.mirror import Entry, Mirror, fill
@@ -38,7 +39,7 @@ class ModelBinding:
     """
 
     def __init__(self, client: Client, mirror: Mirror, rules: Mapping[str, Optimizer]) -> None:
-        self.client, self._entries = client, mirror.entries
+        self.client, self._entries, self._lookups = client, mirror.entries, mirror.lookups
         self.specs = {entry.name: entry.spec(rules.get(entry.name)) for entry in mirror.entries}
         self.trained = [entry for entry in mirror.entries if entry.name in rules]
         self._carried = [entry for entry in mirror.entries if entry.name not in rules]
@@ -61,12 +62,19 @@ class ModelBinding:
         """Whether a part's next push will be dropped, since an eviction has outdated it."""
         return bool(self._behind)
 
-    def join(self, *, resuming: bool, **policy: Any) -> bool:
+    def join(
+        self, table_rules: Mapping[Lookup, Optimizer], *, resuming: bool, **policy: Any
+    ) -> bool:
         """Returns whether the model got other weights than it had. A trainer that is `resuming`
         gives a fresh job its weights, whoever was elected."""
         named = {entry.name: entry for entry in self._entries}
+        join_tables = partial(self._join_tables, table_rules)
         elected = adapters.join(
-            self.client, self.specs, lambda name: named[name].values(), **policy
+            self.client,
+            self.specs,
+            lambda name: named[name].values(),
+            init_tables=partial(join_tables, overwrites=True),
+            **policy,
         )
         names = [entry.name for entry in self.trained]
         counts = dict.fromkeys(names, 0) if elected else adapters.read_counts(self.client, names)
@@ -74,15 +82,34 @@ class ModelBinding:
         for entry in self._entries:
             entry.mark()
         replaced = []
-        if not elected and resuming and self.may_overwrite():
+        if overwrites := not elected and resuming and self.may_overwrite():
             held = self.client.get_params()
             self.write(e for e in self._entries if not _is_held(e, held[e.name]))
         elif not elected:
             self._frozen.note_writes()
             replaced = self.refill()
             self.earlier = max(0, max(counts.values(), default=0) - self._version)
+        if not elected:
+            join_tables(overwrites=overwrites)
+        for lookup in self._lookups:
+            lookup._loaded = None
         self._client_changes = adapters.weight_changes(self.client)
         return bool(replaced)
+
+    def _join_tables(self, rules: Mapping[Lookup, Optimizer], *, overwrites: bool) -> None:
+        """Rows that were loaded into the model go the way of its weights, or to a new table."""
+        for lookup in sorted(self._lookups, key=lambda lookup: lookup not in rules):
+            sends = lookup._loaded is not None and (
+                overwrites or adapters.held_table(self.client, lookup.name) is None
+            )
+            lookup._join(self.client, rules.get(lookup), self._may_load_rows)
+            if sends:
+                lookup._send_loaded(self.client)
+
+    def _may_load_rows(self) -> bool:
+        if not (may := self.may_overwrite()):
+            _warn_of_kept("tables")
+        return may
 
     # Pulling and pushing
 

@@ -2,15 +2,27 @@
 
 import math
 import threading
-from typing import Any
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
+from pserver_proto.errors import StateError
+from pserver_proto.model.tensors import FLOAT32, Array, all_finite
+from trainer_client.cluster.losses import PServerWarning
 from trainer_client.rows import Rows
+from trainer_client.torch.tensors import to_array
 
 _UNIT = 2.0**-40  # too small to count in any norm
+_TAKEN = 2.0**20  # in units: what torch.autograd.grad gives
+_VALUE = 2.0**-60  # too small to count in any loss, but unlike 0 it shows in a penalty's gradient
 _lock = threading.Lock()  # replicas run backward at the same time
+_accumulates = ContextVar("accumulates", default=False)
 _autograd_grad: Any = torch.Tensor.grad
 
 
@@ -20,60 +32,176 @@ class Handle(nn.Parameter):
     If Python code scales `.grad` (zero_grad, a GradScaler, clipping), the rows' gradients get the
     same factor. Autograd and DDP see a separate gradient, so that DDP's mean is not taken for such
     a factor. That gradient is 0, or NaN after an overflow, which DDP thus spreads to all ranks.
+
+    torch.autograd.grad changes no `.grad`, so its rows wait until its result is put there.
     """
 
+    _table = ""
     _gauge: torch.Tensor | None = None
     _pending: tuple[Rows, ...] = ()
+    _taken: tuple[tuple[int, list[Rows]], ...] = ()  # by the last two calls of autograd.grad
+
+    def _stand_for(self, table: str) -> None:
+        if self.is_meta:
+            raise StateError(
+                f"the parameter of table {table} is on the meta device; call the model's to_empty "
+                "before you make its optimizer"
+            )
+        self._table = table
+        self.data.fill_(_VALUE)
 
     @property
     def grad(self) -> torch.Tensor | None:
         if (news := _autograd_grad.__get__(self)) is not None:
             _autograd_grad.__set__(self, None)
-            if news.isnan().any():
+            if math.isnan(value := news.item()):
                 self._gauge = news.detach().float().clone()
+            elif value and self._table:
+                _warn_of_direct_use(self._table)
         return self._gauge
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         _autograd_grad.__set__(self, None)
         self._gauge = value
+        if self._taken and value is not None:
+            self._gradients()
 
     def track(self, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """`rows`, as a tensor whose gradient comes here."""
-        return _Track.apply(self, ids, rows)  # type: ignore[no-any-return,no-untyped-call]
+        return track([to_array(rows)], [RowPath(self, to_array(ids), None)])[0]
 
     def gradients(self) -> tuple[Rows, ...]:
         """One for each lookup since the gradients were last cleared."""
-        factor = 0.0 if self._gauge is None else self._gauge.item() / _UNIT
+        return tuple(Rows(*map(torch.from_numpy, rows)) for rows in self._gradients())
+
+    def _gradients(self) -> tuple[Rows, ...]:
+        factor = 0.0 if (gauge := self.grad) is None else gauge.item() / _UNIT
+        if self._taken and abs(factor) > math.sqrt(_TAKEN):
+            self._pending, factor = self._assigned(factor), factor / _TAKEN
+            self._reset_gauge()
         if factor == 0:
             self._pending = ()
         elif factor != 1:
-            self._pending = tuple(Rows(ids, values * factor) for ids, values in self._pending)
+            with np.errstate(all="ignore"):
+                self._pending = tuple(Rows(ids, values * factor) for ids, values in self._pending)
             self._reset_gauge()
         return self._pending
 
-    def _accumulate(self, rows: Rows) -> None:
+    def _assigned(self, factor: float) -> tuple[Rows, ...]:
+        taken, self._taken = self._taken, ()
+        if len(taken) > 1 or (self._pending and factor != _TAKEN):
+            self._gauge, self._pending = None, ()
+            raise StateError(
+                f"the gradient of table {self._table} mixes a result of torch.autograd.grad with "
+                "other gradients, or one of several results; a table can take just one, after "
+                "zero_grad. Use backward instead"
+            )
+        return tuple(taken[0][1])
+
+    def _end_step(self) -> None:
+        self._taken = ()
+
+    def _accumulate(self, rows: Rows) -> torch.Tensor | None:
+        """For `backward`. Returns autograd's gradient, which only its hooks and DDP need."""
+        is_finite = all_finite(rows.values.reshape(-1))
         with _lock:
-            self._pending = (*self.gradients(), rows)
+            self._pending = (*self._gradients(), rows)
             self._reset_gauge()
+        if is_finite and not self._is_observed():
+            return None
+        return torch.full_like(self, 0.0 if is_finite else math.nan)
+
+    def _is_observed(self) -> bool:
+        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return bool(has_group or self._backward_hooks or self._post_accumulate_grad_hooks)
+
+    def _set_aside(self, rows: Rows, call: int) -> torch.Tensor:
+        """For a `call` of torch.autograd.grad. Returns this lookup's part of the result."""
+        with _lock:
+            if is_first := not self._taken or self._taken[-1][0] != call:
+                self._taken = (*self._taken[-1:], (call, []))
+            self._taken[-1][1].append(rows)
+        is_finite = all_finite(rows.values.reshape(-1))
+        return torch.full_like(self, is_first * _TAKEN * _UNIT if is_finite else math.nan)
 
     def _reset_gauge(self) -> None:
         if self._gauge is None or self._gauge.dtype != torch.float32:  # Module.to may cast it
             self._gauge = torch.full((1,), _UNIT, dtype=torch.float32, device=self.device)
         elif math.isfinite(self._gauge.item()):
-            self._gauge.fill_(_UNIT)
+            self._gauge.detach().fill_(_UNIT)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Handle, (self.data, self.requires_grad)
 
 
+def _warn_of_direct_use(table: str) -> None:
+    warnings.warn(
+        f"the loss has a term over the parameter of table {table}, such as a penalty on all of "
+        "model.parameters(), but that parameter only stands for the table, and the term reaches no "
+        "row. Use weight_decay, or penalise the rows that the module returns",
+        PServerWarning,
+        stacklevel=1,
+    )
+
+
+class RowPath(NamedTuple):
+    """From an output's gradient to the rows'."""
+
+    handle: Handle
+    distinct: Array
+    numbers: Array | None  # see row_kernels. None if the output has a row for each distinct id
+
+
+@contextmanager
+def accumulating() -> Iterator[None]:
+    """For the lookups inside it, torch.autograd.grad adds to the handles as `backward` does."""
+    token = _accumulates.set(True)
+    try:
+        yield
+    finally:
+        _accumulates.reset(token)
+
+
+def track(outputs: list[Array], paths: list[RowPath]) -> Sequence[torch.Tensor]:
+    """The outputs, as tensors whose gradients reach the handles."""
+    handles = [path.handle for path in paths]
+    return _Track.apply(outputs, paths, *handles) if paths else ()  # type: ignore[no-untyped-call]
+
+
 class _Track(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Handle, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        ctx.handle, ctx.ids = handle, ids
-        return rows.view_as(rows)
+    def forward(ctx: Any, outputs: list[Array], paths: list[RowPath], *_: Handle) -> Any:
+        ctx.paths, ctx.accumulates = paths, _accumulates.get()
+        ctx.set_materialize_grads(False)  # a table whose output is unused gets no gradient
+        return tuple(map(torch.from_numpy, outputs))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        ctx.handle._accumulate(Rows(ctx.ids, grad.detach()))
-        return torch.full_like(ctx.handle, 0.0 if grad.isfinite().all() else math.nan), None, None
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        parts = zip(ctx.paths, ctx.next_functions, grads, strict=True)
+        results = [_pass_on(path, node, grad, ctx.accumulates) for path, (node, _), grad in parts]
+        return None, None, *results
+
+
+def _pass_on(
+    path: RowPath, node: Any, grad: torch.Tensor | None, accumulates: bool
+) -> torch.Tensor | None:
+    """Give the handle the rows' gradient, if this call of autograd is after it."""
+    if grad is None:
+        return None
+    try:
+        is_wanted = accumulates or torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf whose gradient torch.autograd.grad is to return
+        return path.handle._set_aside(_rows(path, grad), torch._C._current_graph_task_id())
+    return path.handle._accumulate(_rows(path, grad)) if is_wanted else None
+
+
+def _rows(path: RowPath, grad: torch.Tensor) -> Rows:
+    from trainer_client.torch import row_kernels
+
+    values = to_array(grad)
+    if path.numbers is None:
+        return Rows(path.distinct, np.ascontiguousarray(values))
+    sums = np.zeros((len(path.distinct), values.shape[-1]), FLOAT32)
+    row_kernels.add_up(values.reshape(-1, sums.shape[1]), path.numbers, sums)
+    return Rows(path.distinct, sums)

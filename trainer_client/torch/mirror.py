@@ -149,7 +149,7 @@ class Mirror:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise InvalidArgumentError(f"model must be an nn.Module, not {type(model).__name__}")
-        self.model, self._all = model, list(_entries(model, ""))
+        self.model, self._all = model, list(_entries(model))
         tied: dict[int, list[Entry]] = {}
         for entry in self._all:
             tied.setdefault(id(entry.tensor), []).append(entry)
@@ -158,6 +158,12 @@ class Mirror:
         self.ties = [sorted(same) for same in names if len(same) > 1]
         """All the names under which a file may hold each tensor that has several."""
         self.lookups = [module for module in model.modules() if isinstance(module, Lookup)]
+        self.table_weights: dict[str, list[str]] = {}
+        """By table, the names that its weight would have with nn.Embedding."""
+        for prefix, module in _modules(model, ""):
+            if isinstance(module, Lookup):
+                name = f"{prefix}weight".replace(f"{_CHECKPOINTED}.", "")
+                self.table_weights.setdefault(module.name, []).append(name)
 
     def adopt_names(self, held: Collection[str]) -> None:
         """A job that release 0.1.0 began has the checkpoint wrapper in its names."""
@@ -171,7 +177,7 @@ class Mirror:
         tensors = {id(entry.tensor) for entry in self.entries}
         return [
             entry.name
-            for entry in _entries(self.model, "")
+            for entry in _entries(self.model)
             if (entry.path, id(entry.owner)) not in known and id(entry.tensor) not in tensors
         ]
 
@@ -184,14 +190,18 @@ def fill(entries: Sequence[Entry], pull: Callable[[dict[str, Array]], Params]) -
     return params
 
 
-def _entries(module: nn.Module, prefix: str) -> Iterator[Entry]:
+def _entries(model: nn.Module) -> Iterator[Entry]:
+    for prefix, module in _modules(model, ""):
+        tensors = [*module._parameters.items(), *module._buffers.items()]
+        for attribute, tensor in () if isinstance(module, Lookup) else tensors:
+            if tensor is not None and attribute not in module._non_persistent_buffers_set:
+                yield Entry(prefix + attribute, module, attribute)
+
+
+def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
-    if isinstance(module, Lookup):
-        return
-    for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
-        if tensor is not None and attribute not in module._non_persistent_buffers_set:
-            yield Entry(prefix + attribute, module, attribute)
-    for name, child in module._modules.items():
+    yield prefix, module
+    for name, child in () if isinstance(module, Lookup) else module._modules.items():
         if child is not None:
-            yield from _entries(child, prefix if name == _COMPILED else f"{prefix}{name}.")
+            yield from _modules(child, prefix if name == _COMPILED else f"{prefix}{name}.")

@@ -85,7 +85,7 @@ def clip_gradients(parts: Sequence[Part], max_norm: float, norm_type: float = 2.
     """Clip dense and row gradients together, and return their norm before."""
     counted = [g.coalesce().values() if g.is_sparse else g for g in _gradients(parts)]
     lookups = [lookup for part in parts for lookup in part.table_rules]
-    counted += [rows.values for rows in gather_gradients(lookups).values()]
+    counted += [torch.from_numpy(rows.values) for rows in gather_gradients(lookups).values()]
     norms = [
         torch.linalg.vector_norm(values, norm_type).to("cpu", torch.float64)
         for values in counted

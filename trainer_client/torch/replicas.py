@@ -13,7 +13,7 @@ from pserver_proto.errors import InvalidArgumentError
 from trainer_client.parallel.batches import Part
 from trainer_client.parallel.replicas import Gradients, require_gpus
 from trainer_client.torch.embeddings import Lookup
-from trainer_client.torch.handle import Handle
+from trainer_client.torch.handle import Handle, accumulating
 from trainer_client.torch.optimizer import DistributedOptimizer
 
 _PLAIN = (int, float, str)
@@ -68,7 +68,7 @@ class ModelReplicas:
         model, device = self._models[replica], self._devices[replica]
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         arguments = part.arguments(lambda a: a.to(device) if torch.is_tensor(a) else a)
-        with torch.cuda.device(device if self._use_cuda else -1):
+        with torch.cuda.device(device if self._use_cuda else -1), accumulating():
             loss = self._loss(model, *arguments)
             if not (is_tensor := torch.is_tensor(loss)) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if is_tensor else type(loss).__name__

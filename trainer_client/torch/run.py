@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from pserver_proto.errors import StateError
+from pserver_proto.errors import InvalidArgumentError, StateError
 from trainer_client import adapters
 from trainer_client.arrays import arguments
 from trainer_client.client import Client
+from trainer_client.operations.model_files import Aliases
 from trainer_client.torch import cautions
 from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.local_steps import LocalUpdates
@@ -62,11 +63,9 @@ class Run:
         for part in parts:
             detach_state(part.optimizer)
         resuming, rank = any(has_trained(part.optimizer) for part in parts), arguments.rank()
-        got_other_weights = self.binding.join(resuming=resuming, rank=rank, **policy)
-        updates.attach(self.binding)
         table_rules = {lookup: rule for part in parts for lookup, rule in part.table_rules.items()}
-        for lookup in sorted(mirror.lookups, key=lambda lookup: lookup not in table_rules):
-            lookup._join(client, table_rules.get(lookup))
+        got_other_weights = self.binding.join(table_rules, resuming=resuming, rank=rank, **policy)
+        updates.attach(self.binding)
         _bindings[client] = self.binding
         adapters.on_missed_rounds(client, updates.catch_up)
         adapters.on_save(client, self._before_save)
@@ -141,28 +140,33 @@ class Run:
                 self.client.close()
 
 
-def name_tensors(mirror: Mirror, client: Client) -> None:
-    """Settle the names under which the job, and files that the client loads, hold the model."""
+def name_tensors(mirror: Mirror, source: adapters.Source) -> None:
+    """Settle the names under which the job, and files that a client loads, hold the model."""
     if any(entry.name != entry.path for entry in mirror.entries):
         with suppress(StateError):
-            mirror.adopt_names(adapters.held_specs(client, wait=False))
-    adapters.note_ties(client, mirror.ties)
+            mirror.adopt_names(adapters.held_specs(source, wait=False))
+    if isinstance(source, Client):
+        adapters.note_aliases(source, Aliases(mirror.ties, mirror.table_weights))
 
 
-def pull(model: nn.Module, client: Client, *, newer_than: int | None = None) -> int:
+def pull(model: nn.Module, client: adapters.Source, *, newer_than: int | None = None) -> int:
     """Fill `model` with the job's weights and buffers, without joining. Returns their version.
 
-    Its embeddings read through `client` from then on. `newer_than` waits for a later version.
+    `client` may also be a LocalCopy. The model's embeddings read through it from then on, and never
+    create a row unless the model is also trained. `newer_than` waits for a later version.
     """
+    if newer_than is not None and isinstance(client, adapters.Copy):
+        raise InvalidArgumentError("newer_than needs a Client; a LocalCopy has refresh()")
     mirror, held = Mirror(model), adapters.held_specs(client)
     name_tensors(mirror, client)
     adapters.require_same({entry.name: entry.spec() for entry in mirror.entries}, held)
     for lookup in mirror.lookups:
         lookup._read_from(client)
-    pulled = fill(mirror.entries, lambda out: client.get_params(out=out, newer_than=newer_than))
+    wait: dict[str, Any] = {} if newer_than is None else {"newer_than": newer_than}
+    pulled = fill(mirror.entries, lambda out: client.get_params(out=out, **wait))
     for entry in mirror.entries:
         entry.outdate_graphs()
-    if binding := _bindings.get(client):
+    if isinstance(client, Client) and (binding := _bindings.get(client)):
         binding.note_pull(mirror.entries)
     cautions.of_what_the_job_lacks(mirror)
     return pulled.version

@@ -73,6 +73,8 @@ class ServerPart(Part):
     def read_gradients(self) -> dict[str, Any]:
         """Call it after `read_settings`."""
         grads: dict[str, Any] = gather_gradients(self.table_rules)
+        for lookup in self.table_rules:
+            lookup.handle._end_step()
         for group, (names, _) in zip(self.optimizer.param_groups, self._checked, strict=True):
             for tensor, name in zip(group["params"], names, strict=True):
                 if name in self.rules and (grad := tensor.grad) is not None:

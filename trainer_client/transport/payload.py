@@ -1,5 +1,6 @@
 """A frame's payload, as pieces of the trainer's own arrays."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from pserver_proto.wire.messages import Outcome
 
 # For many smaller pieces than this, one copy is cheaper than handing each to a socket.
 _DIRECT_PART_BYTES = 16 << 10
+_MAX_BUFFERS = 256  # a socket takes 1,024 in one call
 
 
 class Payload:
@@ -72,6 +74,41 @@ class Inbox(Payload):
 
     def scatter(self, data: Array) -> None:
         self.data = data.copy()
+
+
+class Joined(Payload):
+    """Payloads end to end."""
+
+    def __init__(self, payloads: list[Payload]) -> None:
+        self._payloads = [payload for payload in payloads if payload.size]
+        super().__init__([], BYTE, sum([payload.size for payload in payloads]))
+
+    @staticmethod
+    def of(payloads: list[Payload]) -> Payload:
+        return payloads[0] if len(payloads) == 1 else Joined(payloads)
+
+    def direct_buffers(self) -> list[memoryview] | None:
+        buffers: list[memoryview] = []
+        for payload in self._payloads:
+            if (own := payload.direct_buffers()) is None or len(buffers) > _MAX_BUFFERS:
+                return None
+            buffers += own
+        return buffers
+
+    def _spread(self, data: Array) -> Iterator[tuple[Payload, Array]]:
+        start = 0
+        for payload in self._payloads:
+            yield payload, data[start : start + payload.size]
+            start += payload.size
+
+    def gather(self, data: Array) -> Array:
+        for payload, own in self._spread(data):
+            payload.gather(own)
+        return data
+
+    def scatter(self, data: Array) -> None:
+        for payload, own in self._spread(data):
+            payload.scatter(own)
 
 
 def payload_of(array: Array) -> Payload:

@@ -1,13 +1,35 @@
 """A model file: every parameter under its own name, and two tensors for each table."""
 
+import json
 from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.files.tensor_files import Shapes, create_tensor_file
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
+
+_TABLES = "pserver.tables"  # a key of the metadata
+
+
+class FirstValues(NamedTuple):
+    """What decides the values of a table's absent ids."""
+
+    seed: int
+    init_std: float
+
+
+def noted_first_values(metadata: Mapping[str, str], path: Path) -> dict[str, FirstValues]:
+    """By table. A file of release 0.1.0 has none."""
+    try:
+        noted = json.loads(metadata.get(_TABLES, "{}"))
+        return {
+            name: FirstValues(*map(own.get, FirstValues._fields)) for name, own in noted.items()
+        }
+    except (ValueError, AttributeError, RecursionError):
+        raise InvalidArgumentError(f"the metadata {_TABLES} of {path} is damaged") from None
 
 
 def table_tensors(table: str) -> tuple[str, str]:
@@ -43,7 +65,9 @@ def write_model(
 ) -> None:
     """Each piece is a parameter's name, a flat offset, and values. `rows_of` gives batches of a
     table's ids and rows, and is called in the order of `row_counts`."""
-    with create_tensor_file(path, model_shapes(parameters, row_counts)) as file:
+    noted = {table.name: FirstValues(table.seed, table.init_std)._asdict() for table in row_counts}
+    metadata = {_TABLES: json.dumps(noted)} if noted else None
+    with create_tensor_file(path, model_shapes(parameters, row_counts), metadata) as file:
         for piece in pieces:
             file.write(*piece)
         for table in row_counts:

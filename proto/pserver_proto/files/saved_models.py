@@ -25,6 +25,8 @@ class SavedModel:
         """`places` has each tensor's file, and its name there."""
         self._path, self._places = path, places
         self.entries = {name: file.entries[stored] for name, (file, stored) in places.items()}
+        files = dict.fromkeys(file for file, _ in places.values())
+        self.metadata = {key: value for file in files for key, value in file.metadata.items()}
 
     def read(self, name: str, start: int, stop: int) -> Array:
         file, stored = self._places[name]
@@ -35,10 +37,7 @@ class SavedModel:
 
         Beside `ties`, those count that safetensors notes in a file's metadata.
         """
-        files = dict.fromkeys(file for file, _ in self._places.values())
-        noted = [
-            pair for file in files for pair in file.metadata.items() if pair[1] in self.entries
-        ]
+        noted = [pair for pair in self.metadata.items() if pair[1] in self.entries]
         places = dict(self._places)
         for names in _joined([*ties, *noted]):
             stored = [name for name in self._places if name in names]

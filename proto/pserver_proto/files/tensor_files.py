@@ -115,10 +115,12 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def create_tensor_file(path: Path, shapes: Shapes) -> Iterator[TensorFile]:
+def create_tensor_file(
+    path: Path, shapes: Shapes, metadata: Mapping[str, str] | None = None
+) -> Iterator[TensorFile]:
     """Tensors may be written in any order. The file appears when the block ends without error."""
     # transformers refuses a file whose metadata names no format.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     # The widest types come first, which keeps every tensor aligned.
     for name, (dtype, shape) in sorted(shapes.items(), key=lambda item: -item[1][0].itemsize):

@@ -67,7 +67,7 @@ def _for_push(optimizer: Optimizer, lr: float | None, settings: Settings) -> Opt
 
 
 @lru_cache(maxsize=1024)
-def _shared(optimizer: Optimizer) -> Optimizer:
+def shared_optimizer(optimizer: Optimizer) -> Optimizer:
     """One object for equal optimizers, so that hot loops can compare them by identity."""
     return optimizer
 
@@ -179,7 +179,9 @@ class ParameterSpec:
         try:
             dtype = tensors.dtype_from_code(message.dtype)
             trained = message.HasField("optimizer")
-            optimizer = _shared(optimizer_from_proto(message.optimizer)) if trained else None
+            optimizer = (
+                shared_optimizer(optimizer_from_proto(message.optimizer)) if trained else None
+            )
         except ValueError as error:
             raise InvalidArgumentError(f"parameter {name}: {error}") from None
         return cls(name, dtype, tuple(message.shape), optimizer, message.position)

@@ -22,7 +22,7 @@ class Growing:
         self._dtype, self._row_shape = np.dtype(dtype), row_shape
         self.row_bytes = self._dtype.itemsize * math.prod(row_shape)
         self._memory = mmap.mmap(-1, mmap.PAGESIZE + self.row_bytes, flags=mmap.MAP_PRIVATE)
-        self.array = self._view()
+        self._map()
 
     def reserve(self, rows: int) -> None:
         """Raises OSError, with nothing changed, if the system has no room."""
@@ -39,12 +39,19 @@ class Growing:
             larger[: len(self._memory)] = memoryview(self._memory)
             self._memory = larger
         finally:
-            self.array = self._view()
+            self._map()
         if large and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # the kernel may lack them
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
 
-    def _view(self) -> Array:
+    def release(self, rows: int) -> None:
+        """Give the system most of the memory past these rows, whose values are then undefined."""
+        start = (rows * self.row_bytes // _HUGE_PAGE + 2) * _HUGE_PAGE
+        if start < len(self._memory):
+            self._memory.madvise(mmap.MADV_DONTNEED, start)
+
+    def _map(self) -> None:
         rows = len(self._memory) // self.row_bytes
         values = np.frombuffer(self._memory, self._dtype, rows * math.prod(self._row_shape))
-        return values.reshape(rows, *self._row_shape)
+        self.array: Array = values.reshape(rows, *self._row_shape)
+        self.address: int = values.__array_interface__["data"][0]

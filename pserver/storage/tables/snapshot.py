@@ -13,11 +13,13 @@ _BACKLOG_BYTES = 32 << 20
 
 
 class Chunk(NamedTuple):
-    """Copies of some rows. `used` is when each was last used, in a store that evicts."""
+    """Copies of some rows. The last two are there only if the store's layout has them."""
 
     ids: Array
     values: Array
-    used: Array | None
+    stamps: Array
+    used: Array | None  # higher for a later use
+    idle: Array | None  # seconds since that use
 
 
 def rows_in_a_chunk(shape: tuple[int, int]) -> int:
@@ -46,7 +48,7 @@ class Snapshot:
         return self._backlog_bytes > _BACKLOG_BYTES
 
     def preserve(self, slots: Array) -> None:
-        """Call it before the rows change. Slots may repeat, be negative or be new."""
+        """Call it before the rows change, move or go. Slots may repeat, be negative or be new."""
         slots = slots[(slots >= self._swept) & (slots < self.rows)]
         slots = np.unique(slots[~self._copied[slots]])
         if len(slots):

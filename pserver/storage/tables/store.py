@@ -1,160 +1,328 @@
 """Records of float32 under 64-bit ids, in memory that grows smoothly or stays under a limit."""
 
+import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from pserver.storage.memory import Budget
 from pserver.storage.tables import kernels
 from pserver.storage.tables.growing import Growing
-from pserver.storage.tables.snapshot import Chunk, Snapshot
+from pserver.storage.tables.history import History
+from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
 from pserver_proto.errors import ExhaustedError
 from pserver_proto.limits import MAX_SHARD_ROWS
 from pserver_proto.model.table_specs import Layout
-from pserver_proto.model.tensors import FLOAT32, INT64, Array
+from pserver_proto.model.tensors import FLOAT32, FLOAT64, INT64, Array
 
 # (ids, slots, records): gives new rows their first records
 Fill = Callable[[Array, Array, Array], None]
 
+_ANY_CLOCK = (1 << 63) - 1
+_REMEDY = ", or give a table max_rows or a ttl with alter_table"
 
-def first_positions(ids: Array) -> Array:
-    """For each id, where it first occurs."""
-    firsts = np.empty_like(ids)
-    kernels.first_positions(ids, firsts, np.zeros(2 << len(ids).bit_length(), np.int32))
-    return firsts
+
+@dataclass
+class Tally:
+    """How many rows have come, and how many have gone because of the limit and of their age."""
+
+    admissions: int = 0
+    evictions: int = 0
+    expiries: int = 0
 
 
 def distinct(ids: Array) -> Array:
-    chosen: Array = ids[first_positions(ids) == np.arange(len(ids))]
+    firsts = np.empty_like(ids)
+    kernels.first_positions(ids, firsts)
+    chosen: Array = ids[firsts == np.arange(len(ids))]
     return chosen
 
 
-class RowStore:
-    """Not thread-safe. Ids are flat, contiguous int64.
+def whole(items: Array) -> Array:
+    """The bounds that give all items to one store."""
+    return np.array([0, len(items)])
 
-    Rows fill the slots from 0 to len(self). At its `limit`, if it was given one, a new row takes
-    the slot of the row unused for longest.
+
+class RowStore:
+    """Not thread-safe. Ids are flat, contiguous int64. `StoreGroup` reads and changes the rows.
+
+    Rows fill the slots from 0 to len(self). At its `limit`, if it has one, a new row takes the slot
+    of the row unused for longest.
     """
 
     def __init__(
-        self, what: str, shape: tuple[int, int], fill: Fill, limit: int | None, budget: Budget
+        self, what: str, layout: Layout, fill: Fill, limit: int | None, budget: Budget
     ) -> None:
-        self.shape, self.limit = shape, limit
-        self.clock = 0  # the time of the latest use; the table may advance it
+        self.layout, self.limit, self.fill = layout, limit, fill
+        self.history, self.tally = History(), Tally()
         self.snapshots: list[Snapshot] = []  # each copies a row before the row changes
-        self._what, self._fill, self._budget = what, fill, budget
-        self._row_bytes = Layout(shape, evicts=limit is not None).row_bytes
-        self._start_empty()
-
-    def _start_empty(self) -> None:
-        self._rows = 0
-        self._records = Growing(FLOAT32, *self.shape)
+        self._what, self._budget = what, budget
+        self._fields = np.zeros(kernels.FIELDS, INT64)
+        self.address: int = self._fields.__array_interface__["data"][0]
+        self._alone = np.array([self.address])
+        self._records, self._stamps = Growing(FLOAT32, *layout.record), Growing(INT64)
         self._heads, self._nodes = Growing(np.int32), Growing(INT64, 2)
         self._heads.array[0] = -1
-        self._order = None if self.limit is None else Growing(INT64, 3)
+        self._order = Growing(INT64, 3) if layout.is_ordered else None
+        self._times = Growing(FLOAT64) if layout.is_timed else None
+        self._reserve(0)
 
     def __len__(self) -> int:
-        return self._rows
+        return int(self._fields[kernels.ROWS])
+
+    @property
+    def stamp(self) -> int:
+        """That of the latest change."""
+        return int(self._fields[kernels.STAMP])
+
+    @property
+    def clock(self) -> int:
+        """That of the latest use."""
+        return int(self._fields[kernels.CLOCK])
+
+    def advance_clock(self, least: int) -> None:
+        self._fields[kernels.CLOCK] = max(self.clock, least)
 
     @property
     def stored_bytes(self) -> int:
-        return self._rows * self._row_bytes
+        return len(self) * self.layout.row_bytes
 
     @property
     def records(self) -> Array:
-        """The records by slot. Change only slots from `use`, and keep no view across a `use`."""
+        """The records by slot. Keep no view while rows are added."""
         return self._records.array
 
-    def clear(self) -> None:
-        """No snapshot may be open."""
-        self._budget.claim(-self.stored_bytes, self._what)
-        self._start_empty()
+    # Memory
 
-    def find(self, ids: Array) -> tuple[Array, int]:
-        """Each id's slot or -1, and how many are absent."""
-        slots = np.empty_like(ids)
-        return slots, kernels.find(self._heads.array, self._nodes.array, self._rows, ids, slots)
+    def _arrays(self, rows: int) -> list[tuple[Growing, int]]:
+        """Each with the length that it needs."""
+        by_slot = [self._records, self._stamps, self._nodes, self._times]
+        pairs = [
+            *((a, rows) for a in by_slot),
+            (self._heads, 2 * rows + 1),
+            (self._order, rows + 1),
+        ]
+        return [(array, length) for array, length in pairs if array]
 
-    def use(self, ids: Array, admitted: Array | None = None) -> tuple[Array, int]:
-        """`find`, after creating the absent ids, or only those that are `admitted`.
-
-        A call never evicts a row that it returns, so with more ids than the limit some stay absent.
-        If memory is full, it raises and creates no row.
-        """
-        before = self.clock
-        slots, absent = self.find(ids)
-        self._touch(slots)
-        if not absent or (admitted is not None and not len(admitted)):
-            return slots, absent
-        self._add(distinct(ids[slots < 0] if admitted is None else admitted), before)
-        return self.find(ids)
-
-    def _touch(self, slots: Array) -> None:
-        for snapshot in self.snapshots:
-            snapshot.preserve(slots)
-        if self._order:
-            kernels.touch(self._order.array, slots, self.clock)
-            self.clock += len(slots)
-
-    def _add(self, ids: Array, unused_since: int) -> None:
-        rows = self._rows
-        more = len(ids) if self.limit is None else min(len(ids), self.limit - rows)
-        self._make_room(more)
-        heads, nodes = self._heads.array, self._nodes.array
-        kernels.split(heads, nodes, rows, more)
-        self._rows += more
-        slots = np.arange(rows, rows + len(ids), dtype=INT64)
-        evicted = slots[:0]
-        if self._order:
-            evicted = slots[more:][: kernels.oldest(self._order.array, unused_since, slots[more:])]
-        ids, slots = ids[: more + len(evicted)], slots[: more + len(evicted)]
-        self._touch(slots)
-        kernels.unlink(heads, nodes, self._rows, evicted)
-        kernels.link(heads, nodes, self._rows, ids, slots)
-        self._fill(ids, slots, self.records)
+    def _reserve(self, rows: int) -> None:
+        try:
+            for array, length in self._arrays(rows):
+                array.reserve(length)
+        except OSError as error:
+            raise ExhaustedError(f"{self._what} cannot grow: {error.strerror}") from None
+        finally:
+            arrays = self._heads, self._nodes, self._records, self._stamps, self._order, self._times
+            self._fields[: kernels.WIDTH] = [array.address if array else 0 for array in arrays]
+            self._fields[kernels.WIDTH] = math.prod(self.layout.record)
+            self._room = min(len(array.array) - length for array, length in self._arrays(0))
+            self._room = min(self._room, (len(self._heads.array) - 1) // 2)
 
     def _make_room(self, more: int) -> None:
-        rows, what = self._rows + more, f"adding {more} rows to {self._what}"
+        rows, what = len(self) + more, f"adding {more} rows to {self._what}"
         if rows > MAX_SHARD_ROWS:
             raise ExhaustedError(f"{what} would pass a shard's limit of {MAX_SHARD_ROWS}")
-        self._budget.claim(more * self._row_bytes, what)
-        try:
-            self._records.reserve(rows)
-            self._nodes.reserve(rows)
-            self._heads.reserve(2 * rows + 1)
-            if self._order:
-                self._order.reserve(rows + 1)
-        except OSError as error:
-            self._budget.claim(-more * self._row_bytes, what)
-            raise ExhaustedError(f"{what} failed: {error.strerror}") from None
+        if rows > self._room:
+            self._reserve(rows)
+        self._budget.claim(more * self.layout.row_bytes, what, _REMEDY)
+
+    def move_to(self, budget: Budget) -> None:
+        """Count towards another budget from now on, whatever its limit."""
+        self._budget.count(-self.stored_bytes)
+        budget.count(self.stored_bytes)
+        self._budget = budget
+
+    def widen(self, states: tuple[str, ...]) -> None:
+        """Add arrays of state after the present ones. They start at zero."""
+        rows, narrow, layout = len(self), self._records, self.layout._replace(states=states)
+        wide, size = Growing(FLOAT32, *layout.record), rows_in_a_chunk(layout.record)
+        wide.reserve(rows)
+        what = f"giving {self._what} its {states[-1]}"
+        self._budget.claim(rows * layout.row_bytes - self.stored_bytes, what)
+        for start in reversed(range(0, rows, size)):  # so that the two are never both whole
+            part = slice(start, min(start + size, rows))
+            wide.array[part, : self.layout.record[0]] = narrow.array[part]
+            narrow.release(start)
+        self._records, self.layout = wide, layout
+        self._reserve(rows)
+
+    def keep_uses(self, *, is_ordered: bool, is_timed: bool, now: float) -> None:
+        """Start or stop keeping the order and the times of use. No snapshot may be open.
+
+        A new order is that of the rows' latest changes, and a new time is `now`.
+        """
+        before, earlier, rows = self.stored_bytes, self.layout, len(self)
+        self._order = (self._order or Growing(INT64, 3)) if is_ordered else None
+        self._times = (self._times or Growing(FLOAT64)) if is_timed else None
+        self.layout = earlier._replace(is_ordered=is_ordered, is_timed=is_timed)
+        self._budget.count(self.stored_bytes - before)
+        self._reserve(rows)
+        if is_ordered and not earlier.is_ordered:
+            self._touch(np.argsort(self._stamps.array[:rows], kind="stable"), now)
+        if self._times and not earlier.is_timed:
+            self._times.array[:rows] = now
+
+    # Adding and removing rows
+
+    def find(self, ids: Array) -> Array:
+        """Each id's slot, or -1."""
+        slots = np.empty_like(ids)
+        kernels.find(self._alone, whole(ids), ids, slots, np.empty(1, INT64))
+        return slots
+
+    def preserve(self, slots: Array) -> None:
+        for snapshot in self.snapshots:
+            snapshot.preserve(slots)
+
+    def _touch(self, slots: Array, now: float) -> None:
+        kernels.touch(self._alone, whole(slots), slots, now)
+
+    def add(self, ids: Array, unused_since: int, now: float) -> Array:
+        """Create rows for distinct, absent ids, and return the slots of those that fit.
+
+        It evicts no row that was used after the clock `unused_since`. If memory is full, it raises
+        and creates no row.
+        """
+        rows = len(self)
+        more = len(ids) if self.limit is None else min(len(ids), max(0, self.limit - rows))
+        self._make_room(more)
+        slots = np.arange(rows, rows + len(ids), dtype=INT64)
+        if more < len(ids):
+            evictions = kernels.oldest(self.address, unused_since, math.inf, slots[more:])
+            ids, slots = ids[: more + evictions], slots[: more + evictions]
+            self.history.note_removals(self._nodes.array[slots[more:], kernels.ID])
+            self.tally.evictions += evictions
+        self.preserve(slots)
+        kernels.add(self.address, ids, slots, more, now)
+        self.fill(ids, slots, self.records)
+        self.tally.admissions += len(ids)
+        return slots
+
+    def oldest(self, count: int, unused_since: float = math.inf) -> Array:
+        """The slots of up to `count` rows that have been unused for longest."""
+        slots = np.empty(count, INT64)
+        return slots[: kernels.oldest(self.address, _ANY_CLOCK, unused_since, slots)]
+
+    def remove(self, slots: Array) -> None:
+        """Slots may repeat or be negative. Other rows may move to lower slots."""
+        if not len(slots := np.unique(slots[slots >= 0])):
+            return
+        rows = len(self) - len(slots)
+        self.preserve(np.concatenate([slots, np.arange(rows, len(self))]))
+        self.history.note_removals(self._nodes.array[slots, kernels.ID])
+        kernels.remove(self.address, slots)
+        self._budget.count(-len(slots) * self.layout.row_bytes)
+        for array, length in self._arrays(rows):
+            array.release(length)
+
+    # Listing and copying rows
 
     def scan(self, part: int, parts: int) -> Array:
         """The ids of one part. An id is in the same part whatever happens to the store."""
-        heads, nodes, found = self._heads.array, self._nodes.array, self._rows // parts * 5 // 4
+        found = len(self) // parts * 5 // 4
         while True:
             ids = np.empty(found, INT64)
-            found = kernels.scan(heads, nodes, self._rows, part, parts, ids)
+            found = kernels.scan(self.address, part, parts, ids)
             if found <= len(ids):
                 return ids[:found]
 
-    def copy(self, slots: Array) -> Chunk:
-        used = self._order.array[slots + 1, kernels.USED] if self._order else None
-        return Chunk(self._nodes.array[slots, kernels.ID], self.records.take(slots, axis=0), used)
+    def changed(self, since: int, start: int, stop: int, most: int) -> tuple[Array, int]:
+        """The highest slots of start:stop with a stamp above `since`, and the search's end."""
+        slots = np.empty(most, INT64)
+        count, end = kernels.changed(self.address, since, start, min(stop, len(self)), slots)
+        return slots[:count], end
 
-    def load(self, chunks: Iterable[Chunk], last_uses: Array | None) -> None:
+    def ids_at(self, slots: Array) -> Array:
+        ids: Array = self._nodes.array[slots, kernels.ID]
+        return ids
+
+    def copy(self, slots: Array, arrays: int, now: float) -> Chunk:
+        """With the first `arrays` of each record."""
+        return Chunk(
+            self.ids_at(slots),
+            self.records.take(slots, axis=0)[:, :arrays],
+            self._stamps.array[slots],
+            self._order.array[slots + 1, kernels.USED] if self._order else None,
+            now - self._times.array[slots] if self._times else None,
+        )
+
+    def load(
+        self, chunks: Iterable[Chunk], last_uses: Array | None, stamp: int, now: float
+    ) -> None:
         """Fill an empty store with copies. Past the limit, it keeps the most recently used.
 
-        `last_uses` is the `used` of all chunks end to end, if the store evicts.
+        `last_uses` is the `used` of all chunks end to end, if the store is ordered.
         """
         cutoff = 0
         if last_uses is not None and self.limit is not None and len(last_uses) > self.limit:
             cutoff = np.partition(last_uses, -self.limit - 1)[-self.limit - 1]
-        for ids, values, used in chunks:
+        for ids, values, stamps, used, idle in chunks:
             kept = slice(None) if used is None else used > cutoff
-            slots, _ = self.use(ids[kept])
-            self.records[slots] = values[kept]
-        if self._order and last_uses is not None and self._rows:
-            times = last_uses[last_uses > cutoff]  # by slot
-            self._touch(np.argsort(times, kind="stable"))
-            self._order.array[1 : self._rows + 1, kernels.USED] = times
-            self.clock = int(times.max())
+            slots = self.add(ids[kept], 0, now)
+            self.records[slots], self._stamps.array[slots] = values[kept], stamps[kept]
+            if self._times and idle is not None:
+                self._times.array[slots] = now - idle[kept]
+        self._fields[kernels.STAMP], self.tally = stamp, Tally()
+        if last_uses is not None and len(self):
+            self._sort_by_use(last_uses[last_uses > cutoff])
+
+    def _sort_by_use(self, clocks: Array) -> None:
+        assert self._order
+        times = self._times.array[: len(self)].copy() if self._times else None
+        self._touch(np.lexsort([clocks] if times is None else [clocks, times]), 0)
+        self._order.array[1 : len(self) + 1, kernels.USED] = clocks
+        self._fields[kernels.CLOCK] = clocks.max()
+        if self._times:
+            self._times.array[: len(self)] = times
+
+
+class StoreGroup:
+    """Distinct stores of one width, which each kernel call serves together.
+
+    The k-th takes the ids or slots from bounds[k] to bounds[k + 1].
+    """
+
+    def __init__(self, stores: list[RowStore], bounds: Array) -> None:
+        self._stores, self._bounds = stores, bounds
+        self._addresses = np.array([store.address for store in stores])
+
+    def _part(self, k: int) -> slice:
+        return slice(self._bounds[k], self._bounds[k + 1])
+
+    def find(self, ids: Array) -> tuple[Array, list[int]]:
+        """Each id's slot or -1, and the numbers of the stores that lack any."""
+        slots, lacking = np.empty_like(ids), np.empty_like(self._addresses)
+        count = kernels.find(self._addresses, self._bounds, ids, slots, lacking)
+        return slots, lacking[:count].tolist()
+
+    def use(self, ids: Array, now: float, admitted: dict[int, Array]) -> tuple[Array, list[int]]:
+        """`find`, after creating the absent ids. A store in `admitted` creates only those there.
+
+        A call never evicts a row that it returns, so with more ids than the limit some stay absent.
+        """
+        slots, lacking = self.find(ids)
+        for k in [k for k, store in enumerate(self._stores) if store.snapshots]:
+            self._stores[k].preserve(slots[self._part(k)])
+        kernels.touch(self._addresses, self._bounds, slots, now)
+        for k in lacking:
+            store, part = self._stores[k], self._part(k)
+            if len(new := admitted[k] if k in admitted else ids[part][slots[part] < 0]):
+                store.add(distinct(new), store.clock - (part.stop - part.start), now)
+        return self.find(ids) if lacking else (slots, lacking)
+
+    def read(self, ids: Array, slots: Array, lacking: list[int], out: Array) -> None:
+        """Copy the weights. An absent id has those that it would start with."""
+        kernels.gather(self._addresses, self._bounds, slots, out)
+        for k in lacking:
+            part = self._part(k)
+            absent = part.start + np.flatnonzero(slots[part] < 0)
+            self._stores[k].fill(ids[absent], absent, out[:, None])
+
+    def stamp(self, slots: Array) -> Array:
+        """Call it before changing slots from `use`. Returns their records' addresses, or 0."""
+        addresses = np.empty_like(slots)
+        kernels.stamp(self._addresses, self._bounds, slots, addresses)
+        return addresses
+
+    def write(self, ids: Array, values: Array, now: float) -> None:
+        kernels.scatter(self.stamp(self.use(ids, now, {})[0]), values)

@@ -1,41 +1,39 @@
-"""One shard's part of an embedding table."""
+"""One shard's part of an embedding table: its settings, its stores and its lock."""
 
 import functools
 import statistics
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from pserver.logic.round import Mean, Update
 from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
-from pserver.storage.tables import kernels
-from pserver.storage.tables.snapshot import Chunk, Snapshot
-from pserver.storage.tables.store import RowStore, distinct, first_positions
-from pserver_optimizers import Optimizer
-from pserver_optimizers.rows import initial_state, prepare_rows, update_rows
-from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.model import clipping
+from pserver.storage.tables import admission, kernels
+from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
+from pserver.storage.tables.store import RowStore, StoreGroup, whole
+from pserver.storage.tables.vacancy import VacantError
+from pserver_optimizers.rows import prepare_rows
+from pserver_proto.errors import OutdatedError, unknown_table
+from pserver_proto.lane_pb2 import Position, ScanStart
 from pserver_proto.model.placement import Place
 from pserver_proto.model.table_specs import TableSpec
-from pserver_proto.model.tensors import FLOAT32, INT64, Array
+from pserver_proto.model.tensors import FLOAT32, Array
 
-_NO_IDS = np.empty(0, INT64)
-# Each step advances the clock by this much, so that times of use compare across shards.
+# Each step advances the clock by this much, so that the order of use compares across shards.
 _TICKS_IN_A_STEP = 1 << 20
-# A shard counts pushes for at least this many ids that have no row: without and with max_rows.
-_CANDIDATES, _CAPPED_CANDIDATES = 1 << 20, 1 << 16
+# What one call may search or remove, since steps wait for it.
+_SLOTS_AT_ONCE, _REMOVALS_AT_ONCE = 1 << 20, 1 << 15
+_AFTER_SNAPSHOTS = ("alter", "clear", "replace", "vacate")  # the actions that discard arrays
 
 
-class RowGradient(NamedTuple):
-    """One push's rows, and the optimizer as that push has set it."""
-
+class Changes(NamedTuple):
     ids: Array
-    values: Array
-    optimizer: Optimizer
+    weights: Array
+    end: int  # the slot at which the search has ended
+    stamp: int  # the table's latest
 
 
 @functools.cache
@@ -44,184 +42,213 @@ def _normal_quantiles() -> Array:
     return np.array([normal.inv_cdf((knot + 0.5) / knots) for knot in range(knots)], FLOAT32)
 
 
-def _start_at_zero(ids: Array, slots: Array, records: Array) -> None:
-    records[slots] = 0
-
-
 class Table:
-    """Ids are flat, writable int64, and callers check the values that they pass.
+    """`TableGroup` reads, writes and updates its rows. Ids are flat, writable int64.
 
-    Only the journal calls `use`, `write`, `apply` and `clear`.
+    `uptime` gives the seconds that count for `ttl`.
     """
 
-    def __init__(self, spec: TableSpec, place: Place, budget: Budget, overflows: Overflows) -> None:
-        self.spec = spec
+    def __init__(
+        self,
+        spec: TableSpec,
+        place: Place,
+        budget: Budget,
+        overflows: Overflows,
+        uptime: Callable[[], float],
+    ) -> None:
+        self.spec, self.place, self.overflows, self.uptime = spec, place, overflows, uptime
         self.steps = 0
-        self._place, self._overflows = place, overflows
-        self._lock = threading.Condition()
-        self._quantiles = _normal_quantiles() * np.float32(spec.init_std) + np.float32(0)  # no -0.0
-        self._state = np.array(initial_state(spec.optimizer) if spec.optimizer else (), FLOAT32)
-        shape, limit = spec.stores["rows"].record, spec.row_limit(place)
-        self.rows = RowStore(f"table {spec.name}", shape, self._draw, limit, budget)
-        self.stores = {"rows": self.rows}
-        if counts := spec.stores.get("counts"):
-            candidates = _CANDIDATES if limit is None else max(_CAPPED_CANDIDATES, 2 * limit)
-            what = f"the admission counts of table {spec.name}"
-            store = RowStore(what, counts.record, _start_at_zero, candidates, budget)
-            self.stores["counts"] = store
+        self.is_vacant = False
+        self.lock = threading.Condition()
+        self._budget = budget
+        self.rows = self.new_rows(budget)
+        self.counts: RowStore | None = None
+        self._fit_stores()
         if spec.optimizer:
             prepare_rows(spec.optimizer)
 
-    def _draw(self, ids: Array, slots: Array, records: Array) -> None:
-        kernels.draw(ids, slots, records, self.spec.seed, self._quantiles, self._state)
+    def new_rows(self, budget: Budget) -> RowStore:
+        spec, rule = self.spec, self.spec.optimizer
+        quantiles = _normal_quantiles() * np.float32(spec.init_std) + np.float32(0)  # no -0.0
+        states = map(rule.initial_value, rule.variants[-1].row_states) if rule else ()
+        state = np.array([*states], FLOAT32)
 
-    def gradient(self, ids: Array, values: Array, optimizer: Optimizer) -> RowGradient:
-        """What `apply` takes from one push. `values` may be of a half type."""
-        return RowGradient(ids, values.astype(FLOAT32, copy=False), optimizer)
+        def draw(ids: Array, slots: Array, records: Array) -> None:
+            kernels.draw(ids, slots, records, spec.seed, quantiles, state)
+
+        limit = spec.row_limit(self.place)
+        return RowStore(f"table {spec.name}", spec.stores["rows"], draw, limit, budget)
+
+    def fill(self, rows: RowStore, ids: Array, values: Array) -> None:
+        """Write to a store from `new_rows`, which is not yet the table's."""
+        StoreGroup([rows], whole(ids)).write(ids, values, self.uptime())
+
+    @property
+    def stores(self) -> dict[str, RowStore]:
+        return {"rows": self.rows} | ({} if self.counts is None else {"counts": self.counts})
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(store.stored_bytes for store in self.stores.values())
+
+    def require_rows(self) -> None:
+        """For a read. Call it with the lock."""
+        self.require_present()
+        if self.is_vacant:
+            raise VacantError(self.spec.name)
+
+    def require_present(self) -> None:
+        if self.spec.is_dropped:
+            raise unknown_table(self.spec.name, was_dropped=True)
+
+    def count_step(self) -> None:
+        self.steps += 1
+        if self.rows.layout.is_ordered or self.counts is not None:
+            for store in self.stores.values():
+                store.advance_clock(self.steps * _TICKS_IN_A_STEP)
+
+    # Changes, which only the journal calls
 
     @contextmanager
     def changing(self, action: str) -> Iterator[None]:
-        """Waits while a snapshot is behind, to bound its backlog. `clear` waits for all to end."""
-        with self._lock:
-            while self.rows.snapshots and (action == "clear" or self._is_behind()):
-                self._lock.wait()
+        """Waits while a snapshot is behind, to bound its backlog."""
+        with self.lock:
+            while self.rows.snapshots and (action in _AFTER_SNAPSHOTS or self._is_behind()):
+                self.lock.wait()
             yield
 
     def _is_behind(self) -> bool:
         return any(each.is_behind for store in self.stores.values() for each in store.snapshots)
 
-    def require_local(self, ids: Array) -> None:
-        if self._place.shards > 1 and (stray := kernels.first_stray(ids, *self._place)) >= 0:
-            raise InvalidArgumentError(
-                f"id {ids[stray]} of table {self.spec.name} does not live on {self._place}"
-            )
-
-    def read(self, ids: Array, out: Array) -> None:
-        with self._lock:
-            self._copy_rows(ids, *self.rows.find(ids), out)
-
-    def use(self, ids: Array, out: Array) -> None:
-        """`read`, which also creates absent rows and marks all as used."""
-        self._copy_rows(ids, *self.rows.use(ids, _NO_IDS if "counts" in self.stores else None), out)
-
-    def _copy_rows(self, ids: Array, slots: Array, absent: int, out: Array) -> None:
-        kernels.gather(self.rows.records, slots, out)
-        if absent:
-            positions = np.flatnonzero(slots < 0)
-            self._draw(ids[positions], positions, out.reshape(len(ids), 1, -1))
-
-    def write(self, ids: Array, values: Array) -> None:
-        slots, _ = self.rows.use(ids)
-        kernels.scatter(self.rows.records, slots, values)
-
-    def apply(self, update: Update) -> None:
-        """Each gradient in `update` is a RowGradient, whose values this may overwrite."""
-        assert self.spec.optimizer
-        shares = update.shares(mean=self.spec.optimizer.averages)
-        if not shares:
-            return
-        scale, (ids, values, optimizer) = shares[0] if len(shares) == 1 else (1.0, _join(shares))
-        scale *= update.factor if self.spec.optimizer.averages else 1.0
-        firsts = first_positions(ids)
-        count = self.steps
-        self.steps += 1  # also if this shard is full, since the other shards count it
+    def delete(self, ids: Array) -> None:
+        self.require_present()
         for store in self.stores.values():
-            store.clock = max(store.clock, self.steps * _TICKS_IN_A_STEP)
-        admitted = self._admit([gradient.ids for _, gradient in shares])
-        slots, _ = self.rows.use(ids, admitted)
-        if admitted is not None:
-            self._reset_counts(admitted)
-        kernels.fold(firsts, slots, values)
-        overflowed = update_rows(optimizer, count, self.rows.records, slots, values, scale)
-        if overflowed is not None:
-            self._overflows.in_row(self.spec.name, int(ids[overflowed]))
+            store.remove(store.find(ids))
 
-    def average(self, update: Update, earlier: Mean | None, *, measures: bool) -> Mean:
-        """Keep the gradients for a later `apply`. With `measures`, the Mean has its squares."""
-        assert self.spec.optimizer and not earlier  # a table comes in one part
-        copies = [(weight, g._replace(values=g.values.copy())) for weight, g in update.gradients]
-        update, squares = update._replace(gradients=copies), []
-        if measures and self.spec.optimizer.averages and (shares := update.shares(mean=True)):
-            ids, values, _ = _join(shares)
-            slots = np.zeros(len(ids), INT64)
-            kernels.fold(first_positions(ids), slots, values)
-            rows = values[slots == 0].reshape(-1)
-            squares = clipping.squares(rows, np.arange(0, len(rows) + 1, self.spec.dim))
-        return Mean(self.apply, update, squares)
+    def alter(self, spec: TableSpec) -> None:
+        """Take new limits, which `trim` then enforces. A dropped table gives up its rows."""
+        self.spec = spec
+        if spec.is_dropped:
+            self.clear()
+        self._fit_stores()
 
-    def _admit(self, pushes: Sequence[Array]) -> Array | None:
-        """Count the pushes of ids that have no row, and return those that now get one.
+    def _fit_stores(self) -> None:
+        layout, rows = self.spec.stores["rows"], self.rows
+        rows.keep_uses(is_ordered=layout.is_ordered, is_timed=layout.is_timed, now=self.uptime())
+        rows.limit = self.spec.row_limit(self.place)
+        if "counts" not in self.spec.stores:
+            self._discard_counts()
+        elif self.counts is None:
+            self.counts = admission.new_counts(self.spec, self._budget)
 
-        Counts are exact, but the least recently used are evicted, so an id may be admitted late.
-        """
-        counts = self.stores.get("counts")
-        if counts is None:
-            return None
-        self._fit_counts()
-        admitted = _NO_IDS
-        for ids in pushes:
-            waiting = distinct(ids[self.rows.find(ids)[0] < 0])
-            slots, _ = counts.use(waiting)
-            waiting, slots = waiting[slots >= 0], slots[slots >= 0]
-            counts.records[slots, 0, 0] += 1
-            ready = counts.records[slots, 0, 0] >= self.spec.min_count
-            admitted = np.concatenate([admitted, waiting[ready]])
-        return admitted
+    def _discard_counts(self) -> None:
+        if self.counts is not None:
+            self.counts.move_to(Budget())
+            self.counts = None
 
-    def _reset_counts(self, admitted: Array) -> None:
-        """Make an id count from 0 if its row is evicted. Snapshots copied these in `_admit`."""
-        counts = self.stores["counts"]
-        slots, _ = counts.find(admitted)
-        counts.records[slots[slots >= 0]] = 0
+    def trim(self) -> None:
+        """Remove some of the rows that have expired, or else that are past the limit."""
+        rows = self.rows
+        if len(slots := self._expired(_REMOVALS_AT_ONCE)):
+            rows.tally.expiries += len(slots)
+        elif surplus := self._surplus():
+            slots = rows.oldest(min(surplus, _REMOVALS_AT_ONCE))
+            rows.tally.evictions += len(slots)
+        rows.remove(slots)
 
-    def _fit_counts(self) -> None:
-        """Let the counts grow with the table, since a larger table has more ids waiting."""
-        if (counts := self.stores.get("counts")) is not None:
-            counts.limit = max(counts.limit or 0, len(self.rows))
+    def needs_trim(self) -> bool:
+        with self.lock:
+            return bool(len(self._expired(1)) or self._surplus())
 
-    def load(self, store: str, chunks: Iterable[Chunk], last_uses: Array | None) -> None:
-        """Fill one of a new table's stores. Load them in the order of `stores`."""
-        with self._lock:
-            self.stores[store].load(chunks, last_uses)
-            self._fit_counts()
+    def _expired(self, most: int) -> Array:
+        ttl = self.spec.ttl
+        return admission.NO_IDS if ttl is None else self.rows.oldest(most, self.uptime() - ttl)
 
-    def scan(self, part: int, parts: int) -> Array:
-        with self._lock:
-            return self.rows.scan(part, parts)
+    def _surplus(self) -> int:
+        return 0 if self.rows.limit is None else max(0, len(self.rows) - self.rows.limit)
+
+    def replace(self, rows: RowStore) -> None:
+        """Take these from `new_rows` in place of the table's own."""
+        self.require_present()
+        self._install(rows)
+
+    def _install(self, rows: RowStore) -> None:
+        self.rows.move_to(Budget())
+        rows.move_to(self._budget)
+        self.rows, rows.tally, self.is_vacant = rows, self.rows.tally, False
+        self._discard_counts()
+        rows.keep_uses(is_ordered=rows.layout.is_ordered, is_timed=False, now=0)  # ages start anew
+        self._fit_stores()
+        self.overflows.forget(self.spec.name)
 
     def clear(self) -> None:
-        for store in self.stores.values():
-            store.clear()
-        self._overflows.forget(self.spec.name)
+        self._install(self.new_rows(self._budget))
+
+    def vacate(self) -> None:
+        """`clear`, but there is nothing to read until `replace`."""
+        self.clear()
+        self.is_vacant = True
+
+    # Scans
+
+    def scan(self, part: int, parts: int) -> Array:
+        with self.lock:
+            self.require_rows()
+            return self.rows.scan(part, parts)
+
+    def start_scan(self, since: Position) -> ScanStart:
+        with self.lock:
+            self.require_rows()
+            rows, history = self.rows, self.rows.history
+            now = Position(history=history.id, stamp=rows.stamp, removals=history.removals)
+            start = ScanStart(position=now, slots=len(rows))
+            if (removed := history.removed_since(since)) is not None:
+                start.continues, start.removed = True, removed[rows.find(removed) < 0].tobytes()
+            return start
+
+    def changes(self, history: int, since: int, below: int) -> Changes:
+        """Some of the rows below a slot whose stamp is above `since`."""
+        with self.lock:
+            self.require_rows()
+            rows, dim = self.rows, self.spec.dim
+            if history != rows.history.id:
+                raise OutdatedError(
+                    f"table {self.spec.name} was loaded, restored or created again during the "
+                    "scan; scan it again, without `since`"
+                )
+            start, most = max(0, below - _SLOTS_AT_ONCE), rows_in_a_chunk((1, dim))
+            slots, end = rows.changed(since, start, below, most)
+            ids, weights = rows.ids_at(slots), np.empty((len(slots), dim), FLOAT32)
+            StoreGroup([rows], whole(slots)).read(ids, slots, [], weights)
+            return Changes(ids, weights, end, rows.stamp)
+
+    # Checkpoints
+
+    def load(self, key: str, chunks: Iterable[Chunk], last_uses: Array | None, stamp: int) -> None:
+        """Fill one of a new table's stores. Load them in the order of `stores`."""
+        if self.counts is not None:
+            admission.fit_counts(self.counts, self.rows)
+        self.stores[key].load(chunks, last_uses, stamp, self.uptime())
 
     @contextmanager
     def snapshots(self) -> Iterator[dict[str, Snapshot]]:
         """A snapshot of each store. Keep calling `take`, or changes to the table will block."""
-        with self._lock:
-            opened = {key: Snapshot(len(s), s.shape, s.copy) for key, s in self.stores.items()}
-            for key, snapshot in opened.items():
-                self.stores[key].snapshots.append(snapshot)
+        with self.lock:
+            stores, opened, now = self.stores, {}, self.uptime()
+            for key, store in stores.items():
+                record = store.layout.record
+                copy = functools.partial(store.copy, arrays=record[0], now=now)
+                opened[key] = Snapshot(len(store), record, copy)
+                store.snapshots.append(opened[key])
         try:
             yield opened
         finally:
-            with self._lock:
+            with self.lock:
                 for key, snapshot in opened.items():
-                    self.stores[key].snapshots.remove(snapshot)
-                self._lock.notify_all()
+                    stores[key].snapshots.remove(snapshot)
+                self.lock.notify_all()
 
     def take(self, snapshot: Snapshot) -> list[Chunk]:
-        with self._lock:
-            self._lock.notify_all()
+        with self.lock:
+            self.lock.notify_all()
             return snapshot.take()
-
-
-def _join(shares: list[tuple[float, RowGradient]]) -> RowGradient:
-    """One gradient from many, with the optimizer of the first."""
-    ids = np.concatenate([gradient.ids for _, gradient in shares])
-    leading = shares[0][1]
-    values, start = np.empty((len(ids), leading.values.shape[1]), FLOAT32), 0
-    for share, gradient in shares:
-        stop = start + len(gradient.ids)
-        np.multiply(gradient.values, np.float32(share), out=values[start:stop])
-        start = stop
-    return RowGradient(ids, values, leading.optimizer)

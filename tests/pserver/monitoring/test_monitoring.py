@@ -82,7 +82,7 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
     reader.init_table("users", 2, None)
     reader.get_rows("users", np.arange(1500))
     rows = np.bincount(shards_of_rows(np.arange(1500), 2))
-    assert re.search(rf"\nusers +1,500 +{rows[0]} \+ {rows[1]}\n", status_text(reader.status()))
+    assert re.search(rf"\nusers +1,500 +{rows[0]} \+ {rows[1]} ", status_text(reader.status()))
 
     freeze(cluster.shards[0].process)
     frozen, healthy = reader.status()["shards"]
@@ -91,7 +91,7 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
     cluster.kill(0)
     result = command("status", cluster.address)
     assert result.returncode == 1 and "unreachable" in result.stdout and "quick" in result.stdout
-    assert re.search(rf"\nusers +\? +{rows[1]} \+ \?\n", result.stdout)  # shard 0 is last
+    assert re.search(rf"\nusers +\? +{rows[1]} \+ \? ", result.stdout)  # shard 0 is last
 
 
 def test_the_count_of_updates_starts_at_0_after_a_second_rollback():

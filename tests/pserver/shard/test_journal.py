@@ -5,6 +5,8 @@ import threading
 
 import numpy as np
 
+from pserver.storage.memory import Budget
+from pserver.storage.tables.group import TableGroup
 from pserver_optimizers import Adagrad, Adam
 from tests.support.harness import in_threads, join
 from tests.support.in_process import empty_shard, served
@@ -14,14 +16,22 @@ from trainer_client import Rows
 def replay(change, twin):
     """Repeat a change on `twin`, from copies, since the arguments are about to be used up."""
     target, arguments = change.target, change.arguments
-    if change.action == "add":
-        twin.tables.add(twin.tables.build(arguments[0].spec))
+    if change.action == "put":
+        twin.tables.put(arguments[0], twin.tables.build(arguments[0]))
         return
     if hasattr(target, "blocks"):
         own = twin.model.slabs[twin.model.home(target.blocks[0])[0]]
+    elif hasattr(target, "tables"):
+        own = TableGroup([twin.tables.get(table.spec.name) for table in target.tables])
     else:
         own = twin.tables.get(target.spec.name)
-    getattr(own, change.action)(*copy.deepcopy(arguments))
+    if change.action == "replace":
+        rows, (given,) = own.new_rows(Budget()), arguments
+        ids, records, *_ = given.copy(np.arange(len(given)), 1, 0)
+        own.fill(rows, ids, records[:, 0].copy())
+        own.replace(rows)
+    else:
+        getattr(own, change.action)(*copy.deepcopy(arguments))
 
 
 def contents(ps):
@@ -38,6 +48,7 @@ def test_a_reader_can_repeat_all_that_concurrent_clients_change(stack, connect, 
         join(client, values, Adam(lr=0.1), mode="async")
     shard.journal.readers += [changes.append, lambda change: replay(change, twin)]
     ps.init_table("t", 2, Adagrad(lr=1), max_rows=20)
+    ps.set_rows("t", [1, 2], np.ones((2, 2)))
     ps.save_model(tmp_path / "model")
 
     def work(seed):
@@ -52,10 +63,20 @@ def test_a_reader_can_repeat_all_that_concurrent_clients_change(stack, connect, 
                 client.set_params({"a": rng.random(5)})
                 client.set_state({"b": {"exp_avg": rng.random(5)}})
                 client.set_rows("t", ids, rows)
+                client.delete_rows("t", rng.integers(0, 40, 4))
+                client.alter_table("t", max_rows=20 - step // 2)
 
     in_threads(work, 3)
     np.testing.assert_equal(contents(copied), contents(ps))
-    assert {change.action for change in changes} == {"add", "apply", "clear", "use", "write"}
+    assert {change.action for change in changes} >= {
+        "put",
+        "apply",
+        "replace",
+        "use",
+        "write",
+        "delete",
+        "alter",
+    }
     assert sorted(change.number for change in changes) == list(range(1, shard.journal.count + 1))
 
 

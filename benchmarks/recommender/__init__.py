@@ -1,0 +1,1 @@
+"""A recommender's whole step against DDP's, and the refresh of a copy that serves it."""
