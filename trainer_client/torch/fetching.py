@@ -9,7 +9,7 @@ import torch
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
 from trainer_client import adapters
-from trainer_client.torch.handle import Handle, RowPath, track
+from trainer_client.torch.handle import Handle, RowPath, kernels, track
 from trainer_client.torch.tensors import to_array
 
 
@@ -29,9 +29,7 @@ class Found(NamedTuple):
 
 
 def fetch(all_wanted: Sequence[Wanted]) -> list[Found]:
-    from trainer_client.torch import row_kernels  # Numba is slow to import
-
-    numbered = []
+    row_kernels, numbered = kernels(), []
     for wanted in all_wanted:
         flat, padding = _flat_ids(wanted), wanted.padding
         distinct, numbers = np.empty_like(flat), np.empty_like(flat)

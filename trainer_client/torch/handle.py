@@ -1,5 +1,7 @@
 """The parameter that stands for a table, so that torch's tools reach the gradients of its rows."""
 
+import functools
+import importlib
 import math
 import threading
 import warnings
@@ -127,7 +129,8 @@ class Handle(nn.Parameter):
 
     def _reset_gauge(self) -> None:
         if self._gauge is None or self._gauge.dtype != torch.float32:  # Module.to may cast it
-            self._gauge = torch.full((1,), _UNIT, dtype=torch.float32, device=self.device)
+            self._gauge = torch.from_numpy(np.array([_UNIT], FLOAT32))  # quicker than torch.full
+            self._gauge = self._gauge if self.is_cpu else self._gauge.to(self.device)
         elif math.isfinite(self._gauge.item()):
             self._gauge.detach().fill_(_UNIT)
 
@@ -197,11 +200,18 @@ def _pass_on(
 
 
 def _rows(path: RowPath, grad: torch.Tensor) -> Rows:
-    from trainer_client.torch import row_kernels
-
     values = to_array(grad)
     if path.numbers is None:
         return Rows(path.distinct, np.ascontiguousarray(values))
-    sums = np.zeros((len(path.distinct), values.shape[-1]), FLOAT32)
-    row_kernels.add_up(values.reshape(-1, sums.shape[1]), path.numbers, sums)
+    sums = np.empty((len(path.distinct), values.shape[-1]), FLOAT32)
+    values = values.reshape(-1, sums.shape[1])
+    if values.strides[1] != FLOAT32.itemsize:
+        values = values.copy()
+    kernels().add_up(values, path.numbers, sums)
     return Rows(path.distinct, sums)
+
+
+@functools.cache
+def kernels() -> Any:
+    """They are loaded for the first lookup, since Numba is slow to import."""
+    return importlib.import_module("trainer_client.torch.row_kernels")

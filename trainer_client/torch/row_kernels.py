@@ -3,11 +3,13 @@
 `numbers` has, for each id of a batch, its position among the distinct ids, or -1 for the padding.
 """
 
+import numba
 import numpy as np
 
-from pserver_proto.machine.compiling import compiled
+from pserver_proto.machine.compiling import compiled, pointer, prefetch
 from pserver_proto.model.tensors import Array
 
+_AHEAD = 16  # how many rows ahead to prefetch
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -44,9 +46,14 @@ def expand(rows: Array, numbers: Array, out: Array) -> None:
 
 @compiled("void(f4[:, :], i8[::1], f4[:, ::1])")
 def add_up(gradient: Array, numbers: Array, sums: Array) -> None:
-    """The gradient of `expand`."""
+    """The gradient of `expand`. Each row of `gradient` is contiguous, but they may lie far apart,
+    as they do after the backward of torch.cat."""
+    dim, stride = sums.shape[1], gradient.strides[0] // 4
+    flat = numba.carray(pointer(gradient.ctypes.data), len(numbers) * stride + dim, np.float32)
+    sums[:] = 0
     for i in range(len(numbers)):
+        prefetch(flat, (i + _AHEAD) * stride)
         if numbers[i] >= 0:
-            source, target = gradient[i], sums[numbers[i]]
-            for column in range(len(target)):
+            source, target = flat[i * stride : i * stride + dim], sums[numbers[i]]
+            for column in range(dim):
                 target[column] += source[column]

@@ -13,15 +13,12 @@ splits two of them, and each removal joins two, so the index is never rebuilt.
 and entry slot + 1 holds its older and newer neighbours' entries and the clock at its last use.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 
-from pserver_proto.machine.compiling import compiled
+from pserver_proto.machine.compiling import compiled, pointer, prefetch
 from pserver_proto.model.tensors import Array
 
 # A store's fields. ORDER and TIMES may be 0. WIDTH counts the values of a record.
@@ -38,63 +35,38 @@ _FRACTION_BITS = 32 - QUANTILE_BITS
 _MANY = "i8[::1], i8[::1]"  # the types of `stores` and `bounds`
 
 
-def _emit_prefetch(_: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), pointer)
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, [address, word(0), word(3), word(1)])
-        return context.get_dummy_value()
-
-    return numba.void(array, numba.int64), emit
-
-
-def _emit_pointer(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
-
-    return numba.types.voidptr(numba.int64), emit
-
-
-# Prefetches the element at a flat index. It never faults, so the index may be out of bounds.
-_prefetch: Callable[[Array, int], None] = intrinsic(_emit_prefetch)
-_pointer: Callable[[int], Any] = intrinsic(_emit_pointer)
-
-
 # A store's arrays
 
 
 @compiled()
 def _fields(store: int) -> Any:
-    return numba.carray(_pointer(store), FIELDS, np.int64)
+    return numba.carray(pointer(store), FIELDS, np.int64)
 
 
 @compiled()
 def _index(fields: Array) -> Any:
-    heads = numba.carray(_pointer(fields[HEADS]), _ANY, np.int32)
-    return heads, numba.carray(_pointer(fields[NODES]), (_ANY, 2), np.int64)
+    heads = numba.carray(pointer(fields[HEADS]), _ANY, np.int32)
+    return heads, numba.carray(pointer(fields[NODES]), (_ANY, 2), np.int64)
 
 
 @compiled()
 def _records(fields: Array) -> Any:
-    return numba.carray(_pointer(fields[RECORDS]), (_ANY, fields[WIDTH]), np.float32)
+    return numba.carray(pointer(fields[RECORDS]), (_ANY, fields[WIDTH]), np.float32)
 
 
 @compiled()
 def _stamps(fields: Array) -> Any:
-    return numba.carray(_pointer(fields[STAMPS]), _ANY, np.int64)
+    return numba.carray(pointer(fields[STAMPS]), _ANY, np.int64)
 
 
 @compiled()
 def _order(fields: Array) -> Any:
-    return numba.carray(_pointer(fields[ORDER]), (_ANY, 3), np.int64)
+    return numba.carray(pointer(fields[ORDER]), (_ANY, 3), np.int64)
 
 
 @compiled()
 def _times(fields: Array) -> Any:
-    return numba.carray(_pointer(fields[TIMES]), _ANY, np.float64)
+    return numba.carray(pointer(fields[TIMES]), _ANY, np.float64)
 
 
 # The index
@@ -144,13 +116,13 @@ def _find(fields: Array, ids: Array, slots: Array) -> int:
     for i in range(count):
         slots[i] = _bucket(ids[i], rows, mask)
     for i in range(count):
-        _prefetch(heads, slots[min(i + 2 * _AHEAD, count - 1)])
+        prefetch(heads, slots[min(i + 2 * _AHEAD, count - 1)])
         slots[i] = heads[slots[i]]
     for i in range(count):
         if i + 2 * _AHEAD < count:
-            _prefetch(nodes, 2 * slots[i + 2 * _AHEAD])
+            prefetch(nodes, 2 * slots[i + 2 * _AHEAD])
             if slots[i + _AHEAD] >= 0:
-                _prefetch(nodes, 2 * nodes[slots[i + _AHEAD], NEXT])
+                prefetch(nodes, 2 * nodes[slots[i + _AHEAD], NEXT])
         slot = slots[i]
         while slot >= 0 and nodes[slot, ID] != ids[i]:
             slot = nodes[slot, NEXT]
@@ -177,7 +149,7 @@ def _split(heads: Array, nodes: Array, rows: int, more: int) -> None:
     for new in range(2 * rows + 1, 2 * (rows + more) + 1):
         mask = _mask(new)
         old = new & mask >> 1
-        _prefetch(nodes, 2 * heads[min(old + 2 * _AHEAD, new - 1)])
+        prefetch(nodes, 2 * heads[min(old + 2 * _AHEAD, new - 1)])
         slot = np.int64(heads[old])
         heads[old] = heads[new] = -1
         while slot >= 0:
@@ -214,8 +186,8 @@ def _repoint(heads: Array, nodes: Array, rows: int, slot: int, target: int) -> N
 def _unlink(heads: Array, nodes: Array, rows: int, slots: Array) -> None:
     count, mask = len(slots), _mask(2 * rows)
     for i in range(count):
-        _prefetch(nodes, 2 * slots[min(i + 2 * _AHEAD, count - 1)])
-        _prefetch(heads, _bucket(nodes[slots[min(i + _AHEAD, count - 1)], ID], rows, mask))
+        prefetch(nodes, 2 * slots[min(i + 2 * _AHEAD, count - 1)])
+        prefetch(heads, _bucket(nodes[slots[min(i + _AHEAD, count - 1)], ID], rows, mask))
         _repoint(heads, nodes, rows, slots[i], nodes[slots[i], NEXT])
 
 
@@ -225,8 +197,8 @@ def scan(store: int, part: int, parts: int, ids: Array) -> int:
     (heads, nodes), rows = _index(_fields(store)), _fields(store)[ROWS]
     stride, count = min(parts, (_mask(2 * rows) >> 1) + 1), 0
     for bucket in range(part & stride - 1, 2 * rows + 1, stride):
-        _prefetch(heads, bucket + 2 * _AHEAD * stride)
-        _prefetch(nodes, 2 * heads[min(bucket + _AHEAD * stride, 2 * rows)])
+        prefetch(heads, bucket + 2 * _AHEAD * stride)
+        prefetch(nodes, 2 * heads[min(bucket + _AHEAD * stride, 2 * rows)])
         slot = np.int64(heads[bucket])
         while slot >= 0:
             if _hash(nodes[slot, ID]) & parts - 1 == part:
@@ -254,9 +226,9 @@ def _touch(fields: Array, slots: Array, now: float) -> None:
     fields[CLOCK] += count
     for i in range(count):
         if i + 2 * _AHEAD < count:
-            _prefetch(order, 3 * (slots[i + 2 * _AHEAD] + 1))
-            _prefetch(order, 3 * order[slots[i + _AHEAD] + 1, OLDER])
-            _prefetch(order, 3 * order[slots[i + _AHEAD] + 1, NEWER])
+            prefetch(order, 3 * (slots[i + 2 * _AHEAD] + 1))
+            prefetch(order, 3 * order[slots[i + _AHEAD] + 1, OLDER])
+            prefetch(order, 3 * order[slots[i + _AHEAD] + 1, NEWER])
         entry = slots[i] + 1
         if not entry:
             continue
@@ -304,7 +276,7 @@ def add(store: int, ids: Array, slots: Array, more: int, now: float) -> None:
     count, rows, mask = len(ids), fields[ROWS], _mask(2 * fields[ROWS])
     _unlink(heads, nodes, rows, slots[more:])
     for i in range(count):
-        _prefetch(heads, _bucket(ids[min(i + _AHEAD, count - 1)], rows, mask))
+        prefetch(heads, _bucket(ids[min(i + _AHEAD, count - 1)], rows, mask))
         bucket, slot = _bucket(ids[i], rows, mask), slots[i]
         nodes[slot, ID], nodes[slot, NEXT], stamps[slot] = ids[i], heads[bucket], fields[STAMP]
         heads[bucket] = slot
@@ -335,11 +307,11 @@ def remove(store: int, slots: Array) -> None:
     (heads, nodes), rows, count = _index(fields), fields[ROWS], len(slots)
     _unlink(heads, nodes, rows, slots)
     for i in range(count if fields[ORDER] else 0):
-        _prefetch(_order(fields), 3 * (slots[min(i + _AHEAD, count - 1)] + 1))
+        prefetch(_order(fields), 3 * (slots[min(i + _AHEAD, count - 1)] + 1))
         _unlist(_order(fields), slots[i] + 1)
     for i in range(count):
         slot, last = slots[count - 1 - i], rows - 1 - i
-        _prefetch(heads, _bucket(nodes[max(0, last - _AHEAD), ID], rows, _mask(2 * rows)))
+        prefetch(heads, _bucket(nodes[max(0, last - _AHEAD), ID], rows, _mask(2 * rows)))
         if slot != last:
             _move(fields, last, slot)
         if fields[ORDER]:
@@ -386,7 +358,7 @@ def gather(stores: Array, bounds: Array, slots: Array, out: Array) -> None:
         for i in range(bounds[k], stop):
             coming = slots[min(i + _AHEAD, stop - 1)] * records.shape[1]
             for column in range(0, out.shape[1], _LINE_VALUES):
-                _prefetch(records, coming + column)
+                prefetch(records, coming + column)
             if slots[i] >= 0:
                 source, target = records[slots[i]], out[i]
                 for column in range(len(target)):
@@ -401,7 +373,7 @@ def stamp(stores: Array, bounds: Array, slots: Array, addresses: Array) -> None:
         stamps, latest = _stamps(fields), fields[STAMP] + 1
         start, size = fields[RECORDS], 4 * fields[WIDTH]
         for i in range(bounds[k], stop):
-            _prefetch(stamps, slots[min(i + 2 * _AHEAD, stop - 1)])
+            prefetch(stamps, slots[min(i + 2 * _AHEAD, stop - 1)])
             addresses[i] = 0
             if slots[i] >= 0:
                 addresses[i] = start + slots[i] * size
@@ -413,9 +385,9 @@ def scatter(addresses: Array, values: Array) -> None:
     """Write the weights of the records from `stamp`. The last values for a repeated one win."""
     for i in range(len(addresses)):
         coming = addresses[min(i + _AHEAD, len(addresses) - 1)]
-        _prefetch(numba.carray(_pointer(coming), 1, np.float32), 0)
+        prefetch(numba.carray(pointer(coming), 1, np.float32), 0)
         if addresses[i]:
-            source, target = values[i], numba.carray(_pointer(addresses[i]), _ANY, np.float32)
+            source, target = values[i], numba.carray(pointer(addresses[i]), _ANY, np.float32)
             for column in range(len(source)):
                 target[column] = source[column]
 
