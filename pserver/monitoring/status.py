@@ -53,7 +53,7 @@ class Reporter:
     def status(self) -> ShardStatus:
         shard, job, totals = self._shard, self._shard.job.report(), self.traffic.totals()
         specs = shard.parameters() or ()
-        tables = {table.spec.name: _table_status(table, job.job_id) for table in shard.tables}
+        tables = {table.spec.name: _table_status(shard, table) for table in shard.tables}
         slowest, now = min((member.round for member in job.trainers), default=0), time.monotonic()
         return ShardStatus(
             index=shard.place.shard,
@@ -98,8 +98,9 @@ class Reporter:
         return None
 
 
-def _table_status(table: "Table", job_id: str) -> TableStatus:
+def _table_status(shard: Shard, table: "Table") -> TableStatus:
+    name = table.spec.name
     # Metrics need no token. With the job's id in the hash, their reader cannot try out names.
-    label = hashlib.sha256(ascii([job_id, table.spec.name]).encode()).hexdigest()[:10]
-    counts = vars(table.rows.tally)
-    return TableStatus(rows=len(table.rows), bytes=table.stored_bytes, label=label, **counts)
+    label = hashlib.sha256(ascii([shard.job.id, name]).encode()).hexdigest()[:10]
+    size = table.stored_bytes + shard.loads.claimed_bytes(name)
+    return TableStatus(rows=len(table.rows), bytes=size, label=label, **vars(table.rows.tally))

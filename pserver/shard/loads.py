@@ -45,6 +45,9 @@ class Loads:
     def close(self) -> None:
         self._monitor.close()
 
+    def claimed_bytes(self, name: str) -> int:
+        return load.claimed if (load := self._open.get(name)) else 0
+
     def take_turn(self, table: "Table", load_id: int) -> None:
         name = table.spec.name
         with self._monitor.lock:

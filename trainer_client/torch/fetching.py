@@ -53,8 +53,12 @@ def fetch(all_wanted: Sequence[Wanted]) -> list[Found]:
 def _flat_ids(wanted: Wanted) -> Array:
     ids = wanted.ids
     if not isinstance(ids, torch.Tensor) or (array := to_array(ids)).dtype.kind not in "iu":
-        found = ids.dtype if torch.is_tensor(ids) else f"{type(ids).__name__}, in a tensor"
-        raise InvalidArgumentError(f"ids of table {wanted.table} must be integers, not {found}")
+        found = (
+            f", not {ids.dtype}"
+            if torch.is_tensor(ids)
+            else f" in a tensor, not {type(ids).__name__}"
+        )
+        raise InvalidArgumentError(f"ids of table {wanted.table} must be integers{found}")
     return array.astype(INT64, copy=False).ravel()
 
 

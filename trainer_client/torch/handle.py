@@ -54,20 +54,31 @@ class Handle(nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
+        self._read_autograd()
+        if self._gauge is None and self._pending:  # it is made only when someone looks
+            self._gauge = torch.from_numpy(np.array([_UNIT], FLOAT32))  # quicker than torch.full
+            self._gauge = self._gauge if self.is_cpu else self._gauge.to(self.device)
+        return self._gauge
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        _autograd_grad.__set__(self, None)
+        if value is None:
+            self._gauge, self._pending = None, ()
+        elif self._taken:
+            self._gradients()  # forgets those that were zeroed in place
+            self._gauge = value
+            self._gradients()
+        else:
+            self._gauge = value
+
+    def _read_autograd(self) -> None:
         if (news := _autograd_grad.__get__(self)) is not None:
             _autograd_grad.__set__(self, None)
             if math.isnan(value := news.item()):
                 self._gauge = news.detach().float().clone()
             elif value and self._table:
                 _warn_of_direct_use(self._table)
-        return self._gauge
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        _autograd_grad.__set__(self, None)
-        self._gauge = value
-        if self._taken and value is not None:
-            self._gradients()
 
     def track(self, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """`rows`, as a tensor whose gradient comes here."""
@@ -78,7 +89,10 @@ class Handle(nn.Parameter):
         return tuple(Rows(*map(torch.from_numpy, rows)) for rows in self._gradients())
 
     def _gradients(self) -> tuple[Rows, ...]:
-        factor = 0.0 if (gauge := self.grad) is None else gauge.item() / _UNIT
+        self._read_autograd()
+        if self._gauge is None:
+            return self._pending
+        factor = self._gauge.item() / _UNIT
         if self._taken and abs(factor) > math.sqrt(_TAKEN):
             self._pending, factor = self._assigned(factor), factor / _TAKEN
             self._reset_gauge()
@@ -104,19 +118,15 @@ class Handle(nn.Parameter):
     def _end_step(self) -> None:
         self._taken = ()
 
-    def _accumulate(self, rows: Rows) -> torch.Tensor | None:
+    def _accumulate(self, rows: Rows, has_group: bool) -> torch.Tensor | None:
         """For `backward`. Returns autograd's gradient, which only its hooks and DDP need."""
-        is_finite = all_finite(rows.values.reshape(-1))
         with _lock:
             self._pending = (*self._gradients(), rows)
             self._reset_gauge()
-        if is_finite and not self._is_observed():
-            return None
-        return torch.full_like(self, 0.0 if is_finite else math.nan)
-
-    def _is_observed(self) -> bool:
-        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return bool(has_group or self._backward_hooks or self._post_accumulate_grad_hooks)
+        if not all_finite(rows.values.ravel()):
+            return torch.full_like(self, math.nan)
+        is_observed = has_group or self._backward_hooks or self._post_accumulate_grad_hooks
+        return torch.zeros_like(self) if is_observed else None
 
     def _set_aside(self, rows: Rows, call: int) -> torch.Tensor:
         """For a `call` of torch.autograd.grad. Returns this lookup's part of the result."""
@@ -128,11 +138,12 @@ class Handle(nn.Parameter):
         return torch.full_like(self, is_first * _TAKEN * _UNIT if is_finite else math.nan)
 
     def _reset_gauge(self) -> None:
-        if self._gauge is None or self._gauge.dtype != torch.float32:  # Module.to may cast it
-            self._gauge = torch.from_numpy(np.array([_UNIT], FLOAT32))  # quicker than torch.full
-            self._gauge = self._gauge if self.is_cpu else self._gauge.to(self.device)
-        elif math.isfinite(self._gauge.item()):
-            self._gauge.detach().fill_(_UNIT)
+        if (gauge := self._gauge) is None or not math.isfinite(gauge.item()):
+            return
+        if gauge.dtype == torch.float32:
+            gauge.detach().fill_(_UNIT)
+        else:  # a half type cannot hold it
+            self._gauge = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Handle, (self.data, self.requires_grad)
@@ -181,26 +192,26 @@ class _Track(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        parts = zip(ctx.paths, ctx.next_functions, grads, strict=True)
-        results = [_pass_on(path, node, grad, ctx.accumulates) for path, (node, _), grad in parts]
+        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+        results: list[torch.Tensor | None] = [None] * len(grads)
+        for k, (path, (node, _), grad) in enumerate(
+            zip(ctx.paths, ctx.next_functions, grads, strict=True)
+        ):
+            if grad is None:
+                continue
+            try:
+                is_wanted = ctx.accumulates or torch._C._will_engine_execute_node(node)
+            except RuntimeError:  # for a leaf whose gradient torch.autograd.grad is to return
+                call = torch._C._current_graph_task_id()
+                results[k] = path.handle._set_aside(_rows(path, grad), call)
+                continue
+            if is_wanted:
+                results[k] = path.handle._accumulate(_rows(path, grad), has_group)
         return None, None, *results
 
 
-def _pass_on(
-    path: RowPath, node: Any, grad: torch.Tensor | None, accumulates: bool
-) -> torch.Tensor | None:
-    """Give the handle the rows' gradient, if this call of autograd is after it."""
-    if grad is None:
-        return None
-    try:
-        is_wanted = accumulates or torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # for a leaf whose gradient torch.autograd.grad is to return
-        return path.handle._set_aside(_rows(path, grad), torch._C._current_graph_task_id())
-    return path.handle._accumulate(_rows(path, grad)) if is_wanted else None
-
-
 def _rows(path: RowPath, grad: torch.Tensor) -> Rows:
-    values = to_array(grad)
+    values = to_array(grad) if grad.requires_grad else grad.numpy()
     if path.numbers is None:
         return Rows(path.distinct, np.ascontiguousarray(values))
     sums = np.empty((len(path.distinct), values.shape[-1]), FLOAT32)

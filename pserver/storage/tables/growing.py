@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike
 from pserver_proto.model.tensors import Array
 
 _HUGE_PAGE = 2 << 20
+_LARGE = 2 * _HUGE_PAGE  # a small table should not pay for a huge page
+_MADV_COLLAPSE = 25  # from Linux 6.1: turn pages that are already in use into huge ones
 
 
 class Growing:
@@ -29,7 +31,7 @@ class Growing:
         if rows <= len(self.array):
             return
         size = max(rows * self.row_bytes, len(self._memory) * 5 // 4)
-        large = size >= 2 * _HUGE_PAGE  # a small table should not pay for a huge page
+        was_small, large = len(self._memory) < _LARGE, size >= _LARGE
         size += -size % (_HUGE_PAGE if large else mmap.PAGESIZE)
         del self.array
         try:
@@ -43,6 +45,8 @@ class Growing:
         if large and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # the kernel may lack them
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
+                if was_small:
+                    self._memory.madvise(_MADV_COLLAPSE, 0, _LARGE)
 
     def release(self, rows: int) -> None:
         """Give the system most of the memory past these rows, whose values are then undefined."""

@@ -34,9 +34,12 @@ def scrape(log):
     with closing(http.client.HTTPConnection(address, timeout=10)) as connection:
         connection.request("GET", "/metrics")
         text = connection.getresponse().read().decode()
-    assert "forged" not in text
+    assert "forged" not in text and "users" not in text
     samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
-    return {s.labels.get("phase", s.name.removeprefix("pserver_")): s.value for s in samples}
+    return {
+        s.labels.get("phase", s.name.removeprefix("pserver_") + s.labels.get("table", "")): s.value
+        for s in samples
+    }
 
 
 def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connect, tmp_path):
@@ -81,8 +84,14 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
 
     reader.init_table("users", 2, None)
     reader.get_rows("users", np.arange(1500))
-    rows = np.bincount(shards_of_rows(np.arange(1500), 2))
-    assert re.search(rf"\nusers +1,500 +{rows[0]} \+ {rows[1]} ", status_text(reader.status()))
+    reader.get_rows("users", np.arange(1500, 1600))
+    reader.alter_table("users", max_rows=1000)
+    line = r"\nusers +1,000 +500 \+ 500 +62.5 KiB +1,600 +600 +0 +(\w+)\n"
+    label = re.search(line, status_text(reader.status()))[1]
+    admitted = np.count_nonzero(shards_of_rows(np.arange(1600), 2))
+    shown, names = scrape(cluster.log(1)), ("admissions", "evictions", "expiries")
+    assert [shown[f"table_{name}_total{label}"] for name in names] == [admitted, admitted - 500, 0]
+    assert (shown[f"table_stored_rows{label}"], shown[f"table_bytes{label}"]) == (500, 500 * 64)
 
     freeze(cluster.shards[0].process)
     frozen, healthy = reader.status()["shards"]
@@ -91,7 +100,7 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
     cluster.kill(0)
     result = command("status", cluster.address)
     assert result.returncode == 1 and "unreachable" in result.stdout and "quick" in result.stdout
-    assert re.search(rf"\nusers +\? +{rows[1]} \+ \? ", result.stdout)  # shard 0 is last
+    assert re.search(r"\nusers +\? +500 \+ \? ", result.stdout)  # shard 0 is last
 
 
 def test_the_count_of_updates_starts_at_0_after_a_second_rollback():
