@@ -285,7 +285,7 @@ class HoldRequest(_message.Message):
     def __init__(self, hold: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class HoldResponse(_message.Message):
-    __slots__ = ("round", "changed", "acknowledged")
+    __slots__ = ("round", "changed", "acknowledged", "format")
     class AcknowledgedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -296,10 +296,12 @@ class HoldResponse(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
     round: int
     changed: bool
     acknowledged: _containers.ScalarMap[str, int]
-    def __init__(self, round: _Optional[int] = ..., changed: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    format: int
+    def __init__(self, round: _Optional[int] = ..., changed: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ..., format: _Optional[int] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ("hold", "round", "folder", "final", "acknowledged", "format")

@@ -16,7 +16,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from pserver.checkpoints.directory import CheckpointDir, FencedError, check_checkpoint_name
-from pserver.checkpoints.manifest import FORMAT, Manifest
+from pserver.checkpoints.manifest import Manifest
 from pserver.checkpoints.participant import Participant, disk_errors
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
@@ -197,13 +197,14 @@ class Checkpointer:
                     folder=folder,
                     final=final,
                     acknowledged=_highest_rounds(holds),
-                    format=FORMAT,
+                    format=min(held.format or 1 for held in holds),
                 )
                 replies = ask_all("Snapshot", lambda _: snapshot, _WRITE_SECONDS)
             finally:
                 with suppress(PServerError):
                     ask_all("Leave", lambda _: pb.LeaveRequest(trainer=hold), _HOLD_SECONDS)
-        return _merge([Manifest.from_json(json.loads(reply.manifest)) for reply in replies])
+        parts = [Manifest.from_json(json.loads(reply.manifest)) for reply in replies]
+        return replace(_merge(parts), format=snapshot.format)
 
     @contextmanager
     def _callers(self) -> Iterator[list[Caller]]:

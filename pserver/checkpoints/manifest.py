@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -178,6 +178,7 @@ class Manifest:
     final: bool  # taken because a shard was shutting down
     parameters: dict[str, ParameterSpec]
     shards: list[ShardEntry]
+    format: int = field(default=FORMAT, compare=False)
 
     @property
     def version(self) -> int:
@@ -213,7 +214,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         body = self.to_json()
-        document = {"format": FORMAT, "sha256": checksum(body), "checkpoint": body}
+        document = {"format": self.format, "sha256": checksum(body), "checkpoint": body}
         with replace_durably(folder / MANIFEST) as file:
             file.write(json.dumps(document, indent=1).encode())
 
@@ -228,7 +229,7 @@ class Manifest:
                 )
             if document["sha256"] != checksum(document["checkpoint"]):
                 raise ValueError("it does not match its checksum")
-            return cls.from_json(document["checkpoint"])
+            return replace(cls.from_json(document["checkpoint"]), format=format)
         except OSError as error:
             raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
         except MALFORMED as error:

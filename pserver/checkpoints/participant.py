@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pserver.checkpoints.dense import DenseCopy
 from pserver.checkpoints.directory import CheckpointDir
-from pserver.checkpoints.manifest import DamagedError, FileRecord, Manifest, ShardEntry
+from pserver.checkpoints.manifest import FORMAT, DamagedError, FileRecord, Manifest, ShardEntry
 from pserver.checkpoints.tables import TablesCopy
 from pserver.logic.job import Report
 from pserver.logic.queues import NO_QUEUES, SavedQueues
@@ -69,6 +69,7 @@ class Participant:
             round=member.round,
             changed=shard.journal.count != changes or self._queues != self._saved_queues(),
             acknowledged={trainer: cursor.round for trainer, cursor in cursors.items()},
+            format=FORMAT,
         )
 
     def _saved_queues(self) -> SavedQueues:
