@@ -11,6 +11,7 @@ from typing import Any
 from pserver_optimizers import Optimizer
 from pserver_proto import release
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.lanes.payload import Call
 from pserver_proto.model.specs import STEP, ParameterSpec, Policy
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import Array
@@ -25,7 +26,6 @@ from trainer_client.operations.overlap import EarlyPush
 from trainer_client.operations.tasks import Queues
 from trainer_client.operations.weight_news import Stamps, WeightNews, read_weight_news
 from trainer_client.params import Destinations, Params
-from trainer_client.transport.payload import Call
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,8 @@ from pserver_proto import release
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError, UnknownNameError
 from pserver_proto.files.targets import file_to_write
+from pserver_proto.lanes.dialling import TRANSPORTS
+from pserver_proto.lanes.payload import Call
 from pserver_proto.limits import MAX_TASKS
 from pserver_proto.model.placement import fnv1a
 from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_kind
@@ -42,8 +44,6 @@ from trainer_client.operations.tables import Tables
 from trainer_client.operations.tasks import Queues
 from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey, calls_for
-from trainer_client.transport.link import TRANSPORTS
-from trainer_client.transport.payload import Call
 
 
 class Client:

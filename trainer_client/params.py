@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pserver_proto.lanes.payload import NOTHING, Payload
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import Array
 from trainer_client.arrays.aliasing import Footprint
 from trainer_client.arrays.conversion import as_destination
 from trainer_client.plans import Plan, slices_of
-from trainer_client.transport.payload import NOTHING, Payload
 
 
 class Params(dict[str, Any]):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import StateError, unknown_parameter
+from pserver_proto.lanes.payload import NOTHING, Call, Payload
 from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block, Place, homes_of
 from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
@@ -24,7 +25,6 @@ from pserver_proto.model.tensors import (
 from pserver_proto.service_pb2 import ShardInfo
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.conversion import Form
-from trainer_client.transport.payload import NOTHING, Call, Payload
 
 # (name, start, stop) -> those values of the flattened array
 Fetch = Callable[[str, int, int], Array]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pserver_optimizers import Sum
+from pserver_proto.lanes.ends import SocketLane
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
@@ -14,7 +15,6 @@ from pserver_proto.service_pb2 import OpenLaneRequest
 from tests.support.harness import TRANSPORTS, join
 from tests.support.relay import Relay
 from tests.support.systems import linux_only
-from trainer_client.transport.lanes import SocketLane
 
 PUSHES = 40  # by each of two trainers
 SHAPE = (10, 131_072)  # a block to a row, and three slabs on each shard

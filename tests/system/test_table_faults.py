@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from pserver_optimizers import Sum
 from pserver_proto import lane_pb2, model_pb2
+from pserver_proto.lanes.ends import SocketLane
 from pserver_proto.model.placement import shards_of_rows
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
@@ -16,7 +17,6 @@ from pserver_proto.net.credentials import Credentials
 from pserver_proto.wire import frames
 from tests.support.harness import SHM, Cluster, in_threads, join
 from trainer_client import Client, PServerError, Rows
-from trainer_client.transport.lanes import SocketLane
 
 Call = lane_pb2.TableCall
 

@@ -9,10 +9,10 @@ import pytest
 
 from pserver import LocalCopy
 from pserver_optimizers import SGD, Adagrad, Adam, Sum
+from pserver_proto.lanes.ends import SocketLane
 from tests.support.harness import TRANSPORTS, Cluster, freeze, in_threads, join, wait_for
 from tests.support.tables import follow, ones, rows_of, total
 from trainer_client import Client, ExhaustedError, Rows, StateError
-from trainer_client.transport.lanes import SocketLane
 
 pytestmark = pytest.mark.filterwarnings("ignore:shard . at .* restarted")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.lanes.payload import Call
 from pserver_proto.net.addresses import is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.net.deadline import Deadline
@@ -18,7 +19,6 @@ from trainer_client.plans import Catalog
 from trainer_client.transport.background import BackgroundExchange
 from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS, Link
-from trainer_client.transport.payload import Call
 
 if TYPE_CHECKING:
     from trainer_client.cluster.discovery import Discovery

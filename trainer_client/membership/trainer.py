@@ -9,6 +9,7 @@ from functools import partial
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import EvictedError, PServerError
 from pserver_proto.lane_pb2 import Header, Request
+from pserver_proto.lanes.payload import Call
 from pserver_proto.model.specs import Policy
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.wire.messages import Outcome, round_piece
@@ -17,7 +18,6 @@ from trainer_client.cluster.shards import Shards
 from trainer_client.membership.heartbeater import Heartbeater
 from trainer_client.transport.exchange import ShardExchange, exchange
 from trainer_client.transport.link import POLL_SECONDS
-from trainer_client.transport.payload import Call
 
 Run = Callable[[Sequence[ShardExchange]], None]
 

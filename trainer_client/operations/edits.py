@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pserver_proto import lane_pb2 as pb
+from pserver_proto.lanes.payload import Call, payload_of
 from pserver_proto.model.specs import WEIGHTS
 from pserver_proto.model.tensors import Array, dtype_code
 from pserver_proto.wire import masks
 from trainer_client.arrays.conversion import as_values
 from trainer_client.plans import Catalog, PlanKey, calls_for
-from trainer_client.transport.payload import Call, payload_of
 
 
 class Edit(NamedTuple):

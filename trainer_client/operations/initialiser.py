@@ -7,12 +7,12 @@ from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import ExhaustedError, PServerError, StateError
+from pserver_proto.lanes.payload import NOTHING, Call, Payload, payload_of
 from pserver_proto.model.placement import Block, Place
 from pserver_proto.model.specs import ParameterSpec, Policy, check_name
 from trainer_client.arrays.conversion import as_array
 from trainer_client.cluster.shards import Shards
 from trainer_client.plans import Fetch, slices_of
-from trainer_client.transport.payload import NOTHING, Call, Payload, payload_of
 
 _BATCH_BLOCKS = 32  # for each shard; bounds the memory of values that come from a file
 

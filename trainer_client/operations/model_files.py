@@ -20,6 +20,7 @@ from pserver_proto.files.model_files import (
 )
 from pserver_proto.files.saved_models import SavedModel, open_saved_model
 from pserver_proto.files.targets import FileError
+from pserver_proto.lanes.payload import Call
 from pserver_proto.model.placement import SLAB_BYTES, Place
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
@@ -29,7 +30,6 @@ from trainer_client.operations.initialiser import Initialiser
 from trainer_client.operations.table_files import IdSpool, SavedTable, TableLoad
 from trainer_client.operations.tables import Tables
 from trainer_client.plans import Catalog, Fetch, Plan, PlanKey
-from trainer_client.transport.payload import Call
 
 _BATCH_BYTES = 32 << 20
 _COMPARED_NAMES = 20

@@ -9,6 +9,7 @@ import xxhash
 
 from pserver_proto import model_pb2
 from pserver_proto.errors import InvalidArgumentError, UnknownNameError, unknown_parameter
+from pserver_proto.lanes.payload import Call
 from pserver_proto.model import clipping
 from pserver_proto.model.specs import WEIGHTS, Settings, check_weight, optimizer_for_push
 from pserver_proto.model.table_specs import TableSpec
@@ -22,7 +23,6 @@ from trainer_client.operations.tables import Tables
 from trainer_client.params import Destinations
 from trainer_client.plans import Catalog, Group, PlanKey
 from trainer_client.rows import Rows
-from trainer_client.transport.payload import Call
 
 SettingsByName = Mapping[str, Mapping[str, float]] | None
 

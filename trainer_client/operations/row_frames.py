@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pserver_proto import lane_pb2 as pb
+from pserver_proto.lanes.payload import Joined, Payload, payload_of
 from pserver_proto.model.placement import shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array, DType
-from trainer_client.transport.payload import Joined, Payload, payload_of
 
 Specs = tuple[TableSpec, ...]
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError
+from pserver_proto.lanes.payload import Call
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.model import clipping, tensors
 from pserver_proto.model.table_specs import TableSpec
@@ -21,7 +22,6 @@ from trainer_client.operations.row_frames import (
     sent_in,
 )
 from trainer_client.rows import Rows, require_sendable, shaped_rows
-from trainer_client.transport.payload import Call
 
 _HEADER_ROOM = 1 << 20  # in a frame, for its message and for what opens the push
 _BATCH_BYTES = MAX_MESSAGE_BYTES // 4

@@ -11,11 +11,11 @@ import xxhash
 from pserver_proto import lane_pb2 as pb
 from pserver_proto import release
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.lanes.payload import Call, Inbox, payload_of
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array
 from trainer_client.operations.row_frames import table_message
 from trainer_client.operations.tables import Tables
-from trainer_client.transport.payload import Call, Inbox, payload_of
 
 _PREFIX = "ps1-"
 _FIELDS = ("history", "stamp", "removals", "seen")

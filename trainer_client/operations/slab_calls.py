@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pserver_proto.lanes.payload import NOTHING, Call, Payload
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import FLOAT32, Array, DType
 from trainer_client.params import Destinations
 from trainer_client.plans import PayloadLayout, Piece, Plan, SlabRequest, slices_of
 from trainer_client.transport.compressed import HeldBlock, HeldWeights, Int8Gradient
-from trainer_client.transport.payload import NOTHING, Call, Payload
 
 
 class SlabCalls:

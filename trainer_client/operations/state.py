@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.lanes.payload import Call
 from pserver_proto.model.placement import block_count
 from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec
 from pserver_proto.model.tensors import INT64, Array
@@ -13,7 +14,6 @@ from trainer_client.arrays.arguments import finite_number, require_mapping
 from trainer_client.arrays.conversion import as_values
 from trainer_client.operations.model_files import Run
 from trainer_client.plans import Catalog, PlanKey, calls_for
-from trainer_client.transport.payload import Call
 
 State = dict[str, dict[str, Any]]
 _BySlot = dict[str, dict[str, Array]]  # slot -> name -> flat

@@ -5,6 +5,7 @@ from typing import Any
 
 from pserver_proto import release
 from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.lanes.payload import Call
 from pserver_proto.model.tensors import INT8, DType
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.arguments import chosen_names
@@ -17,7 +18,6 @@ from trainer_client.operations.rounds import Round
 from trainer_client.operations.slab_calls import SlabCalls
 from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey
-from trainer_client.transport.payload import Call
 
 Out = Mapping[str, Any] | None
 

@@ -11,13 +11,13 @@ from pserver_proto.errors import (
     UnknownNameError,
     unknown_table,
 )
+from pserver_proto.lanes.payload import NOTHING, Call, Inbox
 from pserver_proto.limits import MAX_SHARD_ROWS
 from pserver_proto.model.placement import Place
 from pserver_proto.model.table_specs import Limits, TableSpec, newest
 from trainer_client.cluster.shards import Shards
 from trainer_client.cluster.status import read_status
 from trainer_client.operations.row_frames import table_message
-from trainer_client.transport.payload import NOTHING, Call, Inbox
 
 T = TypeVar("T")
 

@@ -11,6 +11,7 @@ import numpy as np
 from pserver_proto import lane_pb2 as pb
 from pserver_proto import release
 from pserver_proto.errors import OutdatedError
+from pserver_proto.lanes.payload import NOTHING, Call, Inbox, payload_of
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
@@ -27,7 +28,6 @@ from trainer_client.operations.row_frames import (
 )
 from trainer_client.operations.table_definitions import Definitions, Listed
 from trainer_client.rows import Rows, as_ids, as_rows
-from trainer_client.transport.payload import NOTHING, Call, Inbox, payload_of
 
 _FRAME_BYTES = 512 << 10  # of rows; the shard gathers one frame while the client takes another
 _SCAN_IDS = 1 << 16  # in one reply, on average at most

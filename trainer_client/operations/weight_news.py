@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pserver_proto import lane_pb2 as pb
+from pserver_proto.lanes.payload import NOTHING, Call, Inbox
 from pserver_proto.model.tensors import Array
 from pserver_proto.wire.messages import Outcome
 from trainer_client.plans import Catalog, PlanKey
-from trainer_client.transport.payload import NOTHING, Call, Inbox
 
 Stamps = Mapping[tuple[int, int], int]  # by shard and slab
 

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from pserver_proto.lanes.payload import Call
 from pserver_proto.net.deadline import Deadline
 from trainer_client.transport.exchange import ShardExchange
 from trainer_client.transport.link import RETRY_SECONDS
-from trainer_client.transport.payload import Call
 
 
 class BackgroundExchange:

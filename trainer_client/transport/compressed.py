@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from pserver_proto import lane_pb2 as pb
+from pserver_proto.lanes.payload import Call, Payload, payload_of
 from pserver_proto.model.tensors import BYTE, FLOAT32, Array, DType
 from pserver_proto.wire import int8, sparse
 from pserver_proto.wire.messages import Outcome
-from trainer_client.transport.payload import Call, Payload, payload_of
 
 _SPARSE = pb.Request(gradient=pb.Blocks(sparse=True)).SerializeToString()
 _SAMPLE_STEP = 509  # values; a prime, so that the sample keeps to no column

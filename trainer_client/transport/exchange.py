@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from pserver_proto.errors import PServerError, StateError, UnavailableError
+from pserver_proto.lanes.ends import Lane
+from pserver_proto.lanes.payload import Call
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.wire.messages import LAST, Outcome, decode_reply
-from trainer_client.transport.lanes import Lane
 from trainer_client.transport.link import RETRY_SECONDS, Link
-from trainer_client.transport.payload import Call
 from trainer_client.transport.silence import Silence
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,8 @@ from google.protobuf.message import Message
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError, UnavailableError
 from pserver_proto.etcd.revisions import revision_of
+from pserver_proto.lanes.dialling import candidates, dial
+from pserver_proto.lanes.ends import Lane, SocketLane
 from pserver_proto.model.specs import require_same_job
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
@@ -18,11 +20,9 @@ from pserver_proto.net.credentials import Credentials
 from pserver_proto.net.deadline import Deadline, logging_long_wait, persist
 from pserver_proto.status_pb2 import StatusRequest
 from pserver_proto.wire.waiting import Waiter
-from trainer_client.transport.lanes import GrpcLane, Lane, SocketLane
 
 log = logging.getLogger(__name__)
 
-TRANSPORTS = ("auto", "shm", "tcp", "grpc")
 RETRY_SECONDS = 0.05
 POLL_SECONDS = 1.0  # how long a shard is asked to hold a call that waits for something
 _ATTEMPT_SECONDS = 5.0
@@ -48,7 +48,6 @@ class Link:
         self.transport_in_use = ""
         self._transport = transport
         self._credentials = credentials
-        self._encrypted = credentials.tls is not None
         self._lock = threading.Lock()  # for changing the channel or the lane
         self._closed = False
 
@@ -113,10 +112,10 @@ class Link:
         timeout = max(deadline.remaining(_ATTEMPT_SECONDS), 0.25)
         failures: list[str] = []
         channel = self.channel
-        for transport in self._candidates():
+        for transport in candidates(self._transport, channel):
             offer = self._offer(timeout, direct=transport != "grpc")
             try:
-                lane = self._connect(transport, offer, timeout)
+                lane = dial(transport, channel, offer, timeout)
             except OSError as error:
                 # Only a shard that is still there shows that the transport cannot be had.
                 if self._offer(timeout, direct=False).shard.boot != offer.shard.boot or (
@@ -137,11 +136,6 @@ class Link:
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")
 
-    def _candidates(self) -> list[str]:
-        if self._transport != "auto":
-            return [self._transport]
-        return ["shm", "grpc"] if self._encrypted else ["shm", "tcp", "grpc"]
-
     def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
         asked = pb.OpenLaneRequest(
             direct=direct, addresses=self.all_addresses, last_ticket=self.ticket
@@ -149,18 +143,6 @@ class Link:
         offer: pb.LaneOffer = self.channel.call("OpenLane", asked, min(timeout, _QUESTION_SECONDS))
         self.require_same_job(offer.shard)
         return offer
-
-    def _connect(self, transport: str, offer: pb.LaneOffer, timeout: float) -> Lane:
-        if transport == "grpc":
-            return GrpcLane(self.channel)
-        if transport == "shm":
-            if not offer.unix_name:
-                raise OSError("the shard offers no shared memory")
-            return SocketLane.over_shared_memory(offer.unix_name, offer.ticket, timeout)
-        if self._encrypted or not offer.tcp_port:
-            raise OSError("under TLS, only gRPC may cross a network")
-        address = Address(self.address.host, offer.tcp_port)
-        return SocketLane.over_tcp(address, offer.ticket, timeout)
 
     def close_lane(self) -> None:
         with self._lock:

@@ -45,7 +45,7 @@ class Channel:
     """
 
     def __init__(self, address: Address, credentials: Credentials, boot_id: str = "") -> None:
-        self.address, self.boot_id, self._credentials = address, boot_id, credentials
+        self.address, self.boot_id, self.credentials = address, boot_id, credentials
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
         if tls := credentials.tls:
             secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
@@ -59,7 +59,7 @@ class Channel:
 
     def duplicate(self) -> "Channel":
         """One to the same daemon, with a connection of its own."""
-        return Channel(self.address, self._credentials, self.boot_id)
+        return Channel(self.address, self.credentials, self.boot_id)
 
     def call(self, method: str, request: Message, timeout: float) -> Any:
         try:
@@ -101,7 +101,7 @@ class Channel:
         if code == grpc.StatusCode.UNAVAILABLE and _HUNG_UP.search(details):
             from pserver_proto.net.tls_refusals import refusal  # ssl is slow to import
 
-            if reason := refusal(self.address, self._credentials.tls):
+            if reason := refusal(self.address, self.credentials.tls):
                 return DeniedError(f"TLS with {self.address} failed: {reason}")
         if code in _TRANSIENT:
             return UnavailableError(f"{self.address} does not answer ({details})")

@@ -1,8 +1,8 @@
 import threading
 
+from pserver_proto.lanes.payload import Call
 from pserver_proto.net.deadline import Deadline
 from trainer_client.transport.background import BackgroundExchange
-from trainer_client.transport.payload import Call
 
 
 class SlowToFail:

@@ -7,9 +7,9 @@ import struct
 import numpy as np
 import pytest
 
+from pserver_proto.lanes.ends import SocketLane
+from pserver_proto.lanes.payload import Payload, payload_of
 from pserver_proto.wire.frames import RING_BYTES, SLOT_BYTES, map_ring
-from trainer_client.transport.lanes import SocketLane
-from trainer_client.transport.payload import Payload, payload_of
 
 
 @pytest.mark.parametrize("piece", [1, 100, 256, 5000])

@@ -1,4 +1,4 @@
-"""The client's end of a lane, on each transport. Lanes move frames, and know nothing of rounds."""
+"""The calling end of a lane, on each transport. Lanes move frames, and know nothing of rounds."""
 
 import collections
 import contextlib
@@ -12,13 +12,13 @@ from typing import Protocol, Self
 import grpc
 
 from pserver_proto.errors import PServerError
+from pserver_proto.lanes.payload import Payload
 from pserver_proto.model.placement import SLAB_BYTES
 from pserver_proto.model.tensors import Array
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
 from pserver_proto.wire import frames
 from pserver_proto.wire.waiting import wake_for
-from trainer_client.transport.payload import Payload
 
 _GRPC_WINDOW = 8  # requests without a reply
 _BYTES_A_SECOND = 3e9  # about the most that one lane moves

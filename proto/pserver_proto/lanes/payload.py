@@ -1,4 +1,4 @@
-"""A frame's payload, as pieces of the trainer's own arrays."""
+"""A frame's payload, as pieces of the caller's own arrays."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
