@@ -20,7 +20,13 @@ from pserver_proto.parsing import parse_path
 from pserver_proto.release import VERSION
 
 _CHECKPOINT_FLAGS = ("checkpoint_dir", "checkpoint_every", "keep", "restore")
-_RUN_FLAGS = ("device", "lease", *_CHECKPOINT_FLAGS, "max_memory")  # passed on to each shard
+_RUN_FLAGS = (
+    "backups",
+    "device",
+    "lease",
+    *_CHECKPOINT_FLAGS,
+    "max_memory",
+)  # passed on to each shard
 _HEALTH_SECONDS = 5.0
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pserver_proto.errors import InvalidArgumentError
-from pserver_proto.limits import MAX_SHARDS
+from pserver_proto.limits import MAX_BACKUPS, MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address, parse_etcd_url
 from pserver_proto.net.credentials import TLS, Credentials, read_secret
 from pserver_proto.parsing import parse_path, parse_seconds
@@ -106,6 +106,10 @@ class Settings:
     shards: int | None = _flag(
         None, number(int, 1, MAX_SHARDS), "N", "how many shards the job has (default: etcd's, or 1)"
     )
+    backups: int = _flag(
+        0, number(int, 0, MAX_BACKUPS), "N", "how many more daemons hold each shard's whole state"
+    )
+    records: Path | None = _flag(None, _path, "DIR", argparse.SUPPRESS)  # from LocalCluster
     cluster: str = _flag("", str, "LABEL", "clients refuse to mix shards whose labels differ")
     device: str = _flag("auto", str, "DEVICE", "auto, cpu, cuda[:N] or opencl")
     lease: float = _flag(
@@ -133,7 +137,7 @@ class Settings:
         None,
         _as_flag_type(partial(parse_address, default_port=0)),
         "HOST[:PORT]",
-        "the address to publish in etcd (default: that of --listen, or the one that faces etcd)",
+        "the address to publish (default: that of --listen, or the one that faces etcd)",
     )
     etcd_lease: int = _flag(
         5, _duration(int, 2, 86400), "SECONDS", "how long a silent daemon keeps its index"
@@ -164,6 +168,13 @@ class Settings:
             return f"--index {self.index} must be below --shards {self.shards or 1}"
         if self.advertise and self.advertise.is_wildcard:
             return f"--advertise needs an address that others can reach, not {self.advertise.host}"
+        if self.backups and not (self.etcd or self.records_folder):
+            return (
+                "--backups needs a place for the record of which daemon is the primary: "
+                "--etcd, or a --checkpoint-dir that all daemons share"
+            )
+        if self.backups and self.listen.is_wildcard and not (self.etcd or self.advertise):
+            return f"--backups with --listen {self.listen} needs --advertise HOST"
         if self.is_exposed and not self.insecure:
             return (
                 f"anyone who reaches {self.listen} could read and change the model: "
@@ -174,6 +185,30 @@ class Settings:
     @property
     def is_exposed(self) -> bool:
         return not (self.credentials.token or self.tls_client_ca or self.listen.is_loopback)
+
+    @property
+    def records_folder(self) -> Path | None:
+        return self.records or (self.checkpoint_dir and self.checkpoint_dir / ".records")
+
+    def shared_flags(self, shards: int) -> dict[str, str]:
+        """Those on which the copies of a shard must agree, as a user would read them."""
+        own = {
+            name: getattr(self, name) for name in ("backups", "lease", "etcd_lease", "max_memory")
+        }
+        own |= {
+            "shards": shards,
+            "cluster": self.label,
+            "device": self.device.lower().partition(":")[0],
+        }
+        own["checkpoint_dir"] = self.checkpoint_dir and "set"  # machines may mount it anywhere
+        return {name: str(value or "unset") for name, value in own.items()}
+
+    def advertised(self, bound: Address, facing: str = "") -> Address:
+        """How others reach this daemon. `facing` is the local host of a connection to etcd."""
+        host, port = self.advertise or bound
+        return Address(
+            facing if bound.is_wildcard and not self.advertise else host, port or bound.port
+        )
 
     @property
     def label(self) -> str:

@@ -108,6 +108,13 @@ class Optimizer(Settings):
         vars(changed).update(values)
         return changed
 
+    @cached_property
+    def numbers(self) -> frozenset[tuple[str, float]]:
+        """The settings that `for_push` can replace, with their values."""
+        values = self._settings()
+        values |= zip(_BETAS, values.get("betas", ()), strict=False)
+        return frozenset(pair for pair in values.items() if type(pair[1]) is float)
+
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._checks}
 

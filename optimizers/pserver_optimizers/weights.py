@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from pserver_optimizers.base import Optimizer
-from pserver_optimizers.cpu import ADD, HOST
+from pserver_optimizers.cpu import ADD, ASSIGN, HOST
 from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import FLOAT32, HALF_LIMITS, HALVES, WORKING, Array, DType
 
@@ -42,6 +42,16 @@ def add_scaled(total: Array, gradient: Array, scale: float) -> None:
         raise ValueError(f"values of {total.dtype} cannot be scaled by {scale}")
     else:
         total += gradient
+
+
+def sum_into(total: Array, gradient: Array, addends: Addends) -> None:
+    """total = gradient + addends, rounded as in an update. The addends have the total's type."""
+    if addends and total.dtype in WORKING:
+        HOST.launch(ASSIGN, (total,), 0, gradient, (1.0,), False, addends)
+        return
+    HOST.write(total, 0, gradient)
+    for factor, values in addends:
+        add_scaled(total, values, factor)
 
 
 class Weights:

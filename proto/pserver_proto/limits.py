@@ -14,5 +14,6 @@ MAX_QUEUES = 100_000  # names of Client.tasks, and shared loaders
 MAX_TASKS = 1 << 62  # in one queue
 MAX_TASKS_AT_ONCE = 1 << 16
 MAX_SHARDS = 1024
+MAX_BACKUPS = 8  # of one shard
 MAX_LANES = 4096  # on one shard: one for each trainer and reader
 MAX_MESSAGE_BYTES = 256 << 20  # a gRPC message, or a frame

@@ -19,12 +19,13 @@ MASKED_WRITES = "masked_writes"
 WRITE_COUNTS = "write_counts"
 TASKS = "tasks"
 TABLES_IN_SERVICE = "tables_in_service"
+BACKUPS = "backups"
 
 THIS_RELEASE = Release(
     version=VERSION,
     capabilities=[
         *RULE_CAPABILITIES.values(),
-        *(INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS, TABLES_IN_SERVICE),
+        *(INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS, TABLES_IN_SERVICE, BACKUPS),
     ],
     lane_version=1,
 )

@@ -114,7 +114,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., newer_than: _Optional[int] = ..., list_parameters: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps", "writes")
+    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps", "writes", "copies")
     class WritesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,7 @@ class ShardInfo(_message.Message):
     WINDOWS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     cluster: str
@@ -152,7 +153,8 @@ class ShardInfo(_message.Message):
     windows: int
     local_steps: int
     writes: _containers.ScalarMap[str, int]
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ..., writes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    copies: Copies
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ..., writes: _Optional[_Mapping[str, int]] = ..., copies: _Optional[_Union[Copies, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat", "rank")
@@ -273,16 +275,18 @@ class LaneOffer(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., unix_name: _Optional[str] = ..., shard: _Optional[_Union[ShardInfo, _Mapping]] = ..., lane_is_idle: bool = ...) -> None: ...
 
 class HoldRequest(_message.Message):
-    __slots__ = ("hold", "job", "index", "shards")
+    __slots__ = ("hold", "job", "index", "shards", "releases")
     HOLD_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RELEASES_FIELD_NUMBER: _ClassVar[int]
     hold: str
     job: str
     index: int
     shards: int
-    def __init__(self, hold: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
+    releases: bool
+    def __init__(self, hold: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., releases: bool = ...) -> None: ...
 
 class HoldResponse(_message.Message):
     __slots__ = ("round", "changed", "acknowledged", "format")
@@ -331,6 +335,77 @@ class SnapshotResponse(_message.Message):
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     manifest: str
     def __init__(self, manifest: _Optional[str] = ...) -> None: ...
+
+class LocateRequest(_message.Message):
+    __slots__ = ("wait_seconds", "revision")
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    wait_seconds: float
+    revision: int
+    def __init__(self, wait_seconds: _Optional[float] = ..., revision: _Optional[int] = ...) -> None: ...
+
+class Copies(_message.Message):
+    __slots__ = ("index", "shards", "cluster", "boot", "primary", "backups", "copy", "is_primary")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_FIELD_NUMBER: _ClassVar[int]
+    BACKUPS_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    IS_PRIMARY_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    shards: int
+    cluster: str
+    boot: str
+    primary: str
+    backups: _containers.RepeatedScalarFieldContainer[str]
+    copy: str
+    is_primary: bool
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., primary: _Optional[str] = ..., backups: _Optional[_Iterable[str]] = ..., copy: _Optional[str] = ..., is_primary: bool = ...) -> None: ...
+
+class FollowRequest(_message.Message):
+    __slots__ = ("copy", "candidate")
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    copy: str
+    candidate: Candidate
+    def __init__(self, copy: _Optional[str] = ..., candidate: _Optional[_Union[Candidate, _Mapping]] = ...) -> None: ...
+
+class Candidate(_message.Message):
+    __slots__ = ("address", "host", "pid", "flags", "memory_limit_bytes", "entries_version", "is_check")
+    class FlagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_CHECK_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    host: str
+    pid: int
+    flags: _containers.ScalarMap[str, str]
+    memory_limit_bytes: int
+    entries_version: int
+    is_check: bool
+    def __init__(self, address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., flags: _Optional[_Mapping[str, str]] = ..., memory_limit_bytes: _Optional[int] = ..., entries_version: _Optional[int] = ..., is_check: bool = ...) -> None: ...
+
+class FollowResponse(_message.Message):
+    __slots__ = ("is_fed", "take_over", "is_in_sync")
+    IS_FED_FIELD_NUMBER: _ClassVar[int]
+    TAKE_OVER_FIELD_NUMBER: _ClassVar[int]
+    IS_IN_SYNC_FIELD_NUMBER: _ClassVar[int]
+    is_fed: bool
+    take_over: bool
+    is_in_sync: bool
+    def __init__(self, is_fed: bool = ..., take_over: bool = ..., is_in_sync: bool = ...) -> None: ...
 
 class EndRequest(_message.Message):
     __slots__ = ("cluster",)

@@ -102,6 +102,16 @@ class ParameterServerStub(object):
                 request_serializer=pserver__proto_dot_service__pb2.SnapshotRequest.SerializeToString,
                 response_deserializer=pserver__proto_dot_service__pb2.SnapshotResponse.FromString,
                 )
+        self.Locate = channel.unary_unary(
+                '/pserver.v1.ParameterServer/Locate',
+                request_serializer=pserver__proto_dot_service__pb2.LocateRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_service__pb2.Copies.FromString,
+                )
+        self.Follow = channel.unary_unary(
+                '/pserver.v1.ParameterServer/Follow',
+                request_serializer=pserver__proto_dot_service__pb2.FollowRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_service__pb2.FollowResponse.FromString,
+                )
         self.End = channel.unary_unary(
                 '/pserver.v1.ParameterServer/End',
                 request_serializer=pserver__proto_dot_service__pb2.EndRequest.SerializeToString,
@@ -236,6 +246,21 @@ class ParameterServerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Locate(self, request, context):
+        """Says which daemons hold a shard that has backups. Any of them answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request, context):
+        """From a backup to its primary, over and over. The first call asks for a place, and the primary
+        then opens a lane to the backup. pserver/backups/entries.py specifies what that lane carries.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def End(self, request, context):
         """From a shard to the job's other daemons: the trainers have finished and the job is saved.
         Those with --exit-when-done exit.
@@ -331,6 +356,16 @@ def add_ParameterServerServicer_to_server(servicer, server):
                     servicer.Snapshot,
                     request_deserializer=pserver__proto_dot_service__pb2.SnapshotRequest.FromString,
                     response_serializer=pserver__proto_dot_service__pb2.SnapshotResponse.SerializeToString,
+            ),
+            'Locate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=pserver__proto_dot_service__pb2.LocateRequest.FromString,
+                    response_serializer=pserver__proto_dot_service__pb2.Copies.SerializeToString,
+            ),
+            'Follow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=pserver__proto_dot_service__pb2.FollowRequest.FromString,
+                    response_serializer=pserver__proto_dot_service__pb2.FollowResponse.SerializeToString,
             ),
             'End': grpc.unary_unary_rpc_method_handler(
                     servicer.End,
@@ -633,6 +668,40 @@ class ParameterServer(object):
         return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Snapshot',
             pserver__proto_dot_service__pb2.SnapshotRequest.SerializeToString,
             pserver__proto_dot_service__pb2.SnapshotResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Locate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Locate',
+            pserver__proto_dot_service__pb2.LocateRequest.SerializeToString,
+            pserver__proto_dot_service__pb2.Copies.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Follow',
+            pserver__proto_dot_service__pb2.FollowRequest.SerializeToString,
+            pserver__proto_dot_service__pb2.FollowResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

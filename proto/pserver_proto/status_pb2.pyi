@@ -11,7 +11,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows", "release", "warnings", "tables")
+    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows", "release", "warnings", "tables", "pid", "protection")
     class TableRowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,8 @@ class ShardStatus(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PROTECTION_FIELD_NUMBER: _ClassVar[int]
     index: int
     device: str
     initialized: bool
@@ -66,7 +68,35 @@ class ShardStatus(_message.Message):
     release: Release
     warnings: _containers.RepeatedScalarFieldContainer[str]
     tables: _containers.MessageMap[str, TableStatus]
-    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ...) -> None: ...
+    pid: int
+    protection: Protection
+    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., pid: _Optional[int] = ..., protection: _Optional[_Union[Protection, _Mapping]] = ...) -> None: ...
+
+class Protection(_message.Message):
+    __slots__ = ("wanted", "shards", "epoch", "primary", "backups")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_FIELD_NUMBER: _ClassVar[int]
+    BACKUPS_FIELD_NUMBER: _ClassVar[int]
+    wanted: int
+    shards: int
+    epoch: int
+    primary: str
+    backups: _containers.RepeatedCompositeFieldContainer[BackupStatus]
+    def __init__(self, wanted: _Optional[int] = ..., shards: _Optional[int] = ..., epoch: _Optional[int] = ..., primary: _Optional[str] = ..., backups: _Optional[_Iterable[_Union[BackupStatus, _Mapping]]] = ...) -> None: ...
+
+class BackupStatus(_message.Message):
+    __slots__ = ("address", "pid", "in_sync", "lag_seconds")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    IN_SYNC_FIELD_NUMBER: _ClassVar[int]
+    LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    pid: int
+    in_sync: bool
+    lag_seconds: float
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., in_sync: bool = ..., lag_seconds: _Optional[float] = ...) -> None: ...
 
 class TableStatus(_message.Message):
     __slots__ = ("rows", "bytes", "admissions", "evictions", "expiries", "label")

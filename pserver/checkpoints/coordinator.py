@@ -8,32 +8,29 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
 
+from pserver.checkpoints.calls import Caller, Calls
 from pserver.checkpoints.directory import CheckpointDir, FencedError, check_checkpoint_name
 from pserver.checkpoints.manifest import Manifest
 from pserver.checkpoints.participant import Participant, disk_errors
+from pserver.discovery.peers import Peer
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import ExhaustedError, PServerError, StateError, UnavailableError
 from pserver_proto.model.specs import in_order
-from pserver_proto.net.addresses import Address
-from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
-_HOLD_SECONDS = 5.0
+_HOLD_SECONDS, _RELEASE_SECONDS = 5.0, 1.0
 _FAILURES_TO_WARN = 2  # in a row; one is usual when a shard restarts
 _WRITE_SECONDS = 3600.0  # pings notice a dead shard long before
-
-Caller = Callable[[str, Message, float], Any]
-Peer = tuple[Address, str]  # a shard's address, and its boot if etcd names one
 
 
 class Checkpointer:
@@ -51,7 +48,8 @@ class Checkpointer:
         self.participant = Participant(shard, directory)
         self.fenced = False  # a save has shown that this daemon was replaced
         self.saves = self.failures = 0  # on shard 0
-        self._shard, self._credentials, self._peers, self._keep = shard, credentials, peers, keep
+        self._shard, self._peers, self._keep = shard, peers, keep
+        self._calls = Calls(peers, credentials)
         self._enabled = directory is not None
         self._leads = self._enabled and shard.place.shard == 0
         self._lock = threading.RLock()  # one save at a time; save_first holds it around save
@@ -71,15 +69,28 @@ class Checkpointer:
             if self._leads:
                 with self._lock:
                     return self._lead(name, final=final, if_changed=if_changed)
-            peers = self._peers()
-            addresses = [str(address) for address, _ in peers]
-            request = pb.SaveRequest(
-                name=name, addresses=addresses, final=final, if_changed=if_changed
-            )
-            with self._channel(peers[0]) as channel:
-                return str(channel.call("Save", request, _WRITE_SECONDS).name)
+            request = pb.SaveRequest(name=name, final=final, if_changed=if_changed)
+            return self._calls.through_takeovers(partial(self._ask_shard_0, request))
         except UnavailableError as error:  # as a StateError, or the caller would retry in silence
             raise StateError(f"the checkpoint needs every shard, and {error}") from None
+
+    def _ask_shard_0(self, request: pb.SaveRequest) -> str:
+        peers = self._peers()
+        request.addresses[:] = [str(peer.address) for peer in peers]
+        with self._calls.to({0: peers[0]}) as (call,):
+            return str(call("Save", request, _WRITE_SECONDS).name)
+
+    def release_holds(self) -> None:
+        """After a takeover: the last primary of shard 0 may have died while it held a round."""
+        if self._leads:
+            job, shards = self._shard.job.id, self._shard.place.shards
+            with suppress(PServerError), self._callers() as callers:
+                for index, call in enumerate(callers):
+                    request = pb.HoldRequest(
+                        hold="-", job=job, index=index, shards=shards, releases=True
+                    )
+                    with self._lock, suppress(PServerError):
+                        call("Hold", request, _RELEASE_SECONDS)
 
     def save_first(self) -> bool:
         """Save once after initialisation, so that a shard that dies has a model to restore.
@@ -134,14 +145,13 @@ class Checkpointer:
                 return False
         return True
 
-    def _channel(self, peer: Peer) -> closing[Channel]:
-        address, boot_id = peer
-        return closing(Channel(address, self._credentials, boot_id))
-
     def _lead(self, name: str, *, final: bool, if_changed: bool) -> str:
         skippable = if_changed and self._last_succeeded
         try:
-            folder = self._write(name, final=final, skippable=skippable)
+            write = partial(self._write, name, final=final, skippable=skippable)
+            folder = (
+                self._calls.through_takeovers(write) if self._shard.place.shards > 1 else write()
+            )
         except Exception as error:
             self._note_failure(error)
             raise
@@ -214,11 +224,9 @@ class Checkpointer:
             "Snapshot": self.participant.snapshot,
             "Leave": lambda request: self._shard.job.leave(request.trainer),
         }
-        callers: list[Caller] = [lambda method, request, _: own[method](request)]
-        with ExitStack() as stack:
-            for peer in self._peers()[1:] if self._shard.place.shards > 1 else ():
-                callers.append(stack.enter_context(self._channel(peer)).call)
-            yield callers
+        others = dict([*enumerate(self._peers())][1:]) if self._shard.place.shards > 1 else {}
+        with self._calls.to(others) as callers:
+            yield [lambda method, request, _: own[method](request), *callers]
 
 
 def _highest_rounds(holds: list[pb.HoldResponse]) -> dict[str, int]:

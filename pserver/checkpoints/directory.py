@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _COMPLETE = re.compile(rf"checkpoint-(?P<number>[0-9]{{6,}})(?:-(?P<name>{_NAME}))?")
 _PARTIAL = re.compile(r"partial-[0-9a-f]{16}")
-_CLAIMS = "claims"  # a folder with an empty file, INDEX-REVISION, for each shard that etcd placed
+_CLAIMS = "claims"  # a folder with an empty file, INDEX-REVISION, for each shard with a revision
 _GROWTH = 1.05  # from one checkpoint to the next
 # Files that name a checkpoint's folder.
 _RESTORED = "restored"  # then the highest number at that time; it is the newest until a higher one
@@ -190,13 +190,13 @@ class CheckpointDir:
             for earlier, path in self._records(index).items():
                 if earlier < revision:
                     path.unlink(missing_ok=True)
-        self._sweep(index, boot_id)
 
     def _require_current(self, index: int, boot_id: str) -> None:
         if 0 < revision_of(boot_id) < self.latest_revision(index):
             raise FencedError(index)
 
-    def _sweep(self, index: int, boot_id: str) -> None:
+    def sweep(self, index: int, boot_id: str) -> None:
+        """Remove the partial folders."""
         # Listed before the check, so none can be a successor's.
         unfinished = [path for path in self.root.iterdir() if _PARTIAL.fullmatch(path.name)]
         self._require_current(index, boot_id)
@@ -210,7 +210,7 @@ class CheckpointDir:
 
     def begin(self, boot_id: str = "") -> Path:
         """A new partial folder for shard 0. What earlier saves left unfinished is removed."""
-        self._sweep(0, boot_id)
+        self.sweep(0, boot_id)
         folder = self._partial_path()
         folder.mkdir()
         return folder

@@ -22,7 +22,7 @@ from pserver_proto.etcd.revisions import revision_of
 from pserver_proto.files.tensor_files import sync_folder
 
 _FOLDER = ".daemons"
-_NAME = re.compile(r"(?P<index>\d+),(?P<shards>\d+),(?P<label>\w+),[^,]+,(?P<process>.*)")
+_NAME = re.compile(r"(?P<index>\d+),(?P<shards>\d+),(?P<label>\w+),(?P<boot>[^,]+),(?P<process>.*)")
 _EXIT_SECONDS = 2.0  # for a daemon that is ending to release its marker
 _POLL_SECONDS = 0.05
 
@@ -60,9 +60,13 @@ class Marker:
             return "for another job; give each job a folder of its own"
         if int(other["shards"]) != shards:
             return f"with --shards {other['shards']}, not {shards}"
-        # With etcd, a daemon may replace a frozen one, which revisions then shut out.
-        if int(other["index"]) == index and not revision_of(self._boot_id):
-            return f"as shard {index}; check --index, and give each job a folder of its own"
+        # With etcd or backups, a daemon may replace a frozen one, which revisions then shut out.
+        if int(other["index"]) == index and not all(
+            map(revision_of, (self._boot_id, other["boot"]))
+        ):
+            return (
+                f"as shard {index}; check --index and --backups, and give each job its own folder"
+            )
         return None
 
     def predecessors(self) -> list[Path]:

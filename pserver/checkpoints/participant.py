@@ -57,11 +57,14 @@ class Participant:
         shard, _ = self._shard, self.directory
         if request.index != shard.place.shard or request.shards not in (0, shard.place.shards):
             raise StateError(f"the address of shard {request.index} leads to {shard.place}")
+        if request.releases:
+            self._job.release_holds()
+            return pb.HoldResponse()
         if self._frozen:
             raise StateError(f"{shard.place} is shutting down")
         job = self._job.report()
         require_same_job(shard.place, job.job_id if self._job.has_model else None, request.job)
-        member = self._job.add_temporary(request.hold, "a checkpoint", self._job.lease)
+        member = self._job.hold(request.hold)
         cursors = self._job.report().cursors if self._job.stopping else {}
         self._queues = self._job.copy_queues()
         changes = self._last[0].changes if self._last else 0

@@ -12,9 +12,7 @@ from pserver.checkpoints.manifest import MANIFEST
 from pserver.checkpoints.markers import Marker, had_early_rows
 from pserver.checkpoints.tables import TablesReader
 from pserver.shard.shard import Shard
-from pserver.storage.model import Model, stored_bytes
-from pserver_optimizers.weights import prepare
-from pserver_proto.errors import ExhaustedError, InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.files.model_files import write_model
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import WEIGHTS
@@ -33,6 +31,7 @@ def start_from(
     try:
         marker.require_no_conflict()
         directory.take_over(shard.place.shard, shard.boot_id)
+        directory.sweep(shard.place.shard, shard.boot_id)
         checkpoint = directory.choose(name)
         unsaved, latest = marker.predecessors(), directory.newest()
         has_skipped = not name and checkpoint and latest and checkpoint.folder.name != latest[0]
@@ -45,12 +44,11 @@ def start_from(
     except BaseException:
         marker.remove()
         raise
-    if shard.place.shard == 0:
-        shard.definitions.record = lambda spec: definitions.write(shard.job.id, spec)
+    record_definitions(directory, shard)
     if unsaved or has_skipped:
         log.warning("no usable checkpoint has this shard's latest changes, so any are lost")
         if checkpoint:
-            shard.lost_before_restart = shard.job.report().lost
+            shard.note_loss(shard.job.report().lost)
             with suppress(OSError):  # a full disk must not stop a restart
                 directory.note_rollback(checkpoint)
     if not checkpoint:
@@ -63,6 +61,24 @@ def start_from(
     return marker
 
 
+def go_on_in(directory: CheckpointDir, shard: Shard, stack: ExitStack) -> Marker:
+    """`start_from` after a takeover, which restores nothing and has lost nothing."""
+    marker = Marker(directory.root, shard, stack)
+    directory.take_over(shard.place.shard, shard.boot_id)
+    shard.on_early_rows, earlier = marker.note_early_rows, marker.predecessors()
+    if any(map(had_early_rows, earlier)):
+        marker.note_early_rows()
+    for path in earlier:
+        path.unlink(missing_ok=True)
+    return marker
+
+
+def record_definitions(directory: CheckpointDir, shard: Shard) -> None:
+    if shard.place.shard == 0:
+        files = DefinitionFiles(directory.root)
+        shard.definitions.record = lambda spec: files.write(shard.job.id, spec)
+
+
 def restore(
     shard: Shard,
     checkpoint: Checkpoint,
@@ -72,17 +88,9 @@ def restore(
 ) -> None:
     """`later` are definitions of tables that may be newer than the checkpoint's."""
     manifest, place = checkpoint.manifest, shard.place
-    specs = manifest.parameters.values()
     with ExitStack() as files:
         reader = DenseReader(checkpoint, files)
-        shard.budget.claim(sum(stored_bytes(spec, place) for spec in specs), "the checkpoint")
-        for spec in specs:
-            prepare(shard.device, spec.dtype, spec.optimizer)
-        try:
-            model = Model(specs, place, shard.device, shard.budget, shard.overflows, reader.fill)
-            shard.adopt(model)
-        except MemoryError:
-            raise ExhaustedError(f"the checkpoint does not fit {shard.device.name}") from None
+        shard.adopt(manifest.parameters.values(), reader.fill, "the checkpoint")
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None
     _restore_tables(shard, checkpoint, later, is_lossless=is_lossless)
     version = own.version if own else manifest.version

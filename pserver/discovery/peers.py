@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from pserver_proto.errors import InvalidArgumentError, PServerError
 from pserver_proto.model.placement import Place
@@ -12,6 +13,14 @@ from pserver_proto.service_pb2 import DescribeRequest
 
 _KEPT_LISTS = 8
 _PROBE_SECONDS = 1.0
+
+
+class Peer(NamedTuple):
+    """The daemon that serves a shard."""
+
+    address: Address
+    boot_id: str = ""  # if etcd or a record names it
+    is_replaceable: bool = False  # a backup may take over, or has only just done so
 
 
 class AddressBook:
@@ -28,6 +37,10 @@ class AddressBook:
                 raise InvalidArgumentError(f"{len(peers)} addresses were sent to {self._place}")
             if peers not in self._lists:  # the first keeps its place until it fails
                 self._lists = [*self._lists[:1], peers, *self._lists[1 : _KEPT_LISTS - 1]]
+
+    def image(self) -> list[list[str]]:
+        """The lists in an order in which `learn` gives them back as they are."""
+        return [[*map(str, peers)] for peers in (*self._lists[:1], *self._lists[:0:-1])]
 
     def best(self, job: str, credentials: Credentials) -> list[Address]:
         """All shards by index, from a list that works here if any does. Empty if none is known."""

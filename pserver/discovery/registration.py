@@ -27,6 +27,45 @@ class Won(NamedTuple):
     boot_id: str
 
 
+def open_directory(settings: Settings) -> Directory:
+    assert settings.etcd
+    access = Access(settings.etcd_tls, settings.etcd_user, settings.etcd_password)
+    return Directory(settings.etcd, access)
+
+
+def choose_address(settings: Settings, bound: Address, directory: Directory) -> Address:
+    """After a call to etcd."""
+    address = settings.advertised(bound, directory.etcd.local_host)
+    if bound.is_wildcard and not settings.advertise and address.is_loopback:
+        log.warning("other machines cannot reach %s; name this one with --advertise", address.host)
+    return address
+
+
+class ShardCount:
+    """The number of shards. It is read once, and put back if etcd loses it."""
+
+    def __init__(self, directory: Directory, flag: int | None) -> None:
+        self.value: int | None = None
+        self._directory, self._flag = directory, flag
+        self._has_asked = False
+
+    def agree(self, view: View) -> int | None:
+        wanted = self.value or self._flag
+        if wanted and "ps_desired" not in view.entries:
+            self._directory.set_shards(view, wanted)
+        if self.value is None:
+            if view.shards and wanted and view.shards != wanted:
+                raise InvalidArgumentError(
+                    f"--shards is {wanted}, but ps_desired of {self._directory.url} "
+                    f"is {view.shards}"
+                )
+            if not (view.shards or wanted or self._has_asked):
+                self._has_asked = True
+                log.warning("waiting for ps_desired in etcd; --shards would set it")
+            self.value = view.shards
+        return self.value
+
+
 class Registration:
     """One thread talks to etcd. It sets the public fields, which others may read at any time.
 
@@ -38,23 +77,20 @@ class Registration:
     def __init__(
         self, settings: Settings, bound: Address, recorded_revision: Callable[[int], int]
     ) -> None:
-        assert settings.etcd
         self.won: Won | None = None
         self.was_spare = False
         self.successor: Claim | None = None  # once this daemon has been replaced
         self.failure: Exception | None = None  # an error that must end the daemon
         self.claims: dict[int, Claim] = {}  # the latest claim seen on each index
         self.spares: list[Address] = []
-        access = Access(settings.etcd_tls, settings.etcd_user, settings.etcd_password)
-        self._directory = Directory(settings.etcd, access)
+        self._directory = open_directory(settings)
         self._settings, self._bound, self._recorded_revision = settings, bound, recorded_revision
         self._daemon = secrets.token_hex(8)
         self._address: Address | None = None
-        self._shards: int | None = None
+        self._count = ShardCount(self._directory, settings.shards)
         self._lease = 0
         self._free_since: dict[int, float] = {}
         self._trouble: type[Exception] | None = None
-        self._asked_for_count = False
         self._lock = threading.Lock()  # so that nothing is written after `release`
         self._released = threading.Event()
         threading.Thread(target=self._run, name="etcd", daemon=True).start()
@@ -64,8 +100,8 @@ class Registration:
         return bool(self._lease) and self._trouble is None
 
     def all_claims(self) -> list[Claim]:
-        assert self._shards
-        return all_claims(self.claims, self._shards)
+        assert self._count.value
+        return all_claims(self.claims, self._count.value)
 
     def release(self) -> None:
         """Free the index now, and not when the lease ends."""
@@ -107,22 +143,16 @@ class Registration:
         if self._trouble:
             self._trouble = None
             log.info("etcd answers again")
-        self._address = self._address or self._choose_address()
+        self._address = self._address or choose_address(
+            self._settings, self._bound, self._directory
+        )
         self._note(view)
-        if self._agree_on_count(view):
+        if shards := self._count.agree(view):
             if self.won:
                 self._keep(view, self.won.place.shard, Claim(self._address, self.won.boot_id))
             else:
-                self._seek(view, self._address)
+                self._seek(view, self._address, shards)
         return view
-
-    def _choose_address(self) -> Address:
-        host, port = self._settings.advertise or self._bound
-        if self._bound.is_wildcard and not self._settings.advertise:
-            host = self._directory.etcd.local_host
-            if Address(host, port).is_loopback:
-                log.warning("other machines cannot reach %s; name this one with --advertise", host)
-        return Address(host, port or self._bound.port)
 
     def _note(self, view: View) -> None:
         known = self.claims
@@ -133,34 +163,20 @@ class Registration:
         }
         self.spares = view.spares
 
-    def _agree_on_count(self, view: View) -> bool:
-        """Whether the number of shards is known. It is read once, and put back if etcd loses it."""
-        wanted = self._shards or self._settings.shards
-        if wanted and "ps_desired" not in view.entries:
-            self._directory.set_shards(view, wanted)
-        if self._shards is None:
-            if view.shards and wanted and view.shards != wanted:
-                raise InvalidArgumentError(
-                    f"--shards is {wanted}, but ps_desired of {self._directory.url} "
-                    f"is {view.shards}"
-                )
-            if not (view.shards or wanted or self._asked_for_count):
-                self._asked_for_count = True
-                log.warning("waiting for ps_desired in etcd; --shards would set it")
-            self._shards = view.shards
-        return self._shards is not None
-
-    def _seek(self, view: View, address: Address) -> None:
-        assert self._shards
+    def _seek(self, view: View, address: Address, shards: int) -> None:
+        if any(key.startswith("ps_copy/") for key in view.entries):
+            raise InvalidArgumentError(
+                f"other daemons of {self._directory.url} have --backups; give all of them the same"
+            )
         for index, claim in view.claims.items():
             if claim.boot_id.endswith(self._daemon):
                 log.info("claimed shard %d as %s, at revision %d", index, address, claim.revision)
                 self._free_since.clear()
-                self.won = Won(Place(index, self._shards), claim.boot_id)
+                self.won = Won(Place(index, shards), claim.boot_id)
                 self._directory.withdraw_spare(view, self._daemon)
                 return
         now = time.monotonic()
-        free = [index for index in range(self._shards) if view.lease_on(index) is None]
+        free = [index for index in range(shards) if view.lease_on(index) is None]
         self._free_since = {index: self._free_since.get(index, now) for index in free}
         if not free:
             self._directory.offer_spare(view, self._daemon, address, self._lease)

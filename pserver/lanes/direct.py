@@ -10,12 +10,13 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from pserver.lanes.session import Session, Sessions
+from pserver.lanes.session import LaneSession, LaneSessions
 from pserver_proto.errors import ExhaustedError, PServerError
 from pserver_proto.limits import MAX_LANES
 from pserver_proto.model.tensors import Array
+from pserver_proto.service_pb2 import LaneOffer, OpenLaneRequest
 from pserver_proto.wire import frames
 from pserver_proto.wire.waiting import Waiter, wake_for
 
@@ -44,20 +45,34 @@ class LaneServer:
         self._tickets: dict[bytes, float] = {}  # with their deadlines, oldest first
         self._connections: set[socket.socket] = set()
         self._lanes: dict[bytes, _Lane] = {}  # by the ticket that opened each
+        self._sessions: LaneSessions | None = None
         self._closed = False
-
-    def start(self, sessions: Sessions) -> None:
         for listener in self._listeners:
-            threading.Thread(target=self._accept, args=(listener, sessions), daemon=True).start()
+            threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+
+    def serve(self, sessions: LaneSessions | None) -> None:
+        """End all lanes, and give these the later ones."""
+        with self._lock:
+            self._sessions, self._tickets = sessions, {}
+            _shut_down(self._connections)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for open_socket in (*self._listeners, *self._connections):
-                with contextlib.suppress(OSError):
-                    open_socket.shutdown(socket.SHUT_RDWR)
+        self._closed = True
+        self.serve(None)
+        _shut_down(self._listeners)
         for listener in self._listeners:
             listener.close()
+
+    def offer(self, request: OpenLaneRequest) -> LaneOffer:
+        """All but the field `shard`."""
+        if request.direct:
+            self._end_lane(request.last_ticket)
+        return LaneOffer(
+            ticket=self.issue_ticket() if request.direct else b"",
+            tcp_port=self.tcp_port,
+            unix_name=self.unix_name,
+            lane_is_idle=bool(request.last_ticket) and self._is_idle(request.last_ticket),
+        )
 
     def issue_ticket(self) -> bytes:
         ticket, now = secrets.token_bytes(frames.TICKET_BYTES), time.monotonic()
@@ -68,18 +83,18 @@ class LaneServer:
             self._tickets[ticket] = now + _TICKET_SECONDS
         return ticket
 
-    def is_idle(self, ticket: bytes) -> bool:
+    def _is_idle(self, ticket: bytes) -> bool:
         """Whether that ticket's lane is gone, or has no whole request that awaits its answer."""
         lane = self._lanes.get(ticket)
         return not (lane and lane.is_answering)
 
-    def end_lane(self, ticket: bytes) -> None:
+    def _end_lane(self, ticket: bytes) -> None:
         """The client has given the lane up, but a silent network may not have passed that on."""
         with self._lock, contextlib.suppress(OSError):
             if lane := self._lanes.get(ticket):
                 lane.end()
 
-    def _accept(self, listener: socket.socket, sessions: Sessions) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         while not self._closed:
             try:
                 connection, _ = listener.accept()
@@ -93,19 +108,20 @@ class LaneServer:
                     connection.close()
                     continue
                 self._connections.add(connection)
-            lane = threading.Thread(target=self._serve, args=(connection, sessions), daemon=True)
+            lane = threading.Thread(target=self._serve, args=(connection,), daemon=True)
             try:
                 lane.start()
             except RuntimeError as error:  # the client tries again, and the other lanes go on
                 log.warning("cannot serve a lane: %s", error)
                 self._forget(connection)
 
-    def _serve(self, connection: socket.socket, sessions: Sessions) -> None:
+    def _serve(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(_TICKET_SECONDS)
             ticket = _receive(connection, frames.TICKET_BYTES)
             with self._lock:
-                if self._tickets.pop(ticket, 0) < time.monotonic():
+                sessions = self._sessions
+                if self._tickets.pop(ticket, 0) < time.monotonic() or not sessions:
                     return
             connection.settimeout(None)
             lane = _Lane(connection, sessions.open())
@@ -130,7 +146,7 @@ class LaneServer:
 
 
 class _Lane:
-    def __init__(self, connection: socket.socket, session: Session) -> None:
+    def __init__(self, connection: socket.socket, session: LaneSession) -> None:
         self.is_answering = False
         self._socket, self._session = connection, session
         self._ring: list[Array] = []
@@ -218,6 +234,12 @@ class _Lane:
         unsent = len(head) + size
         while unsent := unsent - (count := self._socket.sendmsg(buffers)):
             frames.skip_bytes(buffers, count)
+
+
+def _shut_down(sockets: Iterable[socket.socket]) -> None:
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
 
 
 def _listen_abstract(name: str) -> socket.socket:

@@ -5,14 +5,14 @@ import gc
 import time
 from collections.abc import Iterator
 
-from pserver.lanes.session import Session
+from pserver.lanes.session import LaneSession
 from pserver_proto.model.tensors import Array
 from pserver_proto.wire import frames
 
 _next_sweep = 0.0
 
 
-def serve_stream(session: Session, requests: Iterator[bytes]) -> Iterator[bytes]:
+def serve_stream(session: LaneSession, requests: Iterator[bytes]) -> Iterator[bytes]:
     scratch = frames.Scratch()
 
     def aligned(frame: bytes) -> tuple[bytes, Array]:

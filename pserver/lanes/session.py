@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -43,6 +43,20 @@ class _Turn(NamedTuple):
     header: PushHeader
     whole: Unit  # the slab's number or the table's name
     unit: Unit  # the same, or the number of a part
+
+
+class LaneSession(Protocol):
+    """What a transport needs of whatever answers a lane. `Session` explains the methods."""
+
+    meter: Meter
+
+    def serve(self, frames: Iterator[Frame], reply_buffer: ReplyBuffer, /) -> Iterator[Frame]: ...
+
+    def refuse(self, error: PServerError) -> bytes: ...
+
+
+class LaneSessions(Protocol):
+    def open(self) -> LaneSession: ...
 
 
 class Sessions:
@@ -98,7 +112,10 @@ class Session:
             if request.has_header:
                 self._begin(request, round)
             reply, data = self._act(request, payload, reply_buffer)
-            return self._end() + reply if request.last else reply, data
+            if request.last:
+                reply = self._end() + reply
+                self._shard.confirm()
+            return reply, data
         except DecodeError:
             return self.refuse(InvalidArgumentError("a frame's message is malformed")), NO_BYTES
         except Exception as error:
@@ -120,6 +137,10 @@ class Session:
         self._failed = True
         if self._push and not self._trial and not isinstance(error, UnavailableError):
             self._job.drop(self._push.member, "its push was refused")
+        try:
+            self._shard.confirm()
+        except UnavailableError as deposed:  # the next primary may answer otherwise
+            error = deposed
         return encode_error(error)
 
     def _begin(self, request: ParsedRequest, round: int) -> None:
@@ -248,15 +269,15 @@ class Session:
             self._job.change(given.slab.write, [*own], np.concatenate([*own.values()]), given.slot)
 
     def _init(self, init: pb.Init, payload: Array) -> None:
-        spec = ParameterSpec.from_proto(init.parameter)
+        spec, change = ParameterSpec.from_proto(init.parameter), self._shard.journal.apply
         with self._shard.staging(init.attempt) as staging:
             if init.discard:
-                staging.discard(spec.name)
+                change(staging.discard, spec.name)
             elif not init.HasField("block"):
                 require_one_kind(spec.name, spec.kind, self._shard.tables)
-                staging.declare(spec)
+                change(staging.declare, spec)
             else:
-                staging.fill(spec, init.block, payload)
+                change(staging.fill, spec, init.block, payload)
 
     def _read(self, wanted: Selection, held: pb.Held | None, reply_buffer: ReplyBuffer) -> Frame:
         if self._push and self._header:

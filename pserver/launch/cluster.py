@@ -1,70 +1,29 @@
 """Real daemons on this machine, for as long as a `with` block lasts."""
 
-import collections
 import logging
 import os
 import secrets
 import subprocess
-import sys
-import threading
-from collections.abc import Callable
+import tempfile
+from contextlib import ExitStack
 from typing import Self
 
-from pserver.flags import flag_name
+from pserver.launch.daemons import UNSET, ShardProcess
 from pserver.launch.processes import ProcessGroup
+from pserver.launch.supervisor import Supervisor
 from pserver_proto.errors import DeadlineError, InvalidArgumentError, PServerError
+from pserver_proto.limits import MAX_BACKUPS
 from pserver_proto.net.deadline import logging_long_wait
 
 log = logging.getLogger("pserver.cluster")
 
-_START_SECONDS = 600.0  # restoring a large checkpoint takes time
-_STOP_SECONDS = 600.0  # and so does writing the last one
-_READY = " is listening on "
-# These flags describe one daemon, so a cluster's shards must not inherit their variables.
-_OWN_FLAGS = ("etcd", "advertise", "lane_port", "metrics_port", "exit_when_done")
-_OWN_VARIABLES = {f"PSERVER_{name.upper()}" for name in _OWN_FLAGS}
-
-
-class ShardProcess:
-    """One `pserver serve`."""
-
-    def __init__(
-        self, group: ProcessGroup, flags: dict[str, object], on_line: Callable[[str], None]
-    ) -> None:
-        self.address = ""
-        self.output: collections.deque[str] = collections.deque(maxlen=1000)
-        self._on_line = on_line
-        self._settled = threading.Event()
-        # -P keeps the user's own modules, in the working folder, from shadowing any of ours.
-        command = [sys.executable, "-P", "-m", "pserver", "serve"]
-        environment = {k: v for k, v in os.environ.items() if k not in _OWN_VARIABLES}
-        for name, value in flags.items():
-            if name == "token" and value is not None:  # every user can read a command line
-                environment |= {"PSERVER_TOKEN": str(value), "PSERVER_TOKEN_FILE": ""}
-            elif value is not None:
-                command.append(f"{flag_name(name)}={value}")
-        self.process = group.start(command, environment, self._read)
-
-    def _read(self, line: str | None) -> None:
-        if line is None:
-            self._settled.set()
-            return
-        self.output.append(line)
-        self._on_line(line)
-        if not self.address and _READY in line:
-            self.address = line.rpartition(_READY)[2]
-            self._settled.set()
-
-    def wait_until_ready(self) -> None:
-        if not self._settled.wait(_START_SECONDS):
-            raise DeadlineError(f"a shard did not start within {_START_SECONDS:.0f} s")
-        if not self.address:
-            raise PServerError("a shard failed to start: " + "\n".join(list(self.output)[-20:]))
+_STOP_SECONDS = 600.0  # writing a large checkpoint takes time
 
 
 class LocalCluster:
     """Runs shards on loopback. Pass `address` to Client.
 
+    With `backups`, each shard has so many more daemons, and any that dies is started again.
     Further keywords are flags of `pserver serve`, such as `lease=5` or `checkpoint_every=30`.
     `token` reaches the daemons as a variable, and defaults to $PSERVER_TOKEN.
     The daemons' output goes to the "pserver.cluster" logger. With a `checkpoint_dir`, leaving the
@@ -77,21 +36,31 @@ class LocalCluster:
         *,
         device: str | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        backups: int | None = None,
         **flags: object,
     ) -> None:
         if not isinstance(shards, int) or shards < 1:
             raise InvalidArgumentError(f"shards must be a whole number from 1, not {shards!r}")
+        self._backups = backups or 0
+        if not isinstance(self._backups, int) or not 0 <= self._backups <= MAX_BACKUPS:
+            raise InvalidArgumentError(
+                f"backups must be a whole number from 0 to {MAX_BACKUPS}, not {backups!r}"
+            )
         self._flags = flags | {
             "device": device,
             "checkpoint_dir": checkpoint_dir and os.fspath(checkpoint_dir),
             "shards": shards,
+            "backups": int(self._backups) or None,
             "cluster": secrets.token_hex(4),
             "listen": "127.0.0.1:0",
         }
         self._count = shards
+        self._restarts = bool(backups)
         self._group: ProcessGroup | None = None
         self._owner = os.getpid()
-        self._shards: list[ShardProcess] = []
+        self._shards: list[ShardProcess] = []  # daemon k holds a copy of shard k % shards
+        self._cleanup = ExitStack()
+        self._supervisor: Supervisor | None = None
 
     @property
     def address(self) -> str:
@@ -100,38 +69,58 @@ class LocalCluster:
         return ",".join(shard.address for shard in self._shards)
 
     def __enter__(self) -> Self:
-        self._group, self._owner = ProcessGroup(), os.getpid()
-        try:
-            self._shards = [self._start(index) for index in range(self._count)]
-            for index, shard in enumerate(self._shards):
-                with logging_long_wait(log, f"shard {index} to start"):
+        with ExitStack() as cleanup:
+            if self._backups:
+                folder = tempfile.TemporaryDirectory(prefix="pserver-", ignore_cleanup_errors=True)
+                self._flags["records"] = cleanup.enter_context(folder)
+            self._group, self._owner = ProcessGroup(), os.getpid()
+            cleanup.callback(self._group.kill)
+            self._shards = [self._start(k) for k in range(self._count * (1 + self._backups))]
+            for number, shard in enumerate(self._shards):
+                with logging_long_wait(log, f"{self._label(number)} to start"):
                     shard.wait_until_ready()
-        except BaseException:
-            self._group.kill()
-            raise
+            if self._restarts:
+                self._supervisor = Supervisor(self._shards, self._restart, self._say, self._label)
+                cleanup.callback(self._supervisor.stop)
+            self._cleanup = cleanup.pop_all()
         return self
 
-    def _start(self, index: int, **flags: object) -> ShardProcess:
-        assert self._group
-        flags = self._flags | {"index": index} | flags
-        return ShardProcess(self._group, flags, lambda line: self._report(index, line))
+    def _label(self, number: int) -> str:
+        letter = chr(ord("a") + number // self._count) if self._backups else ""
+        return f"shard {number % self._count}{letter}"
 
-    def _report(self, index: int, line: str) -> None:
-        log.info("shard %d: %s", index, line)
+    def _start(self, number: int, **flags: object) -> ShardProcess:
+        assert self._group
+        flags = self._flags | {"index": number % self._count} | flags
+        return ShardProcess(
+            self._group, flags, lambda line: self._report(self._label(number), line)
+        )
+
+    def _restart(self, number: int, address: str) -> ShardProcess:
+        return self._start(number, listen=address, restore=UNSET)
+
+    def _report(self, label: str, line: str) -> None:
+        log.info("%s: %s", label, line)
+
+    def _say(self, news: str) -> None:
+        log.warning("%s", news)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._group is None or os.getpid() != self._owner:
             return
-        group, self._group = self._group, None
+        failure = self._supervisor and self._supervisor.stop()
+        self._group = None
         running = [shard for shard in self._shards if shard.process.poll() is None]
         try:
             for shard in running:
                 shard.process.terminate()
             with logging_long_wait(log, "the shards to save and stop"):
-                failed = [shard for shard in running if shard.process.wait(_STOP_SECONDS)]
+                failed = [s for s in running if s.process.wait(_STOP_SECONDS) and s.is_ready]
         except subprocess.TimeoutExpired:
             raise DeadlineError(f"a shard did not stop within {_STOP_SECONDS:.0f} s") from None
         finally:
-            group.kill()
-        if failed and kind is None:
-            raise PServerError(f"the shard at {failed[0].address} failed: {failed[0].output[-1]}")
+            self._cleanup.close()
+        if failed and not failure:
+            failure = f"the shard at {failed[0].address} failed: {failed[0].output[-1]}"
+        if failure and kind is None:
+            raise PServerError(failure)

@@ -37,22 +37,37 @@ def _say(label: str, line: str | None) -> None:
 
 
 class _LabelledCluster(LocalCluster):
-    def _report(self, index: int, line: str) -> None:
-        _say(f"shard {index}", line)
+    def __init__(self, shards: int, **flags: Any) -> None:
+        super().__init__(shards, **flags)
+        self._restarts |= bool(flags["checkpoint_dir"])
 
-    def dead_shard(self) -> int | None:
-        dead = (i for i, shard in enumerate(self._shards) if shard.process.poll() is not None)
-        return next(dead, None)
+    def _report(self, label: str, line: str) -> None:
+        _say(label, line)
+
+    def _say(self, news: str) -> None:
+        _say("pserver", news)
+
+    def has_failed(self) -> bool:
+        """It says why."""
+        if self._supervisor:
+            return bool(self._supervisor.failure)
+        for index, shard in enumerate(self._shards):
+            if shard.process.poll() is not None:
+                self._say(f"shard {index} has died, so the job ends; --backups 1 would save it")
+                return True
+        return False
 
     def _status(self) -> ShardStatus | None:
-        address = parse_address(self._shards[0].address)
+        """Shard 0's."""
         credentials = Credentials.for_client(None, None)
-        with (
-            contextlib.suppress(PServerError),
-            contextlib.closing(Channel(address, credentials)) as channel,
-        ):
-            status: ShardStatus = channel.call("Status", StatusRequest(), 1.0)
-            return status
+        for daemon in self._shards[:: self._count]:
+            with (
+                contextlib.suppress(PServerError),
+                contextlib.closing(Channel(parse_address(daemon.address), credentials)) as channel,
+            ):
+                status: ShardStatus = channel.call("Status", StatusRequest(), 1.0)
+                if not status.protection.primary:
+                    return status
         return None
 
     def is_unused(self) -> bool:
@@ -160,8 +175,7 @@ def _supervise(
                 if code:
                     _say("pserver", f"trainer {rank} ended with status {code}")
                     status = status or (code if code > 0 else 128 - code)
-        if (index := cluster.dead_shard()) is not None:
-            _say("pserver", f"shard {index} has died, so the job ends")
+        if cluster.has_failed():
             return status or 1
         if running and time.monotonic() > next_question:
             stuck = has_group and status and cluster.is_unused()

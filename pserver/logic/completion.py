@@ -2,6 +2,7 @@
 
 import math
 
+from pserver.logic.members import Image
 from pserver.logic.quorum import RETURN_SECONDS
 from pserver_proto.limits import MAX_TRAINERS
 
@@ -35,3 +36,11 @@ class Completion:
         if 0 <= since < RETURN_SECONDS:  # more trainers may still return
             return False
         return self._last_finished and (since >= 0 or len(self._clients) >= self._expected)
+
+    def image(self) -> Image:
+        has_restarted = self._restarted_at is not None
+        return self._expected, [*self._clients], has_restarted, self._last_finished
+
+    def take_over(self, image: Image, now: float) -> None:
+        self._expected, clients, has_restarted, self._last_finished = image
+        self._clients, self._restarted_at = set(clients), now if has_restarted else None

@@ -1,5 +1,6 @@
 """Who initialises, and which attempt's values a shard keeps."""
 
+from pserver.logic.members import Image
 from pserver_proto.errors import StateError
 
 
@@ -77,3 +78,9 @@ class Election:
 
     def restore(self) -> None:
         self.finished = self.permanent = True
+
+    def image(self) -> Image:
+        return self.leader, self.rank, self.attempt, self.finished, self.permanent
+
+    def take_over(self, image: Image) -> None:
+        self.leader, self.rank, self.attempt, self.finished, self.permanent = image

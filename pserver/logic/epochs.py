@@ -1,8 +1,9 @@
 """A shared loader: a queue of batches for each epoch. tasks.proto is the contract."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from pserver.logic.members import Image, Member
 from pserver.logic.tasks import Hand, Queue, Request, Response, Roster, SavedQueue, Task, may_open
 from pserver_proto.errors import InvalidArgumentError
 
@@ -153,6 +154,16 @@ class Epoch(Queue):
         """Whether its trainers have said which batches their pushes before `round` carried."""
         return all(hand.round >= round for hand in self._opened() if hand.tasks)
 
+    def image(self) -> Image:
+        progress = self.has_begun, self.has_ended, self._is_lockstep, self._rows
+        own = {"checksum": self.checksum, "progress": progress, "gone": [*self._gone]}
+        return super().image() | own
+
+    def take_over(self, image: Image, members: Mapping[str, Member]) -> None:
+        super().take_over(image, members)
+        self.has_begun, self.has_ended, self._is_lockstep, self._rows = image["progress"]
+        self._gone = set(image["gone"])
+
 
 class Loader:
     def __init__(self, name: str) -> None:
@@ -244,3 +255,14 @@ class Loader:
             )
             epoch.has_begun, epoch.has_ended = True, has_ended
             epoch.restore(queue)
+
+    def image(self) -> Image:
+        epochs = [(number, epoch.image()) for number, epoch in self.epochs.items()]
+        return self.seed, self._proposals.copy(), self._begun, epochs
+
+    def take_over(self, image: Image, members: Mapping[str, Member]) -> None:
+        self.seed, self._proposals, self._begun, epochs = image
+        for number, own in epochs:
+            epoch = Epoch(number, own["count"], own["checksum"], self._proposals.keys())
+            epoch.take_over(own, members)
+            self.epochs[number] = epoch

@@ -1,8 +1,8 @@
 """What a shard notices by comparing the trainers of one sync round."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
-from pserver.logic.members import Member
+from pserver.logic.members import Image, Member
 
 
 class FirstComers:
@@ -16,6 +16,16 @@ class FirstComers:
         if member.round != self._round:
             self._round, self._members = member.round, {}
         return self._members.setdefault(key, member)
+
+    def image(self, version: int) -> Image:
+        pairs = self._members.items() if self._round >= version else ()
+        return self._round, [(key, member.id, member.name) for key, member in pairs]
+
+    def take_over(self, image: Image, members: Mapping[str, Member]) -> None:
+        self._round, firsts = image
+        for key, trainer, name in firsts:
+            member = members.get(trainer) or Member(trainer, name, self._round, True)
+            self._members[tuple(key) if isinstance(key, list) else key] = member
 
 
 def warn_of_same_data(*pair: Member) -> None:

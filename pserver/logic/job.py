@@ -7,11 +7,11 @@ from typing import NamedTuple
 from pserver.logic.completion import Completion
 from pserver.logic.election import Election
 from pserver.logic.first_comers import FirstComers, warn_of_same_data
-from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
-from pserver.logic.pacing import Bounded, Pacing
+from pserver.logic.members import Applicant, Confirmation, Cursor, Image, Member, Progress
+from pserver.logic.pacing import ALL, Bounded, Pacing
 from pserver.logic.queues import Queues
 from pserver.logic.quorum import Quorum
-from pserver.logic.round import Round, Terms, Unit, Windows
+from pserver.logic.round import Applied, Round, Terms, Unit, Windows
 from pserver.logic.tasks import Roster
 from pserver.logic.trial import Trial
 from pserver.logic.two_phase import TwoPhase
@@ -288,6 +288,63 @@ class Job:
         for unit in units:
             round.settle(unit, failure)
         self._pacing.settled(member)
+
+    # Takeovers
+
+    def owner_of_round(self, member: Member) -> str:
+        return ALL if self.policy.mode == "sync" else member.id
+
+    def applied(self) -> dict[str, Applied]:
+        return self._pacing.applied()
+
+    def images(self) -> dict[str, Image]:
+        """All but `Queues.images`, in parts that change at different times.
+
+        Temporary members are left out, since their calls end with this daemon.
+        """
+        restored = self._restored_version, self._lost_before, self._first_version
+        images = {
+            "job": (self.id, self.policy.mode, self.policy.staleness, *restored),
+            "rounds": (self.version, self._pacing.windows, self._pacing.image()),
+            "cursors": self._restored_cursors.copy(),
+            "election": self.election.image(),
+            "quorum": self._quorum.image(),
+            "completion": self.completion.image(),
+            "first comers": self._first_comers.image(self.version),
+            "queues": self.queues.image(),
+        }
+        for member in self.members.values():
+            if member.is_trainer:
+                images[f"member {member.id}"] = member.image()
+                images[f"units {member.id}"] = [*member.announced]
+        return images
+
+    def take_over(
+        self, images: Mapping[str, Image], applied: Mapping[str, Applied], now: float
+    ) -> None:
+        """Make a new Job go on from another's images, and from the updates that followed them."""
+        self.id, mode, staleness, *restored = images["job"]
+        self._restored_version, self._lost_before, self._first_version = restored
+        self._restored_cursors = {t: Cursor(*cursor) for t, cursor in images["cursors"].items()}
+        self.election.take_over(images["election"])
+        self._quorum.take_over(images["quorum"], now)
+        self.completion.take_over(images["completion"], now)
+        for key, image in images.items():
+            if (trainer := key.removeprefix("member ")) != key:
+                member = self.members[trainer] = Member.from_image(trainer, image)
+                member.announced = images[f"units {trainer}"]
+                member.renew(now, self.lease)
+        self.trainer_count = len(self.members)
+        self._first_comers.take_over(images["first comers"], self.members)
+        self.queues.take_over(images["queues"], images, self.members)
+        version, windows, pacing = images["rounds"]
+        self._pacing.windows = Windows(*windows)
+        self._begin(Policy(mode, staleness), version)
+        self._pacing.take_over(pacing, applied)
+        for member in [*self.members.values()]:  # a retry must not pass a failure off as done
+            own = applied.get(self.owner_of_round(member))
+            if own and member.round - own.round <= 1 and own.failed & {*member.announced}:
+                self.drop(member, "its push was refused")
 
     # Reports
 

@@ -1,13 +1,17 @@
 """Who belongs to a job, and for how long."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pserver.logic.round import Round, Unit
 from pserver_proto.errors import EvictedError
 from pserver_proto.model.specs import Policy
 
 RECONNECT_SECONDS = 0.5
+_IN_IMAGE = ("name", "round", "seniority", "may_repeat", "rest", "rank", "reading", "warnings")
+
+Image = Any  # an object's state for a backup, in JSON's types. Nothing changes it afterwards
 
 
 class Applicant(NamedTuple):
@@ -54,7 +58,8 @@ class Member:
     connection: int = 0  # counts its Attend streams, so that an old one's end is ignored
     may_repeat: bool = False  # whether a push of its previous round can be a retry
     open: Round | None = None
-    rest: list[Unit] | None = None  # from a restored Cursor
+    rest: list[Unit] | None = None  # from a restored Cursor, or after a takeover
+    announced: Collection[Unit] = ()  # the units that its latest push owed
     dropped: str | None = None  # why
     rank: int | None = None
     reading: int | None = None  # the round of a push whose weights it has yet to read
@@ -73,3 +78,12 @@ class Member:
 
     def cursor(self) -> Cursor:
         return Cursor(self.round, self.open.unsettled() if self.open else self.rest)
+
+    def image(self) -> Image:
+        return [getattr(self, name) for name in _IN_IMAGE]
+
+    @classmethod
+    def from_image(cls, trainer: str, image: Image) -> Self:
+        fields = dict(zip(_IN_IMAGE, image, strict=True))
+        fields["warnings"] = tuple(fields["warnings"])
+        return cls(trainer, is_trainer=True, **fields)

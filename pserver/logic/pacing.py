@@ -1,10 +1,10 @@
 """When a push may start, and with whom: the difference between the modes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
-from pserver.logic.members import Member
-from pserver.logic.round import Round, Terms, Windows
+from pserver.logic.members import Image, Member
+from pserver.logic.round import Applied, Round, Terms, Windows
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import Push
 from pserver_proto.model.clipping import clip_factor
@@ -40,10 +40,25 @@ class Pacing(Protocol):
     def laggards(self) -> list[Member]:
         """The members that others wait for."""
 
+    def image(self) -> Image: ...
+
+    def applied(self) -> dict[str, Applied]:
+        """Of each open round, by its owner: its trainer, or ALL. No update may be running."""
+
+    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+        """Go on with another daemon's rounds, whose trainers will send their pushes again."""
+
+
+ALL = ""  # the owner of a sync round
+
+
+def _applied(number: int, round: Round) -> Applied:
+    return Applied(number, set(round.applied), set(round.failures))
+
 
 def _enter(member: Member, round: Round, terms: Terms) -> Round:
     member.open = round
-    owed = terms.units if member.rest is None else member.rest
+    owed = member.announced = terms.units if member.rest is None else member.rest
     round.enter(member.id, member.seniority, terms.weight, owed)
     round.local_steps = max(round.local_steps, terms.local_steps)
     if terms.norm is not None or terms.weight:
@@ -75,7 +90,7 @@ class Lockstep:
         self._missing = {member for member in self._members if member.round == version}
 
     def first_round(self, *, votes: bool = True) -> int:
-        return self.version + self._round.sealed
+        return self.version + self._round.is_closed
 
     def has_reached(self, round: int) -> bool:
         return self.version >= round
@@ -97,7 +112,10 @@ class Lockstep:
         self.settled(member)
 
     def settled(self, member: Member) -> None:
-        if self._round.pushes and not self._missing:
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if (self._round.pushes or self._round.applied) and not self._missing:
             self._round.sealed = True
         if self._round.done:
             self._end()
@@ -117,6 +135,17 @@ class Lockstep:
             return []
         debtors = self._round.debtors() if self._round.sealed else ()
         return [m for m in self._members if m in self._missing or m.id in debtors]
+
+    def image(self) -> Image:
+        return {"norm": self._round.norm}
+
+    def applied(self) -> dict[str, Applied]:
+        return {ALL: _applied(self.version, self._round)}
+
+    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+        if (own := applied.get(ALL)) and own.round == self.version and own.units:
+            self._round.applied, self._round.norm = set(own.units), image["norm"]
+        self._go_on()
 
 
 class Bounded:
@@ -165,3 +194,14 @@ class Bounded:
         if all(map(self.admits, trainers)):
             return []
         return [member for member in trainers if member.round == self.first_round()]
+
+    def image(self) -> Image:
+        return {}
+
+    def applied(self) -> dict[str, Applied]:
+        return {m.id: _applied(m.round, m.open) for m in self._members if m.open}
+
+    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+        for member in self._members:
+            if (own := applied.get(member.id)) and own.round == member.round and own.units:
+                member.rest = [unit for unit in member.announced if unit not in own.units]

@@ -1,8 +1,10 @@
 """All of a job's queues and shared loaders, by name."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pserver.logic.epochs import Loader, SavedLoader
+from pserver.logic.members import Image, Member
 from pserver.logic.tasks import LEAVING, Queue, Request, Response, Roster, SavedQueue
 from pserver_proto.errors import ExhaustedError, InvalidArgumentError
 from pserver_proto.limits import MAX_QUEUES
@@ -14,6 +16,7 @@ class SavedQueues(NamedTuple):
 
 
 NO_QUEUES = SavedQueues({}, {})
+_TASKS, _LOADER = "tasks", "loader"  # the kinds of images
 
 
 class Queues:
@@ -22,12 +25,14 @@ class Queues:
         self._loaders: dict[str, Loader] = {}
         # By trainer, the hands that it has left. A delayed request must not open one again.
         self._left: dict[str, set[int]] = {}
+        self.changed: set[tuple[str, str]] = set()  # kinds and names, until `images` takes them
 
     def loader(self, name: str) -> Loader:
         """It is created if it is absent."""
         if name not in self._loaders:
             self._require_room()
             self._loaders[name] = Loader(name)
+        self.changed.add((_LOADER, name))
         return self._loaders[name]
 
     def _queue(self, name: str, count: int) -> Queue:
@@ -35,6 +40,7 @@ class Queues:
             self._require_room()
             self._tasks[name] = Queue(count)
         queue = self._tasks[name]
+        self.changed.add((_TASKS, name))
         if queue.count != count:
             raise InvalidArgumentError(
                 f"the queue {name!r} has a count of {queue.count}, not {count}; "
@@ -62,10 +68,10 @@ class Queues:
 
     def drop(self, trainer: str, *, finished: bool) -> None:
         if self._left.pop(trainer, None) is not None:
-            for queue in self._tasks.values():
-                queue.drop(trainer, finished=finished)
-        for loader in self._loaders.values():
-            loader.drop(trainer, finished=finished)
+            for name in [name for name, queue in self._tasks.items() if queue.hands]:
+                self._queue(name, self._tasks[name].count).drop(trainer, finished=finished)
+        for name in self._loaders:
+            self.loader(name).drop(trainer, finished=finished)
 
     def is_reported(self, round: int) -> bool:
         loaders = self._loaders.values()
@@ -82,3 +88,29 @@ class Queues:
             self._queue(name, queue.size).restore(queue)
         for name, loader in saved.loaders.items():
             self.loader(name).restore(loader)
+
+    def images(self, *, everything: bool) -> dict[str, Image]:
+        """Of all queues, or of those that have changed since the last call."""
+        kinds: dict[str, Mapping[str, Queue | Loader]] = {
+            _TASKS: self._tasks,
+            _LOADER: self._loaders,
+        }
+        chosen, self.changed = self.changed, set()
+        if everything:
+            chosen = {(kind, name) for kind, named in kinds.items() for name in named}
+        return {f"{kind} {name}": kinds[kind][name].image() for kind, name in sorted(chosen)}
+
+    def image(self) -> Image:
+        """What `images` leaves out."""
+        return {trainer: [*hands] for trainer, hands in self._left.items()}
+
+    def take_over(
+        self, image: Image, images: Mapping[str, Image], members: Mapping[str, Member]
+    ) -> None:
+        self._left = {trainer: set(hands) for trainer, hands in image.items()}
+        for key, own in images.items():
+            kind, _, name = key.partition(" ")
+            if kind == _TASKS:
+                self._queue(name, own["count"]).take_over(own, members)
+            elif kind == _LOADER:
+                self.loader(name).take_over(own, members)

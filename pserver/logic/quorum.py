@@ -1,5 +1,6 @@
 """Whom a shard waits for before it takes its first push."""
 
+from pserver.logic.members import Image
 from pserver_proto.model.specs import Policy
 
 # Trainers notice a restarted shard within a fraction of this, also during a slow step.
@@ -57,3 +58,12 @@ class Quorum:
     def start(self) -> None:
         self.started = True
         self._arrivals.clear()
+
+    def image(self) -> Image:
+        arrivals = [(c, p.mode, p.staleness, n) for c, (p, n) in self._arrivals.items()]
+        return self.started, arrivals, self._returning
+
+    def take_over(self, image: Image, now: float) -> None:
+        self.started, arrivals, self._returning = image
+        self._arrivals = {client: (Policy(*policy), n) for client, *policy, n in arrivals}
+        self._deadline = now + RETURN_SECONDS

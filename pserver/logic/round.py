@@ -59,6 +59,14 @@ class Mean(NamedTuple):
     squares: list[float]  # see clipping.squares
 
 
+class Applied(NamedTuple):
+    """The units that a round has updated so far, and those of them whose update failed."""
+
+    round: int
+    units: set[Unit]
+    failed: set[Unit]
+
+
 class _Push(NamedTuple):
     rank: tuple[int, str]
     weight: float
@@ -79,15 +87,21 @@ class Round:
         self.local_steps = 0
         self._means: Mapping[Unit, Mean] = {}
         self.failures: dict[Unit, Exception] = {}
+        self.applied: set[Unit] = set()  # after a takeover, it starts with the last primary's
         self.pushes: dict[str, _Push] = {}
         self._owing: dict[Unit, set[str]] = {}  # has every unit that is not settled
         self._offers: dict[Unit, dict[str, Any]] = {}  # has every unit that is not yet claimed
 
     def enter(self, trainer: str, seniority: int, weight: float, units: Iterable[Unit]) -> None:
         self.pushes[trainer] = _Push((seniority, trainer), weight)
-        for unit in units:
+        for unit in [u for u in units if u not in self.applied] if self.applied else units:
             self._owing.setdefault(unit, set()).add(trainer)
             self._offers.setdefault(unit, {})
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it is too late for a newcomer."""
+        return self.sealed or bool(self.applied)
 
     @property
     def has_gradients(self) -> bool:
@@ -131,6 +145,7 @@ class Round:
 
     def settle(self, unit: Unit, failure: Exception | None = None) -> None:
         del self._owing[unit]
+        self.applied.add(unit)
         if failure:
             self.failures[unit] = failure
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from pserver.logic.members import Member
+from pserver.logic.members import Image, Member
 from pserver_proto import tasks_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError
 
@@ -177,3 +177,22 @@ class Queue:
     def restore(self, saved: SavedQueue) -> None:
         self._fresh = saved.fresh
         self.give_back(Task(*pair) for pair in saved.open)
+
+    def image(self) -> Image:
+        hands = [
+            (*key, hand.round, hand.first_row, hand.finished, hand.has_ended, [*hand.tasks])
+            for key, hand in self.hands.items()
+        ]
+        return {
+            "count": self.count,
+            "fresh": self._fresh,
+            "returned": [*self._returned],
+            "hands": hands,
+        }
+
+    def take_over(self, image: Image, members: Mapping[str, Member]) -> None:
+        self._fresh, self._returned = image["fresh"], [Task(*task) for task in image["returned"]]
+        for trainer, number, round, first_row, finished, has_ended, tasks in image["hands"]:
+            held = deque(Task(*task) for task in tasks)
+            hand = Hand(members[trainer], round, first_row, finished, held, has_ended)
+            self.hands[trainer, number] = hand

@@ -1,8 +1,10 @@
 """Sync rounds that may run in two phases: a Trial, and then its commit."""
 
-from pserver.logic.members import Member
+from collections.abc import Mapping
+
+from pserver.logic.members import Image, Member
 from pserver.logic.pacing import Lockstep
-from pserver.logic.round import Round, Terms
+from pserver.logic.round import Applied, Round, Terms
 from pserver.logic.trial import Trial
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import Push, Verdict
@@ -34,7 +36,7 @@ class TwoPhase(Lockstep):
 
     def first_round(self, *, votes: bool = True) -> int:
         is_closed = votes and self._trial.sealed and self._trial.stands
-        return self.version + (self._round.sealed or is_closed)
+        return self.version + (self._round.is_closed or is_closed)
 
     def admits(self, member: Member, terms: Terms) -> bool:
         if terms.phase == Push.COMMIT and self._can_commit(member, terms):
@@ -61,7 +63,7 @@ class TwoPhase(Lockstep):
     def _open_trial(self, member: Member, terms: Terms) -> Trial:
         self._require_agreement(member, terms)
         round = self._round
-        if round.sealed or round.has_gradients or round.norm is not None:
+        if round.is_closed or round.has_gradients or round.norm is not None:
             return _ended(Verdict.REDO, round.norm, self._trial.order)
         if terms.attempt > self._trial.attempt:
             self._discard()
@@ -136,6 +138,14 @@ class TwoPhase(Lockstep):
             return self._awaited_by_trial()
         late = trial.debtors() or trial.pushes.keys() - trial.voters
         return [member for member in self._members if member.id in late]
+
+    def image(self) -> Image:
+        """It has no trial: that has changed nothing, and trainers repeat one that is lost."""
+        return super().image() | {"last_norm": self._last_norm}
+
+    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+        self._last_norm = tuple(image["last_norm"])
+        super().take_over(image, applied)
 
 
 def _ended(kind: "Verdict.Kind", norm: float | None = None, order: tuple[int, ...] = ()) -> Trial:

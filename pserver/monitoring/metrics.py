@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.server import ThreadingHTTPServer
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pserver.checkpoints.coordinator import Checkpointer
-from pserver.discovery.registration import Registration
 from pserver.monitoring.status import Reporter
 from pserver_proto.net.addresses import Address, listen_tcp
+from pserver_proto.status_pb2 import Protection, ShardStatus
 
 _IDLE_SECONDS = 10.0
 _OF_TABLES: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
@@ -32,11 +33,20 @@ class _Handler(MetricsHandler):
             super().handle()
 
 
+class EtcdUser(Protocol):
+    @property
+    def in_touch(self) -> bool: ...
+
+    @property
+    def spares(self) -> list[Address]: ...
+
+
 class Metrics(Collector):
     """Reads values only when scraped, so a step pays nothing. The daemon sets the public fields."""
 
     def __init__(self, where: Address, denied_calls: Callable[[], int]) -> None:
-        self.registration: Registration | None = None
+        self.etcd: EtcdUser | None = None
+        self.backup: Callable[[], ShardStatus] | None = None
         self.shard: tuple[Reporter, Checkpointer] | None = None
         self._denied_calls = denied_calls
         registry = CollectorRegistry()
@@ -51,19 +61,34 @@ class Metrics(Collector):
         threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
 
     def collect(self) -> Iterator[Metric]:
-        yield _gauge("serving", self.shard is not None, "1 on a shard, 0 on a spare")
+        yield _gauge("serving", self.shard is not None, "1 on a shard, 0 on a spare or a backup")
         yield _counter("denied_calls", self._denied_calls(), "Calls with a wrong or missing token")
-        if self.registration:
-            yield _gauge("etcd_reachable", self.registration.in_touch, "Whether etcd answers")
-            yield _gauge("spares", len(self.registration.spares), "The job's spares")
-        if self.shard:
-            yield from _of_shard(*self.shard)
+        if etcd := self.etcd:
+            yield _gauge("etcd_reachable", etcd.in_touch, "Whether etcd answers")
+            yield _gauge("spares", len(etcd.spares), "The job's spares")
+        if shard := self.shard:
+            yield from _of_shard(*shard)
+        elif status := self.backup and self.backup():
+            yield _gauge("shard_index", status.index, "Which shard this is")
+            yield from _of_copies(status.protection)
+
+
+def _of_copies(protection: Protection) -> Iterator[Metric]:
+    backups = protection.backups
+    lag = max((backup.lag_seconds for backup in backups), default=0)
+    yield _gauge("is_backup", bool(protection.primary), "1 on a backup, 0 on a primary")
+    yield _gauge("epoch", protection.epoch, "It rises with each takeover and rollback")
+    yield _gauge("backups_wanted", protection.wanted, "--backups")
+    yield _gauge("backups_in_sync", sum(b.in_sync for b in backups), "On a backup, only itself")
+    yield _gauge("backup_lag_seconds", lag, "The age of the oldest change that a backup lacks")
 
 
 def _of_shard(reporter: Reporter, checkpointer: Checkpointer) -> Iterator[Metric]:
     status = reporter.status()
     staleness = max((trainer.staleness for trainer in status.trainers), default=0)
     yield _gauge("shard_index", status.index, "Which shard this is")
+    if status.HasField("protection"):
+        yield from _of_copies(status.protection)
     yield _gauge("version", status.version, "The job's count of updates")
     yield _counter("updates", reporter.updates, "Updates that this daemon has applied")
     yield _gauge("lost_updates", status.lost, "Updates lost over all of this shard's restores")

@@ -2,7 +2,9 @@
 
 import collections
 import hashlib
+import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,7 @@ from pserver.shard.shard import Shard
 from pserver_proto.release import THIS_RELEASE
 from pserver_proto.status_pb2 import (
     CheckpointStatus,
+    Protection,
     ShardStatus,
     StepSeconds,
     TableStatus,
@@ -25,8 +28,13 @@ _RATE_SECONDS = 5.0
 
 
 class Reporter:
-    def __init__(self, shard: Shard, directory: CheckpointDir | None) -> None:
-        self.traffic = Traffic()
+    def __init__(
+        self,
+        shard: Shard,
+        directory: CheckpointDir | None,
+        protection: Callable[[], Protection | None] = lambda: None,
+    ) -> None:
+        self.traffic, self._protection = Traffic(), protection
         self._shard, self._directory = shard, directory
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._rate = 0.0
@@ -55,7 +63,10 @@ class Reporter:
         specs = shard.parameters() or ()
         tables = {table.spec.name: _table_status(shard, table) for table in shard.tables}
         slowest, now = min((member.round for member in job.trainers), default=0), time.monotonic()
+        protection = self._protection()
         return ShardStatus(
+            pid=os.getpid(),
+            protection=protection,
             index=shard.place.shard,
             release=THIS_RELEASE,
             device=shard.device.name,
@@ -73,7 +84,7 @@ class Reporter:
             sent_bytes=totals.sent_bytes,
             checkpoint=self._newest_checkpoint(),
             waiting_for=job.waiting_for,
-            warnings=shard.warnings.texts,
+            warnings=[*_lack_of_backups(protection), *shard.warnings.texts],
             step_seconds=StepSeconds(
                 receiving=totals.receiving_seconds,
                 waiting=shard.job.waiting_seconds,
@@ -96,6 +107,15 @@ class Reporter:
             if newest := self._directory and self._directory.newest():
                 return CheckpointStatus(name=newest[0], age_seconds=max(0, time.time() - newest[1]))
         return None
+
+
+def _lack_of_backups(protection: Protection | None) -> list[str]:
+    """Only for the status, since a trainer can do nothing about it."""
+    if not protection or (count := sum(b.in_sync for b in protection.backups)) >= protection.wanted:
+        return []
+    if count:
+        return [f"only {count} of its {protection.wanted} backups are in sync"]
+    return ["UNPROTECTED: no backup is in sync, so its primary's death would lose updates"]
 
 
 def _table_status(shard: Shard, table: "Table") -> TableStatus:

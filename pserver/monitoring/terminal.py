@@ -28,6 +28,8 @@ def status_text(status: dict[str, Any]) -> str:
         ("SHARD", "ADDRESS", "DEVICE", "MEMORY", "VERSION", "UPDATES/S", "LAST CHECKPOINT"),
         [_shard_row(shard) for shard in shards],
     )
+    if copies := [row for shard in shards for row in _backup_rows(shard)]:
+        lines += ["", *_table(("BACKUP OF", "ADDRESS", "STATE", "LAG"), copies)]
     lines += [f"spare  {address}" for address in status["spares"]]
     if tables := sorted({name for shard in shards for name in shard.get("table_rows", ())}):
         counts = [(*_row_counts(name, shards), *_table_totals(name, shards)) for name in tables]
@@ -74,6 +76,18 @@ def _shard_row(shard: dict[str, Any]) -> tuple[object, ...]:
         f"{shard['updates_per_second']:.1f}",
         f"{checkpoint['name']}, {_ago(checkpoint['age_seconds'])}" if checkpoint else "none",
     )
+
+
+def _backup_rows(shard: dict[str, Any]) -> list[tuple[object, ...]]:
+    return [
+        (
+            shard["index"],
+            b["address"],
+            "in sync" if b["in_sync"] else "copying",
+            f"{b['lag_seconds']:.3f} s",
+        )
+        for b in shard.get("backups", ())
+    ]
 
 
 def _row_counts(table: str, shards: Sequence[dict[str, Any]]) -> tuple[str, str, str]:

@@ -9,18 +9,30 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import InvalidArgumentError, PServerError, for_caller, wire_message
+from pserver_proto.errors import (
+    InvalidArgumentError,
+    PServerError,
+    UnavailableError,
+    for_caller,
+    wire_message,
+)
 from pserver_proto.net.channels import SERVICE
 
 Context = grpc.ServicerContext
 
+# These promise nothing about the job's state, or for Exchange, its session sees to that.
+_UNCONFIRMED = ("Status", "OpenLane", "Exchange", "Follow", "Hold")
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
 
-def handlers_for(servicer: object) -> dict[str, Any]:
-    """By path, for each RPC that `servicer` has a method for."""
+def handlers_for(servicer: object, confirm: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    """By path, for each RPC that `servicer` has a method for. `confirm` is Shard.confirm."""
     return {
-        f"/{SERVICE}/{method.name}": _handler(method, getattr(servicer, method.name))
+        f"/{SERVICE}/{method.name}": _handler(
+            method,
+            getattr(servicer, method.name),
+            (lambda: None) if method.name in _UNCONFIRMED else confirm,
+        )
         for method in pb.DESCRIPTOR.services_by_name["ParameterServer"].methods
         if hasattr(servicer, method.name)
     }
@@ -31,7 +43,9 @@ def refusal(error: Callable[[Context], PServerError]) -> Any:
     return grpc.stream_stream_rpc_method_handler(lambda _, context: _abort(context, error(context)))
 
 
-def _handler(method: MethodDescriptor, behaviour: Callable[..., Any]) -> Any:
+def _handler(
+    method: MethodDescriptor, behaviour: Callable[..., Any], confirm: Callable[[], None]
+) -> Any:
     """Adds parsing, and turns errors into status codes. Frames stay bytes for their own codec."""
     is_raw = method.input_type.name == "Frame"
     request_type = message_factory.GetMessageClass(method.input_type)
@@ -46,18 +60,28 @@ def _handler(method: MethodDescriptor, behaviour: Callable[..., Any]) -> Any:
 
     def call(data: bytes, context: Context) -> Any:
         try:
-            return behaviour(parse(data), context).SerializeToString()
+            reply = behaviour(parse(data), context)
+            confirm()
+            return reply.SerializeToString()
         except Exception as error:
-            _abort(context, error)
+            fail(context, error)
 
     def stream(requests: Iterator[bytes], context: Context) -> Iterator[bytes]:
         try:
             for reply in behaviour(map(parse, requests), context):
+                confirm()
                 yield reply if is_raw else reply.SerializeToString()
         except grpc.RpcError:
             return  # the caller has gone
         except Exception as error:
-            _abort(context, error)
+            fail(context, error)
+
+    def fail(context: Context, error: Exception) -> NoReturn:
+        try:
+            confirm()
+        except UnavailableError as deposed:  # the next primary may answer otherwise
+            error = deposed
+        _abort(context, error)
 
     if method.client_streaming:
         return grpc.stream_stream_rpc_method_handler(stream)

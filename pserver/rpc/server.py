@@ -5,10 +5,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -19,6 +20,7 @@ from pserver.rpc.handlers import Context, handlers_for, refusal
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import DeniedError, PServerError, StateError, UnavailableError
 from pserver_proto.limits import MAX_LANES, MAX_TRAINERS
+from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address, listen_tcp
 from pserver_proto.net.channels import BOOT_KEY, COMMON_OPTIONS, SERVICE, TOKEN_KEY
 from pserver_proto.net.credentials import read_pem
@@ -29,9 +31,18 @@ log = logging.getLogger(__name__)
 # that they wait for, so past this number calls are refused. Threads are made on demand.
 _MAX_CALLS = MAX_LANES + 3 * MAX_TRAINERS
 _OPEN_TO_ALL = f"/{health.SERVICE_NAME}/Check"
+_STATUS = f"/{SERVICE}/Status"
 _DENIAL_LOG_SECONDS = 10.0
 _STOP_SECONDS = 2.0  # if gRPC's own thread has died, it never reports the stop
 _HEALTH = health_pb2.HealthCheckResponse
+
+
+class _Serving(NamedTuple):
+    """A call must see all of these at one time."""
+
+    boot_id: str = ""
+    handlers: Mapping[str, Any] = {}
+    backup_of: Place | None = None
 
 
 class RpcServer(grpc.ServerInterceptor):
@@ -44,8 +55,8 @@ class RpcServer(grpc.ServerInterceptor):
         token = settings.credentials.token
         self._bearer = token and f"Bearer {token}".encode()
         self._denial_logged_at = -math.inf
-        # The shard's boot, once there is one, and the handlers. A call must see both or neither.
-        self._serving = "", handlers_for(self)
+        self._constant = handlers_for(self)  # whatever the daemon's role
+        self._serving = _Serving()
         self._started = False
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_CALLS),
@@ -81,11 +92,30 @@ class RpcServer(grpc.ServerInterceptor):
             self._started = True
             self._server.start()
 
-    def open(self, service: object, boot_id: str) -> None:
-        """Let calls through to a shard's service."""
-        self._serving = boot_id, handlers_for(self) | handlers_for(service)
+    def offer(self, service: object) -> None:
+        """Let calls through to a service that needs no shard."""
+        self._constant = self._constant | handlers_for(service)
+
+    def open(
+        self,
+        service: object,
+        boot_id: str,
+        *others: object,
+        confirm: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Let calls through to a shard's services. `confirm` is the shard's."""
+        tables = [handlers_for(each, confirm) for each in (service, *others)]
+        self._serving = _Serving(boot_id, ChainMap(*tables))
         self._health.set(SERVICE, _HEALTH.SERVING)
         self.start()
+
+    def open_as_backup(self, service: object, boot_id: str, place: Place) -> None:
+        self._serving = _Serving(boot_id, handlers_for(service), place)
+
+    def close(self) -> None:
+        """Go back to answering as a spare."""
+        self._serving = _Serving()
+        self._health.set(SERVICE, _HEALTH.NOT_SERVING)
 
     def stop(self) -> None:
         self._server.stop(grace=0.1).wait(_STOP_SECONDS)
@@ -104,13 +134,23 @@ class RpcServer(grpc.ServerInterceptor):
                 return refusal(partial(self._denial, "a wrong token" if shown else "no token"))
         if not method.startswith(f"/{SERVICE}/"):
             return continuation(details)
-        boot_id, handlers = self._serving
+        boot_id, handlers, backup_of = self._serving
         # The address of a claim may have passed to another daemon since the caller read it.
         if boot_id and metadata.get(BOOT_KEY, boot_id) != boot_id:
             return refusal(lambda _: UnavailableError("another daemon has this address now"))
-        if not boot_id and method not in handlers:
+        if method in self._constant:
+            return self._constant[method]
+        if not boot_id:
             return refusal(lambda _: UnavailableError("it is a spare, or is still starting"))
+        if backup_of and BOOT_KEY not in metadata and method != _STATUS:
+            return refusal(partial(self._refusal_as_backup, backup_of))
         return handlers.get(method)
+
+    def _refusal_as_backup(self, place: Place, _: Context) -> PServerError:
+        return StateError(
+            f"{self.address} is a backup of {place}, and serves no client. List the primaries, "
+            "use etcd, or use a client of release 0.2.0 or later, which finds the primary"
+        )
 
     def _denial(self, what: str, context: Context) -> PServerError:
         self.denied += 1

@@ -85,7 +85,7 @@ class Service:
 
     def Describe(self, request: pb.DescribeRequest, _: Context) -> pb.ShardInfo:
         newer_than = request.newer_than if request.HasField("newer_than") else -1
-        self._shard.job.wait_for_model(_poll_seconds(request.wait_seconds), newer_than)
+        self._shard.job.wait_for_model(poll_seconds(request.wait_seconds), newer_than)
         return self._shard.describe(list_parameters=request.list_parameters)
 
     def Attend(self, requests: Iterator[pb.Heartbeat], context: Context) -> Iterator[pb.Attendance]:
@@ -101,7 +101,7 @@ class Service:
             yield stream.heartbeat()
 
     def Elect(self, request: pb.ElectRequest, _: Context) -> pb.ElectResponse:
-        wait, awaits = _poll_seconds(request.wait_seconds), request.awaits_rank_0
+        wait, awaits = poll_seconds(request.wait_seconds), request.awaits_rank_0
         attempt, done, rank = self._shard.job.elect(request.trainer, wait, awaits_rank_0=awaits)
         return pb.ElectResponse(attempt=attempt, initialized=done, rank=rank)
 
@@ -117,25 +117,18 @@ class Service:
         return serve_stream(self._sessions.open(), requests)
 
     def OpenLane(self, request: pb.OpenLaneRequest, _: Context) -> pb.LaneOffer:
-        shard, lanes = self._shard, self._lanes
-        shard.peers.learn(request.addresses)
-        if request.direct:
-            lanes.end_lane(request.last_ticket)
-        return pb.LaneOffer(
-            ticket=lanes.issue_ticket() if request.direct else b"",
-            tcp_port=lanes.tcp_port,
-            unix_name=lanes.unix_name,
-            lane_is_idle=bool(request.last_ticket) and lanes.is_idle(request.last_ticket),
-            shard=shard.describe(list_parameters=False),
-        )
+        self._shard.peers.learn(request.addresses)
+        offer = self._lanes.offer(request)
+        offer.shard.CopyFrom(self._shard.describe(list_parameters=False))
+        return offer
 
     def Take(self, request: tasks_pb2.TakeRequest, _: Context) -> tasks_pb2.TakeResponse:
         queues.check_take(self._shard, request)
-        return self._shard.job.take(request, _poll_seconds(request.caller.wait_seconds))
+        return self._shard.job.take(request, poll_seconds(request.caller.wait_seconds))
 
     def Share(self, request: tasks_pb2.ShareRequest, _: Context) -> tasks_pb2.ShareResponse:
         queues.check_share(self._shard, request)
-        return self._shard.job.share(request, _poll_seconds(request.caller.wait_seconds))
+        return self._shard.job.share(request, poll_seconds(request.caller.wait_seconds))
 
     def Status(self, request: status_pb2.StatusRequest, _: Context) -> status_pb2.ShardStatus:
         return self._reporter.status()
@@ -148,5 +141,5 @@ class Service:
         return self._checkpointer.participant.snapshot(request)
 
 
-def _poll_seconds(asked: float) -> float:
+def poll_seconds(asked: float) -> float:
     return min(asked, _LONGEST_POLL_SECONDS) if asked > 0 else 0.0

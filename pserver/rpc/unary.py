@@ -26,7 +26,8 @@ def init_param(shard: Shard, request: pb.InitParamRequest) -> None:
     )
     with shard.staging(request.attempt) as staging:
         parameter.position = staging.position_of(tensor.name)
-        staging.fill(ParameterSpec.from_proto(parameter), _block_number(tensor), tensor.content)
+        spec = ParameterSpec.from_proto(parameter)
+        shard.journal.apply(staging.fill, spec, _block_number(tensor), tensor.content)
 
 
 def send_grad(shard: Shard, request: pb.SendGradRequest) -> int:

@@ -24,13 +24,13 @@ class Definitions:
         self.record: Callable[[TableSpec], None] = lambda spec: None
         """Gets each later generation before it takes effect, to make it outlast a rollback."""
         self._place, self._tables, self._job, self._parameters = place, tables, job, parameters
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()  # held while a name passes from one table to another
 
     def table(self, spec: TableSpec) -> "Table":
         """The one that a call names. It is created if the shard has never had it."""
         while (table := self._tables.get(spec.name)) is None:
             self.require_not_dropped([spec.name])
-            with self._lock:
+            with self.lock:
                 if self._tables.spec(spec.name) is None:
                     self._adopt(spec, records=False)
         table.spec.require_same_rows(spec)
@@ -43,7 +43,7 @@ class Definitions:
 
     def declare(self, spec: TableSpec) -> bool:
         """Returns whether it has created the table."""
-        with self._lock:
+        with self.lock:
             held = self._tables.spec(spec.name)
             if held and not held.is_dropped:
                 held.require_declared(spec)
@@ -54,7 +54,7 @@ class Definitions:
     def define(self, spec: TableSpec) -> TableSpec:
         """Take `spec` if its generation is higher, and return the one in force."""
         spec.row_limit(self._place)
-        with self._lock:
+        with self.lock:
             held = self._tables.spec(spec.name)
             if held and held.generation >= spec.generation:
                 return held

@@ -21,7 +21,7 @@ class MemberStream:
         shard.peers.learn(hello.addresses)
         if not hello.boot:
             admitted, event = job.join(applicant), "joined"
-        elif hello.boot == shard.boot_id:
+        elif shard.continues(hello.boot):
             admitted, event = job.reconnect(applicant.trainer), "reconnected"
         elif hello.HasField("seat"):
             admitted = job.resume(applicant, read_confirmation(hello.seat))

@@ -2,11 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from pserver.discovery.peers import AddressBook
 from pserver.logic.job import Job
+from pserver.logic.members import Image
+from pserver.logic.round import Applied
 from pserver.shard.definitions import Definitions
 from pserver.shard.journal import Journal
 from pserver.shard.loads import Loads
@@ -14,12 +16,15 @@ from pserver.shard.shared_job import SharedJob
 from pserver.shard.uptime import Uptime
 from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
-from pserver.storage.model import Model, Staging
+from pserver.storage.model import Model, Staging, stored_bytes
 from pserver.storage.overflows import Overflows
+from pserver.storage.slab import Slab
 from pserver.storage.tables.registry import Tables
 from pserver_optimizers.devices import Device
+from pserver_optimizers.weights import prepare
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import PServerError, StateError
+from pserver_proto.errors import ExhaustedError, PServerError, StateError
+from pserver_proto.etcd.revisions import state_id_of
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import ParameterSpec, Policy, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
@@ -29,6 +34,8 @@ log = logging.getLogger(__name__)
 
 
 class Shard:
+    kind = "shard"
+
     def __init__(
         self,
         place: Place,
@@ -40,17 +47,21 @@ class Shard:
         cluster: str,
     ) -> None:
         self.place, self.device, self.budget, self.cluster = place, device, budget, cluster
-        self.boot_id = boot_id  # differs each time that a daemon starts
+        self.boot_id = boot_id  # differs for each daemon that serves the shard
+        self.confirm: Callable[[], None] = lambda: None
+        """Returns once a reply may leave: the backups have all changes so far, and this daemon is
+        still the primary. Otherwise it raises UnavailableError."""
+        self.copies: Callable[[], pb.Copies | None] = lambda: None
         self.journal = Journal()
         self.job = SharedJob(Job(place, boot_id, lease), self.journal)
         self.warnings = Warnings()
         self.overflows = Overflows(self.warnings)
-        self.lost_before_restart: int | None = None  # set if the last daemon ended without saving
+        self._loss: tuple[int, int] | None = None  # `note_loss`, with the journal's count then
         self.peers = AddressBook(place)
         self.uptime = Uptime()
         self.tables = Tables(place, budget, self.overflows, self.uptime)
         self.definitions = Definitions(place, self.tables, self.job, self._parameter_names)
-        self.loads = Loads(self.job, budget, self.uptime)
+        self.loads = Loads(self.job, self.journal, budget, self.uptime)
         self._model: Model | None = None
         self._staging = Staging(place, device, budget, self.overflows)
         self._staged_attempt = 0
@@ -80,10 +91,18 @@ class Shard:
         model = self._model
         return list(model.specs.values()) if model and self.job.initialized else None
 
+    def continues(self, boot_id: str) -> bool:
+        """Whether this daemon has all that the one with that boot id has acknowledged."""
+        return state_id_of(boot_id) == state_id_of(self.boot_id)
+
+    def note_loss(self, lost_before: int) -> None:
+        """The last daemon has ended without saving. ShardInfo.lost_before_restart explains it."""
+        self._loss = lost_before, self.journal.count
+
     @property
-    def has_unreported_loss(self) -> bool:
+    def unreported_loss(self) -> int | None:
         """Whoever makes the first change after a restart is told of it."""
-        return self.lost_before_restart is not None and not self.journal.count
+        return self._loss[0] if self._loss and self._loss[1] == self.journal.count else None
 
     def _parameter_names(self) -> Container[str]:
         return model.specs if (model := self._model) else ()
@@ -135,30 +154,44 @@ class Shard:
     def _staging_for(self, attempt: int) -> Staging:
         self.job.admit_attempt(attempt)
         if attempt != self._staged_attempt:
-            self._staged_attempt = attempt
             self._discard_values()
+            self._staged_attempt = attempt
         return self._staging
 
     def _discard_values(self) -> None:
-        self._staging.clear()
+        self.journal.apply(self.forget_parameters)
         created, written = self._staged_tables.copy(), self._staged_rows
-        self._staged_tables, self._staged_rows = set(), set()
         for table in self.tables:
             if (name := table.spec.name) in created:
                 self.job.change(self.tables.remove, name)
             if name in created or name in written:
                 self.job.change(table.clear)
+        self._staged_tables, self._staged_rows = set(), set()
         if emptied := self._early_rows & (created | written):
             self._early_rows -= emptied
             names = ", ".join(sorted(emptied))
             self.warn_of_early_rows(f"it emptied {names} after an initialiser failed")
+
+    # Changes, which only the journal calls
+
+    def changing(self, action: str) -> AbstractContextManager[object]:
+        return nullcontext()  # their callers hold the initialisation's lock
+
+    def build_model(self) -> Model:
+        self._model = self._staging.build()
+        return self._model
+
+    def forget_parameters(self) -> None:
+        self._staging.clear()
         if self._model:
             self.budget.claim(-self._model.stored_bytes, "the model")
             self._model = None
 
+    # The model
+
     def finish_init(self, request: pb.FinishInitParamsRequest) -> None:
         attempt, policy = request.attempt, Policy.from_proto(request.policy)
-        if request.boot not in ("", self.boot_id):
+        if request.boot and not self.continues(request.boot):
             raise StateError(f"{self.place} has restarted since it was given its values")
         with self._init_lock:
             if self.job.has_finished(attempt):
@@ -166,25 +199,64 @@ class Shard:
             staging = self._staging_for(attempt)
             if attempt == 0 and policy != Policy():
                 raise StateError(f"a job begun with no election is async, not {policy}")
-            if request.HasField("parameters") and request.parameters != len(staging):
+            known = len(self._model.specs if self._model else staging)
+            if request.HasField("parameters") and request.parameters != known:
                 raise StateError(
-                    f"{self.place} knows {len(staging)} of {request.parameters} parameters: "
+                    f"{self.place} knows {known} of {request.parameters} parameters: "
                     "it has restarted, or an init_param was cut short"
                 )
             self.peers.learn(request.addresses)
-            self._model = staging.build()
+            model = self._model or self.journal.apply(self.build_model)  # a takeover may leave one
             try:
-                for name in self._model.specs:
+                for name in model.specs:
                     require_one_kind(name, "parameter", self.tables)
                 self.job.finish_init(attempt, request.job, policy)
             except PServerError:  # a name is taken, or the initialiser was dropped meanwhile
                 self._discard_values()
                 raise
-        log.info("initialised %d parameters in mode %s", len(self._model.specs), policy)
+        log.info("initialised %d parameters in mode %s", len(model.specs), policy)
 
-    def adopt(self, model: Model) -> None:
-        """Start from a checkpoint's model. Call it before serving."""
-        self._model = model
+    def adopt(
+        self, specs: Collection[ParameterSpec], fill: Callable[[Slab], None], what: str
+    ) -> None:
+        """Start from a checkpoint's model or a primary's, as `what` says, before serving."""
+        self.budget.claim(sum(stored_bytes(spec, self.place) for spec in specs), what)
+        for spec in specs:
+            prepare(self.device, spec.dtype, spec.optimizer)
+        try:
+            self._model = Model(specs, self.place, self.device, self.budget, self.overflows, fill)
+        except MemoryError:
+            raise ExhaustedError(f"{what} does not fit {self.device.name}") from None
+
+    # Backups
+
+    @property
+    def parameter_stores(self) -> tuple[Staging, Model | None]:
+        """Whatever the state of the initialisation. Use them `between_attempts`."""
+        return self._staging, self._model
+
+    def image(self) -> Image:
+        """What is neither in the job's images nor in the journal."""
+        names = self._staged_tables, self._staged_rows, self._early_rows
+        staged = self._staged_attempt, *([] if self.job.permanent else map(sorted, names))
+        return self.unreported_loss, self.warnings.get("early rows"), self.peers.image(), staged
+
+    def take_over(
+        self, boot_id: str, images: Mapping[str, Image], applied: Mapping[str, Applied]
+    ) -> None:
+        """Make a backup's shard the primary's. Call it before serving."""
+        loss, warning, address_lists, (self._staged_attempt, *names) = images[self.kind]
+        self.boot_id = boot_id
+        if loss is not None:
+            self.note_loss(loss)
+        if warning:
+            self.warnings.post("early rows", warning)
+        for addresses in address_lists:
+            self.peers.learn(addresses)
+        if names:
+            self._staged_tables, self._staged_rows, self._early_rows = map(set, names)
+        self.loads.renew()
+        self.job.take_over(images, applied)
 
     def describe(self, *, list_parameters: bool) -> pb.ShardInfo:
         report = self.job.report()
@@ -201,7 +273,8 @@ class Shard:
             version=report.version,
             parameters=[spec.to_proto() for spec in specs or ()],
             provisional=report.provisional,
-            lost_before_restart=self.lost_before_restart if self.has_unreported_loss else None,
+            lost_before_restart=self.unreported_loss,
+            copies=self.copies(),
             windows=report.windows.rounds,
             local_steps=report.windows.steps,
             writes=model.count_writes() if model and specs else None,

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from pserver.logic.job import Job, Report
-from pserver.logic.members import Applicant, Confirmation, Cursor, Member, Progress
-from pserver.logic.round import Windows
+from pserver.logic.members import Applicant, Confirmation, Cursor, Image, Member, Progress
+from pserver.logic.round import Applied, Windows
 from pserver.shard.journal import Journal
 from pserver.shard.sharing import Sharing
 from pserver_proto.errors import DeadlineError, StateError
 from pserver_proto.model.specs import Policy
 
 log = logging.getLogger(__name__)
+
+_HOLDER = "a checkpoint"
 
 
 class SharedJob(Sharing):
@@ -174,7 +176,37 @@ class SharedJob(Sharing):
         for member in expired:
             log.warning("dropped %r: %s", member.name, member.dropped)
 
+    # Backups
+
+    def images(self, since: int | None) -> tuple[int, dict[str, Image] | None, dict[str, Image]]:
+        """The count of edits; the Job's images, if that count is no longer `since`; and those of
+        the queues that have changed since the last call. With None, there are all of them."""
+        job = self._job
+        with self._lock:
+            is_new = self.edits != since or job.queues.changed
+            queues = job.queues.images(everything=since is None) if is_new else {}
+            return self.edits, job.images() if is_new else None, queues
+
+    def applied(self) -> dict[str, Applied]:
+        with self._lock:
+            return self._job.applied()
+
+    def take_over(self, images: Mapping[str, Image], applied: Mapping[str, Applied]) -> None:
+        with self._editing() as job:
+            job.take_over(images, applied, time.monotonic())
+
     # Checkpoints
+
+    def hold(self, hold: str) -> Member:
+        """Keep the next round from starting, for a lease."""
+        return self.add_temporary(hold, _HOLDER, self.lease)
+
+    def release_holds(self) -> None:
+        with self._editing() as job:
+            for member in [
+                m for m in job.members.values() if m.name == _HOLDER and not m.is_trainer
+            ]:
+                job.drop(member, "its shard has failed")
 
     def extend_hold(self, hold: str, round: int) -> None:
         """Let the rounds before `round` run, and hold that one until the hold leaves."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -10,7 +11,7 @@ from pserver.logic.job import Job
 from pserver.logic.members import Member
 from pserver.logic.round import Mean, Round, Terms, Unit, Update
 from pserver.logic.trial import Trial
-from pserver.shard.journal import Journal
+from pserver.shard.journal import Journal, Origin
 from pserver.shard.monitor import Monitor
 from pserver_proto.errors import InvalidArgumentError, PServerError
 from pserver_proto.lane_pb2 import Verdict
@@ -19,8 +20,9 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 Apply = Callable[..., None]  # a method that takes an Update for each of its units
 
-# Changes that a restored shard would make again: rows with their first values, and expiry.
-_REPEATABLE = ("use", "trim")
+# Changes that a restored shard would make again: rows with their first values, expiry, and what
+# a load sets aside.
+_REPEATABLE = ("use", "trim", "begin_rows", "add_rows")
 
 
 class OpenPush(NamedTuple):
@@ -37,6 +39,7 @@ class Updates:
     def __init__(self, job: Job, journal: Journal) -> None:
         self.waiting_seconds = self.updating_seconds = 0.0  # summed over all threads
         self.writes = 0  # changes that no trainer's push made, which no version counts everywhere
+        self.edits = 0  # grows whenever the Job may have changed, but for its queues
         self._job, self._journal, self._monitor = job, journal, Monitor()
         self._lock = self._monitor.lock
         self._updating = self._pauses = 0
@@ -48,7 +51,11 @@ class Updates:
             try:
                 yield self._job
             finally:
-                self._monitor.wake()
+                self._note_edit()
+
+    def _note_edit(self) -> None:
+        self.edits += 1
+        self._monitor.wake()
 
     def _wait_as(self, member: Member, condition: Callable[[], object]) -> None:
         if not condition():
@@ -62,7 +69,7 @@ class Updates:
         member = self._job.member(trainer)
         if round > member.round:
             self._job.advance(member, round)
-            self._monitor.wake()
+            self._note_edit()
         return member
 
     def begin_pull(self, trainer: str, round: int) -> Member:
@@ -89,7 +96,7 @@ class Updates:
             member.reading, means = round, push.round.claim_means()
             self._updating += len(means)
             self.writes += not member.is_trainer
-            self._monitor.wake()
+            self._note_edit()
         for unit, mean in means.items():
             self._apply(push, (unit,), mean.apply, mean.update._replace(factor=push.round.factor))
         return push
@@ -175,7 +182,11 @@ class Updates:
         )
 
     def _apply(self, push: OpenPush, units: Sequence[Unit], apply: Apply, *updates: Update) -> None:
-        _, failure, seconds = _attempt(self._journal.apply, apply, *updates)
+        change = self._journal.apply
+        if self._journal.readers:
+            origin = Origin(self._job.owner_of_round(push.member), push.member.round, units)
+            change = partial(change, origin=origin)
+        _, failure, seconds = _attempt(change, apply, *updates)
         with self._lock:
             self._updating -= len(units)
             self.updating_seconds += seconds
@@ -197,10 +208,11 @@ class Updates:
             if isinstance(round, Trial):
                 return self._vote(member, round)
             member.reading = None
-            self._monitor.wake()
+            self._note_edit()
             if not round.done:
                 _require_all_sent(member, round)
                 self._wait_as(member, lambda: round.done)
+                self.edits += 1
         if round.is_commit:
             _raise_failure(next(iter(round.failures.values()), None))
         return None
@@ -217,10 +229,10 @@ class Updates:
 
     def is_first_editor(self, member: Member, target: Hashable) -> bool:
         """See Header.edits."""
-        with self._lock:
-            return self._job.first_with(target, member) is member
+        with self._editing() as job:
+            return job.first_with(target, member) is member
 
-    def change(self, method: Callable[[*Ts], None], *arguments: *Ts) -> None:
+    def change(self, method: Callable[[*Ts], object], *arguments: *Ts) -> None:
         """Change a slab or table outside any round. Like an update, this waits during a pause."""
         with self._lock:
             self._monitor.wait(lambda: not self._pauses)
@@ -229,8 +241,9 @@ class Updates:
         try:
             self._journal.apply(method, *arguments)
         finally:
-            with self._editing():
+            with self._lock:
                 self._updating -= 1
+                self._monitor.wake()
 
     def pause(self) -> None:
         """Returns once no update runs. None starts until `unpause`, nor does a push."""
@@ -241,6 +254,14 @@ class Updates:
     def unpause(self) -> None:
         with self._editing():
             self._pauses -= 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.unpause()
 
 
 def _attempt(

@@ -23,6 +23,9 @@ class Warnings:
                 self._by_subject[subject] = wire_message(text)
                 self.texts = tuple(self._by_subject.values())
 
+    def get(self, subject: str) -> str | None:
+        return self._by_subject.get(subject)
+
     def withdraw(self, subject: str) -> None:
         with self._lock:
             self._by_subject.pop(subject, None)

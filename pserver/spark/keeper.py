@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 
-from pserver.launch.cluster import ShardProcess
+from pserver.launch.daemons import ShardProcess
 from pserver.launch.processes import ProcessGroup
 from pserver_proto.errors import PServerError
 from pserver_proto.net.addresses import Address

@@ -1,7 +1,8 @@
 """The parameters that one shard holds: gathered during initialisation, then packed into slabs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -63,8 +64,8 @@ class Model:
         self.slabs: list[Slab] = []
         self._place, packed = place, place.slabs(self.specs.values())
         self._homes = homes_of(packed)
-        for blocks in packed:
-            self.slabs.append(Slab(blocks, device, budget, overflows))
+        for number, blocks in enumerate(packed):
+            self.slabs.append(Slab(number, blocks, device, budget, overflows))
             fill(self.slabs[-1])
             self.slabs[-1].writes = [0] * len(blocks)
 
@@ -103,7 +104,10 @@ class Staging:
     """Initial values, until initialisation ends. Not thread-safe.
 
     Memory is claimed and kernels are compiled here, so that it is InitParam that fails or waits.
+    Only the journal calls `declare`, `fill` and `discard`.
     """
+
+    kind = "staging"
 
     def __init__(self, place: Place, device: Device, budget: Budget, overflows: Overflows) -> None:
         self._place, self._device, self._budget = place, device, budget
@@ -112,6 +116,15 @@ class Staging:
 
     def __len__(self) -> int:
         return len(self._staged)
+
+    def changing(self, action: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def contents(self) -> Iterator[tuple[ParameterSpec, list[tuple[int, Array]]]]:
+        """Each parameter, with the numbers and values of the blocks that are filled."""
+        for staged in self._staged.values():
+            blocks = [block_of(staged.spec, number) for number in sorted(staged.filled)]
+            yield staged.spec, [(block.number, self._view(block)) for block in blocks]
 
     def position_of(self, name: str) -> int:
         return self._staged[name].spec.position if name in self._staged else len(self._staged)

@@ -26,15 +26,15 @@ class RoundedCopy:
         budget.claim(offsets[-1] * FLOAT32.itemsize, f"the int8 copy of {what}")
         self.stamp = 0  # of the weights that it stands for; 0 if it must start from them again
         self._offsets = np.array(offsets, INT64)
-        self._values = np.empty(offsets[-1], FLOAT32)
+        self.values = np.empty(offsets[-1], FLOAT32)
 
     def catch_up(self, stamp: int, fill: Fill) -> None:
         whole = [(0, len(self._offsets) - 1)]
         if not self.stamp:
-            fill(whole, self._values)
+            fill(whole, self.values)
         elif self.stamp != stamp:
-            difference = self._difference(whole, self._offsets, self._values, fill)
-            int8.add_decoded(difference, self._offsets, self._values)
+            difference = self._difference(whole, self._offsets, self.values, fill)
+            int8.add_decoded(difference, self._offsets, self.values)
         self.stamp = stamp
 
     def reply(
@@ -45,7 +45,7 @@ class RoundedCopy:
         Returns `base` and a difference, or 0 and the whole of those blocks.
         """
         offsets = self._offsets
-        parts = [self._values[offsets[first] : offsets[end]] for first, end in spans]
+        parts = [self.values[offsets[first] : offsets[end]] for first, end in spans]
         old, bounds = (
             parts[0] if len(parts) == 1 else np.concatenate(parts),
             bounds_of(offsets, spans),

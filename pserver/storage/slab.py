@@ -15,10 +15,9 @@ from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
 from pserver.storage.rounded import Fill, RoundedCopy, bounds_of
 from pserver_optimizers import Optimizer
-from pserver_optimizers.cpu import HOST
 from pserver_optimizers.devices import Device
 from pserver_optimizers.dtypes import WORKING
-from pserver_optimizers.weights import Weights, add_scaled
+from pserver_optimizers.weights import Weights, sum_into
 from pserver_proto.lane_pb2 import Held
 from pserver_proto.model import clipping
 from pserver_proto.model.placement import Block
@@ -50,10 +49,17 @@ class Slab:
     Once threads share the slab, only the journal calls the methods that write or apply.
     """
 
+    kind = "slab"
+
     def __init__(
-        self, blocks: Sequence[Block], device: Device, budget: Budget, overflows: Overflows
+        self,
+        number: int,
+        blocks: Sequence[Block],
+        device: Device,
+        budget: Budget,
+        overflows: Overflows,
     ) -> None:
-        self.blocks = blocks
+        self.number, self.blocks = number, blocks
         self.spec = blocks[0].spec  # stands for all in type, optimizer and slots
         self.offsets = [0, *itertools.accumulate(block.size for block in blocks)]
         self.whole: list[Span] = [(0, len(blocks))]
@@ -63,10 +69,10 @@ class Slab:
         self._budget, self._overflows = budget, overflows
         self._averages = bool(self.spec.optimizer and self.spec.optimizer.averages)
         self._lock = threading.Lock()
-        self._stamp = next(_stamps)
+        self.stamp = next(_stamps)
         # These two copies of the weights exist only once a trainer has needed them.
         self._mean: Array | None = None
-        self._rounded: RoundedCopy | None = None
+        self.rounded: RoundedCopy | None = None
         self._kept: _Kept | None = None
 
     def __str__(self) -> str:
@@ -118,7 +124,7 @@ class Slab:
         With `after`, the update of a Mean, it is a preview, unless the slab has changed since.
         """
         with self._lock:
-            stamp, fill = self._stamp, cast(Fill, self._read)
+            stamp, fill = self.stamp, cast(Fill, self._read)
             if after is not None:
                 if not self._kept or self._kept.update is not after:
                     return Stamped()
@@ -132,10 +138,14 @@ class Slab:
                 data = buffer(sum(map(self.size, spans)) * dtype.itemsize)
                 fill(spans, data.view(dtype))
                 return Stamped(stamp, 0, data)
-            self._rounded = self._rounded or RoundedCopy(self.offsets, self._budget, str(self))
-            if after is not None or not self._rounded.stamp:
-                self._rounded.catch_up(self._stamp, self._read)
-            return Stamped(stamp, *self._rounded.reply(spans, stamp, fill, held.base, buffer))
+            rounded = self.keep_rounded()
+            if after is not None or not rounded.stamp:
+                rounded.catch_up(self.stamp, self._read)
+            return Stamped(stamp, *rounded.reply(spans, stamp, fill, held.base, buffer))
+
+    def keep_rounded(self) -> RoundedCopy:
+        self.rounded = self.rounded or RoundedCopy(self.offsets, self._budget, str(self))
+        return self.rounded
 
     def _preview(self, update: Update, spans: Sequence[Span], parts: list[Array]) -> None:
         assert self._mean is not None
@@ -157,9 +167,9 @@ class Slab:
     def write(self, spans: Sequence[Span], values: Array, slot: str = WEIGHTS) -> None:
         self._kept = None
         if _state_name(slot) is None:
-            self._stamp = next(_stamps)
-            if self._rounded:
-                self._rounded.stamp = 0
+            self.stamp = next(_stamps)
+            if self.rounded:
+                self.rounded.stamp = 0
             for first, end in spans:
                 self.writes[first:end] = [count + 1 for count in self.writes[first:end]]
         for (first, end), part in zip(spans, self.split(spans, values, slot), strict=True):
@@ -192,10 +202,10 @@ class Slab:
             self._update([share], update.factor)
 
     def _advance_stamp(self, update: Update) -> None:
-        if self._rounded:
-            self._rounded.catch_up(self._stamp, self._read)
+        if self.rounded:
+            self.rounded.catch_up(self.stamp, self._read)
         kept, self._kept = self._kept, None
-        self._stamp = kept.stamp if kept and kept.update == update else next(_stamps)
+        self.stamp = kept.stamp if kept and kept.update == update else next(_stamps)
 
     def _update(self, shares: Shares, factor: float) -> None:
         scale, heaviest, others = by_heaviest(shares, factor if self._averages else 1.0)
@@ -219,6 +229,21 @@ class Slab:
             gradient.echoed = echo and gradient.echo
         self._report_overflows()
 
+    def summed(self, update: Update) -> Shares:
+        """Gradients of their own, on which `apply_means` does just what `apply` does on these."""
+        if not (shares := self._shares(update)):
+            return []
+        _, heaviest, _ = terms = by_heaviest(shares, 1.0)
+        return [_sum(terms, shares[0][1].optimizers, [*map(np.empty_like, heaviest.parts)])]
+
+    def slots(self) -> dict[str, Array]:
+        """Copies that `write` can restore exactly. Call it with the lock."""
+        kinds, copies = self.spec.slots, {}
+        for slot in [slot for slot in kinds if slot != WEIGHTS or MASTER not in kinds]:
+            copies[slot] = np.empty(self.size(self.whole[0], slot), kinds[slot])
+            self._read(self.whole, copies[slot], slot)
+        return copies
+
     def _shares(self, update: Update) -> Shares:
         return alike_shares(update, self.offsets, self._weights.dtype, mean=self._averages)
 
@@ -238,19 +263,16 @@ class Slab:
         shares = self._shares(update)
         if not shares:
             return earlier
-        scale, heaviest, others = by_heaviest(shares, 1.0)
+        scale, heaviest, _ = terms = by_heaviest(shares, 1.0)
         with self._lock:
             if self._mean is None:
                 self._budget.claim(offsets[-1] * dtype.itemsize, f"the mean gradient of {self}")
                 self._mean = np.empty(offsets[-1], dtype)
             parts = [self._mean[offsets[first] : offsets[end]] for first, end in heaviest.spans]
-            for number, total in enumerate(parts):
-                HOST.write(total, 0, heaviest.parts[number])
-                for ratio, other in others:
-                    add_scaled(total, other.parts[number], ratio)
-                if measures and self._averages:
-                    squares += clipping.squares(total, self.bounds([heaviest.spans[number]]), scale)
-            gradients.append((scale, Gradient(heaviest.spans, shares[0][1].optimizers, parts)))
+            gradients.append(_sum(terms, shares[0][1].optimizers, parts))
+            if measures and self._averages:
+                for span, total in zip(heaviest.spans, parts, strict=True):
+                    squares += clipping.squares(total, self.bounds([span]), scale)
             kept = self._kept  # the previews of earlier parts stand, unless a write came between
             stamp = kept.stamp if kept and kept.update is earlier.update else next(_stamps)
             self._kept = _Kept(Update(gradients, 1.0), stamp)
@@ -274,6 +296,17 @@ class Slab:
         for state, indices in self._weights.take_overflows().items():
             for number in np.unique(np.searchsorted(self.offsets, indices, "right") - 1):
                 self._overflows.in_parameter(self.blocks[number].spec, state)
+
+
+def _sum(
+    terms: tuple[float, Gradient, Shares], optimizers: list[Optimizer], totals: list[Array]
+) -> tuple[float, Gradient]:
+    """The terms of `by_heaviest` as one share, whose parts are `totals`."""
+    scale, heaviest, others = terms
+    for number, total in enumerate(totals):
+        addends = tuple([(ratio, other.parts[number]) for ratio, other in others])
+        sum_into(total, heaviest.parts[number], addends)
+    return scale, Gradient(heaviest.spans, optimizers, totals)
 
 
 def _state_name(slot: str) -> str | None:

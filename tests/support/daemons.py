@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from pserver.launch.cluster import ShardProcess
+from pserver.launch.daemons import ShardProcess
 from pserver_optimizers import Sum
 from tests.support.harness import join, wait_for
 

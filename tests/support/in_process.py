@@ -60,7 +60,7 @@ def served(shard):
         Sessions(shard, Traffic()),
         Checkpointer(shard, None, Credentials(), list, keep=1),
     )
-    lanes.start(sessions)
+    lanes.serve(sessions)
     server.open(service.Service(shard, sessions, lanes, checkpointer, Reporter(shard, None)), "b")
     try:
         yield str(server.address)

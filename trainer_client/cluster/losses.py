@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
+from pserver_proto.etcd.revisions import state_id_of
 from pserver_proto.model.specs import Policy
 from pserver_proto.service_pb2 import ShardInfo
 from pserver_proto.wire.messages import Outcome
@@ -17,7 +18,7 @@ class PServerWarning(UserWarning):
 
 @dataclass
 class _Seen:
-    boot_id: str
+    state_id: str
     lost: int | None = None  # the shard's total, once it has given one
     warnings: tuple[str, ...] = ()
 
@@ -31,22 +32,22 @@ class Losses:
         self._seen: dict[int, _Seen] = {}
 
     def meet(self, info: ShardInfo) -> None:
-        seen = self._seen.get(info.index)
-        if seen is None or (seen.boot_id != info.boot and not self.is_author):
+        seen, state_id = self._seen.get(info.index), state_id_of(info.boot)
+        if seen is None or (seen.state_id != state_id and not self.is_author):
             # An unreported loss counts as a restart that this client has seen.
             unreported = info.HasField("lost_before_restart")
-            first = _Seen("", info.lost_before_restart) if unreported else _Seen(info.boot)
+            first = _Seen("", info.lost_before_restart) if unreported else _Seen(state_id)
             self._seen[info.index] = first
 
     def check_reply(self, link: Link, reply: Outcome) -> None:
-        info = link.lane_shard
-        if self._seen[link.index].boot_id != link.lane_boot_id:
+        info, state_id = link.lane_shard, link.lane_state_id
+        if self._seen[link.index].state_id != state_id:
             self.meet(info)
         seen = self._seen[link.index]
         earlier, seen.lost = seen.lost, reply.lost
         has_grown = self.is_author and earlier not in (None, reply.lost)
-        if seen.boot_id != link.lane_boot_id or has_grown:
-            seen.boot_id = link.lane_boot_id
+        if seen.state_id != state_id or has_grown:
+            seen.state_id = state_id
             warn(f"{link} restarted {_what_was_lost(info, reply.lost - (earlier or 0))}")
         if reply.warnings != seen.warnings and self.is_author:
             shown, seen.warnings = seen.warnings, reply.warnings
@@ -57,8 +58,8 @@ class Losses:
     def check_boot(self, link: Link, boot_id: str) -> None:
         """For a restart after a trainer's last call."""
         seen = self._seen[link.index]
-        if boot_id and seen.boot_id != boot_id:
-            seen.boot_id = boot_id
+        if boot_id and seen.state_id != state_id_of(boot_id):
+            seen.state_id = state_id_of(boot_id)
             warn(f"{link} restarted {_UNKNOWN_LOSS}")
 
 

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pserver_optimizers import Optimizer
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.errors import StateError
 from pserver_proto.lanes.payload import Call
 from pserver_proto.net.addresses import is_etcd_url, parse_addresses, parse_etcd_url
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.net.deadline import Deadline
 from pserver_proto.release import RULE_CAPABILITIES, require_capability
 from pserver_proto.status_pb2 import Release
+from trainer_client.cluster.copies import follow_copies
+from trainer_client.cluster.identities import identify, one_link_each
 from trainer_client.cluster.losses import Losses
 from trainer_client.plans import Catalog
 from trainer_client.transport.background import BackgroundExchange
@@ -64,11 +66,25 @@ class Shards:
             for address, boot_id in self.discovery.wait_for_claims(deadline):
                 self.links.append(Link(address, self.credentials, self._transport, boot_id))
             self.discovery.follow(self.links, self.closed)
-        infos = {link: link.call("Describe", pb.DescribeRequest(), deadline) for link in self.links}
-        _require_one_cluster(infos)
-        for link, info in infos.items():
-            link.index = info.index
-        self.links.sort(key=lambda link: link.index)
+        listed = self.links
+        identities = identify(listed, deadline)
+        self.links = one_link_each(identities)
+        for link in self.links:
+            if (copies := identities[link].copies).boot:
+                link.has_backups = True
+                if not self.discovery:
+                    follow_copies(
+                        link,
+                        copies,
+                        [
+                            own.address
+                            for own, info in identities.items()
+                            if info.index == link.index
+                        ],
+                        self.closed,
+                    )
+        for link in {*listed} - {*self.links}:
+            link.close()
         self.describe(deadline)
         for link in self.links:
             link.all_addresses = self.addresses
@@ -170,16 +186,16 @@ class Shards:
         """Get a reply on every lane, which brings what its shard warns of."""
         self.run([ShardExchange(link, []) for link in self.links])
 
-    def _boot_ids(self) -> list[str]:
+    def _state_ids(self) -> list[str]:
         self.report_warnings()
-        return [link.lane_boot_id for link in self.links]
+        return [link.lane_state_id for link in self.links]
 
     def between_restarts(self, action: Callable[[], T], what: str) -> T:
         """Repeat an action of many calls until no shard has restarted during it."""
-        after = self._boot_ids()
+        after = self._state_ids()
         for _ in range(_TRIES):
             result = action()
-            before, after = after, self._boot_ids()
+            before, after = after, self._state_ids()
             if before == after:
                 return result
         raise StateError(f"shards restarted during each of {_TRIES} tries, so {what} is incomplete")
@@ -187,28 +203,3 @@ class Shards:
     def close(self) -> None:
         for link in self.links:
             link.close()
-
-
-def _require_one_cluster(infos: dict[Link, pb.ShardInfo]) -> None:
-    first_link, first = next(iter(infos.items()))
-    by_index: dict[int, Link] = {}
-    for link, info in infos.items():
-        pair = f"{first_link.address} and {link.address}"
-        if info.shards != first.shards:
-            raise InvalidArgumentError(
-                f"{pair} belong to different jobs, of {first.shards} and {info.shards} shards"
-            )
-        if info.cluster != first.cluster:
-            raise InvalidArgumentError(f"{pair} belong to different jobs")
-        if other := by_index.get(info.index):
-            same = infos[other].boot == info.boot
-            raise InvalidArgumentError(
-                f"{other.address} and {link.address} are both shard {info.index}: "
-                + ("one daemon is listed twice" if same else "they belong to different jobs")
-            )
-        by_index[info.index] = link
-    if missing := [str(index) for index in range(first.shards) if index not in by_index]:
-        raise InvalidArgumentError(
-            f"the job at {first_link.address} has {first.shards} shards, "
-            f"but the address list lacks shard {', '.join(missing)}"
-        )

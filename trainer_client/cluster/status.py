@@ -1,13 +1,19 @@
 """The state of a job, as plain data. A shard that does not answer is reported, not waited for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
 
 from pserver_proto.errors import PServerError, StateError
 from pserver_proto.model.specs import Policy
-from pserver_proto.net.addresses import Address, is_etcd_url, parse_addresses, parse_etcd_url
+from pserver_proto.net.addresses import (
+    Address,
+    is_etcd_url,
+    parse_address,
+    parse_addresses,
+    parse_etcd_url,
+)
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.release import release_of
@@ -30,6 +36,7 @@ _PLAIN_FIELDS = (
 
 # A shard's index, if that is known without asking, and the way to it, if there is one.
 _Target = tuple[int | None, Channel | None]
+_Asked = tuple[_Target, ShardStatus | str]
 
 
 def read_status(shards: Shards) -> dict[str, Any]:
@@ -45,7 +52,9 @@ def survey(address: str, credentials: Credentials) -> dict[str, Any]:
             return stack.enter_context(closing(Channel(address, credentials, boot_id)))
 
         if not is_etcd_url(address):
-            return _gather([(None, channel(each)) for each in parse_addresses(address)], [])
+            return _gather(
+                [(None, channel(each)) for each in parse_addresses(address)], [], channel
+            )
         from trainer_client.cluster.discovery import Discovery
 
         view = Discovery(parse_etcd_url(address)).refresh()
@@ -56,10 +65,16 @@ def survey(address: str, credentials: Credentials) -> dict[str, Any]:
         return _gather(targets, view.spares)
 
 
-def _gather(targets: Sequence[_Target], spares: Sequence[Address]) -> dict[str, Any]:
+def _gather(
+    targets: Sequence[_Target],
+    spares: Sequence[Address],
+    connect: Callable[[Address], Channel] | None = None,
+) -> dict[str, Any]:
+    """With `connect`, the targets may be any copies of the shards."""
     with ThreadPoolExecutor(min(len(targets), _MAX_THREADS)) as pool:
-        answers = list(pool.map(_ask, [channel for _, channel in targets]))
-    rows = [_row(*target, answer) for target, answer in zip(targets, answers, strict=True)]
+        asked = [*zip(targets, pool.map(_ask, [channel for _, channel in targets]), strict=True)]
+    asked = _primaries(asked, connect) if connect else asked
+    rows, answers = [_row(*target, answer) for target, answer in asked], [a for _, a in asked]
     reports = sorted((a for a in answers if isinstance(a, ShardStatus)), key=lambda a: a.index)
     running = [report for report in reports if report.initialized]
     policy = Policy.from_proto(running[0].policy) if running else None
@@ -74,6 +89,30 @@ def _gather(targets: Sequence[_Target], spares: Sequence[Address]) -> dict[str, 
         "spares": sorted(map(str, spares)),
         "trainers": [_as_dict(trainer) for trainer in reports[0].trainers] if reports else [],
     }
+
+
+def _primaries(asked: list[_Asked], connect: Callable[[Address], Channel]) -> list[_Asked]:
+    """With backups, one for each shard. Silent daemons count only if a shard is missing."""
+    copies = [(t, a) for t, a in asked if isinstance(a, ShardStatus) and a.HasField("protection")]
+    if not copies:
+        return asked
+    by_index: dict[int, _Asked] = {}
+    for target, status in sorted(
+        copies, key=lambda c: (-c[1].protection.epoch, c[1].protection.primary)
+    ):
+        if status.index not in by_index:
+            by_index[status.index] = target, status
+            if primary := status.protection.primary:
+                channel = connect(parse_address(primary))
+                answer = _ask(channel)
+                if isinstance(answer, ShardStatus) and answer.protection.primary:
+                    answer = "a backup has just taken over"
+                by_index[status.index] = (status.index, channel), answer
+    is_whole = len(by_index) == copies[0][1].protection.shards
+    return [
+        *by_index.values(),
+        *(pair for pair in asked if isinstance(pair[1], str) and not is_whole),
+    ]
 
 
 def _ask(channel: Channel | None) -> ShardStatus | str:
@@ -98,6 +137,8 @@ def _row(index: int | None, channel: Channel | None, answer: ShardStatus | str) 
         "error": None,
         "release": _as_dict(release) | {"capabilities": list(release.capabilities)},
         **{name: getattr(answer, name) for name in _PLAIN_FIELDS},
+        "pid": answer.pid or None,
+        "backups": [*map(_as_dict, answer.protection.backups)],
         "warnings": list(answer.warnings),
         "table_rows": dict(sorted(answer.table_rows.items())),
         "tables": {name: _as_dict(table) for name, table in sorted(answer.tables.items())},

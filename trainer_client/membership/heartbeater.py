@@ -63,7 +63,10 @@ class Heartbeater:
         request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
         seconds = _FINISH_SECONDS if finished else _LEAVE_SECONDS
         with suppress(PServerError):
-            self.link.channel.call("Leave", request, seconds)
+            if self.link.has_backups:  # or the next primary would wait for a lease
+                self.link.call("Leave", request, Deadline(_FINISH_SECONDS))
+            else:
+                self.link.channel.call("Leave", request, seconds)
         self._has_left = True
         if self._stream:
             self._stream.cancel()

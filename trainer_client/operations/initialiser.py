@@ -7,6 +7,7 @@ from pserver_optimizers import Optimizer
 from pserver_proto import lane_pb2
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import ExhaustedError, PServerError, StateError
+from pserver_proto.etcd.revisions import state_id_of
 from pserver_proto.lanes.payload import NOTHING, Call, Payload, payload_of
 from pserver_proto.model.placement import Block, Place
 from pserver_proto.model.specs import ParameterSpec, Policy, check_name
@@ -99,7 +100,7 @@ class Initialiser:
             return
         boots = zip(self._shards.links, self._boot_ids, self._describe_boots(), strict=True)
         for link, before, now in boots:
-            if before != now:
+            if state_id_of(before) != state_id_of(now):
                 raise RestartedError(
                     f"{link} restarted during initialisation, and may have lost the values that it "
                     "was given; initialise again, from the first call on"

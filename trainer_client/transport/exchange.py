@@ -95,7 +95,9 @@ class ShardExchange:
         except StateError:  # the shard has lost its model, and with it all that was sent
             self.has_sent = False
             raise
-        if self._boot_id != self.link.lane_boot_id:  # a restarted shard needs all calls again
+        if self._boot_id != self.link.lane_boot_id:  # another daemon needs all calls again
+            for call in self._calls[: self._answered]:
+                call.received.forget()
             self._boot_id, self._answered = self.link.lane_boot_id, 0
         self._sent, self.descriptor = self._answered, lane.socket.fileno()
         return lane

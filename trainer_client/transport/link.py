@@ -3,14 +3,15 @@
 import logging
 import socket
 import threading
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from google.protobuf.message import Message
 
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError, UnavailableError
-from pserver_proto.etcd.revisions import revision_of
+from pserver_proto.etcd.revisions import revision_of, state_id_of
 from pserver_proto.lanes.dialling import candidates, dial
 from pserver_proto.lanes.ends import Lane, SocketLane
 from pserver_proto.model.specs import require_same_job
@@ -31,7 +32,7 @@ _QUESTION_SECONDS = 2.0
 
 
 class Link:
-    """`boot_id` is that of the shard's claim in etcd, if there is one."""
+    """`boot_id` is that of the shard's claim in etcd or of its record, if there is one."""
 
     def __init__(
         self, address: Address, credentials: Credentials, transport: str, boot_id: str = ""
@@ -42,7 +43,8 @@ class Link:
         self.all_addresses: list[str] = []  # shards learn of each other from clients
         self.lane: Lane | None = None
         self.lane_shard = pb.ShardInfo()  # as it was when the latest lane opened
-        self.lane_boot_id = ""
+        self.lane_boot_id = self.lane_state_id = ""
+        self.has_backups = False
         self.ticket = b""  # that opened the latest lane; a lane over gRPC has none
         self.waiter = Waiter()
         self.transport_in_use = ""
@@ -78,15 +80,20 @@ class Link:
 
         def attempt() -> Any:
             timeout = deadline.remaining() if slow else deadline.remaining(_ATTEMPT_SECONDS)
-            try:
+            with self.naming_errors():
                 return self.channel.call(method, request, timeout + _SLACK_SECONDS)
-            except PServerError as error:
-                if str(self.address) not in str(error):
-                    error.add_note(f"from the shard at {self.address}")
-                raise
 
         with logging_long_wait(log, f"{self} to finish {method}") if slow else nullcontext():
             return persist(attempt, deadline, RETRY_SECONDS)
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except PServerError as error:
+            if str(self.address) not in str(error):
+                error.add_note(f"from the shard at {self.address}")
+            raise
 
     def check_wait(self, deadline: Deadline, otherwise: str) -> None:
         """`deadline.check`. The cause is whom this shard waits for, or `otherwise` what it does."""
@@ -131,7 +138,7 @@ class Link:
                     lane.close()
                     raise UnavailableError(f"{self} was replaced while its lane was opened")
                 self.lane, self.lane_shard, self.lane_boot_id = lane, offer.shard, offer.shard.boot
-                self.ticket = offer.ticket
+                self.lane_state_id, self.ticket = state_id_of(offer.shard.boot), offer.ticket
                 self.transport_in_use = transport
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")

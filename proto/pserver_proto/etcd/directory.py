@@ -5,6 +5,8 @@
 /JOB/ps_claim/I     "BOOT_ID ADDRESS" of the last daemon to claim I. It outlives the lease, so that
                     a daemon that was frozen learns that it was replaced, however late.
 /JOB/ps_spare/ID    the address of a spare, under its lease
+/JOB/ps_record/I    with backups: which daemons hold shard I, as JSON. It changes with the claim
+/JOB/ps_copy/ID     with backups: present under its lease for each daemon that may be in a record
 """
 
 import re
@@ -20,7 +22,7 @@ from pserver_proto.limits import MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address
 from pserver_proto.net.credentials import TLS
 
-_KEY = re.compile(r"ps_desired|ps(_claim)?/(0|[1-9][0-9]{0,5})|ps_spare/[0-9a-f]+")
+_KEY = re.compile(r"ps_desired|ps(_claim|_record)?/(0|[1-9][0-9]{0,5})|ps_(spare|copy)/[0-9a-f]+")
 
 
 class Claim(NamedTuple):
@@ -98,8 +100,15 @@ class Directory:
         self._put(view, {"ps_desired": (str(shards), 0)})
 
     def claim(self, view: View, index: int, claim: Claim, lease: int) -> None:
-        address, record = str(claim.address), f"{claim.boot_id} {claim.address}"
-        self._put(view, {f"ps/{index}": (address, lease), f"ps_claim/{index}": (record, 0)})
+        self._put(view, _claim_keys(index, claim, lease))
+
+    def swap_record(self, index: int, revision: int, text: str, claim: Claim, lease: int) -> None:
+        """Write a record with its primary's claim, unless it has changed since that revision."""
+        key = f"ps_record/{index}"
+        self._put_if({key: (text, 0)} | _claim_keys(index, claim, lease), {key: revision})
+
+    def announce_copy(self, copy: str, address: Address, lease: int) -> None:
+        self._put_if({f"ps_copy/{copy}": (str(address), lease)}, {})
 
     def offer_spare(self, view: View, daemon: str, address: Address, lease: int) -> None:
         key = f"ps_spare/{daemon}"
@@ -114,7 +123,15 @@ class Directory:
     def _put(self, view: View, values: dict[str, tuple[str, int]]) -> None:
         """Write, unless a key has changed since `view`. Read again to learn the outcome."""
         seen = {key: view.entries[key].revision if key in view.entries else 0 for key in values}
+        self._put_if(values, seen)
+
+    def _put_if(self, values: dict[str, tuple[str, int]], seen: dict[str, int]) -> None:
         self.etcd.put(
             {self._root + key: value for key, value in values.items()},
             {self._root + key: revision for key, revision in seen.items()},
         )
+
+
+def _claim_keys(index: int, claim: Claim, lease: int) -> dict[str, tuple[str, int]]:
+    text = f"{claim.boot_id} {claim.address}"
+    return {f"ps/{index}": (str(claim.address), lease), f"ps_claim/{index}": (text, 0)}

@@ -55,6 +55,9 @@ class Payload:
     def note(self, reply: Outcome) -> None:
         """Called after the payload, if any, of a reply that has a message."""
 
+    def forget(self) -> None:
+        """Called if the request is sent again although it has had a reply."""
+
 
 NOTHING = Payload([], BYTE, 0)
 
@@ -74,6 +77,9 @@ class Inbox(Payload):
 
     def scatter(self, data: Array) -> None:
         self.data = data.copy()
+
+    def forget(self) -> None:
+        self.data = np.empty(0, BYTE)
 
 
 class Joined(Payload):

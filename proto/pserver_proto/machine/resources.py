@@ -1,12 +1,20 @@
-"""The cores and memory that this process may use, which in a container are not the host's."""
+"""The machine, and the cores and memory that this process may use, also in a container."""
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
+
+
+def machine_id(root: Path = _ROOT) -> str:
+    """The same in all of a machine's containers, unlike its name."""
+    with suppress(OSError):
+        return (root / "proc/sys/kernel/random/boot_id").read_text().strip()
+    return platform.node()
 
 
 def usable_cores(root: Path = _ROOT) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +53,8 @@ class TableGroup:
 
     Only the journal calls `use`, `write` and `apply`. A Batch needs tables of one width.
     """
+
+    kind = "group"
 
     def __init__(self, tables: list[Table]) -> None:
         self.tables = tables
@@ -128,9 +130,10 @@ class TableGroup:
             if shares := update.shares(mean=table.spec.optimizer.averages):
                 key = id(shares[0][1].optimizer), *[id(gradient.batch) for _, gradient in shares]
                 alike.setdefault(key, []).append((table, shares))
-        for members in alike.values():
-            tables, all_shares = zip(*members, strict=True)
-            _update(tables, all_shares, updates[0].factor)
+        with ExitStack() as pending:  # one that fails keeps no other from counting its step
+            for members in reversed(alike.values()):
+                tables, all_shares = zip(*members, strict=True)
+                pending.callback(_update, tables, all_shares, updates[0].factor)
 
     def average(self, update: Update, earlier: Mean | None, *, measures: bool) -> Mean:
         """Keep one table's gradients for `apply`. With `measures`, the Mean has its squares."""

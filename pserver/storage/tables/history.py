@@ -37,6 +37,14 @@ class History:
         history.note_removals(saved.removed)
         return history
 
+    @classmethod
+    def same_as(cls, saved: SavedHistory) -> Self:
+        """For a backup, whose stamps stay those of the store that was saved."""
+        *earlier, (latest, _) = saved.ends.items()
+        history = cls.continuing(saved._replace(ends=dict(earlier)))
+        history.id = latest
+        return history
+
     def save(self, stamp: int) -> SavedHistory:
         ends = self._ends | {self.id: stamp}
         return SavedHistory(ends, self.removals, self._latest(self._logged))

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Tables:
     """Reads take no lock. Once the shard serves, only the journal calls `put` and `remove`."""
 
+    kind = "tables"
+
     def __init__(
         self, place: Place, budget: Budget, overflows: Overflows, uptime: Callable[[], float]
     ) -> None:

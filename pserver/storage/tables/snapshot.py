@@ -13,13 +13,14 @@ _BACKLOG_BYTES = 32 << 20
 
 
 class Chunk(NamedTuple):
-    """Copies of some rows. The last two are there only if the store's layout has them."""
+    """Copies of some rows. `used` and `idle` are there only if the store's layout has them."""
 
     ids: Array
     values: Array
     stamps: Array
     used: Array | None  # higher for a later use
     idle: Array | None  # seconds since that use
+    slots: Array | None = None
 
 
 def rows_in_a_chunk(shape: tuple[int, int]) -> int:

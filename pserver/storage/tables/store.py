@@ -244,6 +244,7 @@ class RowStore:
             self._stamps.array[slots],
             self._order.array[slots + 1, kernels.USED] if self._order else None,
             now - self._times.array[slots] if self._times else None,
+            slots,
         )
 
     def load(
@@ -256,7 +257,7 @@ class RowStore:
         cutoff = 0
         if last_uses is not None and self.limit is not None and len(last_uses) > self.limit:
             cutoff = np.partition(last_uses, -self.limit - 1)[-self.limit - 1]
-        for ids, values, stamps, used, idle in chunks:
+        for ids, values, stamps, used, idle, _ in chunks:
             kept = slice(None) if used is None else used > cutoff
             slots = self.add(ids[kept], 0, now)
             self.records[slots], self._stamps.array[slots] = values[kept], stamps[kept]
@@ -267,13 +268,39 @@ class RowStore:
             self._sort_by_use(last_uses[last_uses > cutoff])
 
     def _sort_by_use(self, clocks: Array) -> None:
+        """Clocks from several shards may repeat or go against the times, so some are raised."""
         assert self._order
         times = self._times.array[: len(self)].copy() if self._times else None
-        self._touch(np.lexsort([clocks] if times is None else [clocks, times]), 0)
-        self._order.array[1 : len(self) + 1, kernels.USED] = clocks
-        self._fields[kernels.CLOCK] = clocks.max()
+        slots, ranks = (
+            np.lexsort([clocks] if times is None else [clocks, times]),
+            np.arange(len(self)),
+        )
+        self._touch(slots, 0)
+        rising = np.maximum.accumulate(clocks[slots] - ranks) + ranks
+        self._order.array[slots + 1, kernels.USED], self._fields[kernels.CLOCK] = rising, rising[-1]
         if self._times:
             self._times.array[: len(self)] = times
+
+    def place(self, chunk: Chunk, rows: int, now: float) -> None:
+        """Put some of another store's `rows` at the slots that they have there.
+
+        The store takes no other call until all are there, and `end_placing` has followed.
+        """
+        ids, values, stamps, used, idle, slots = chunk
+        assert slots is not None
+        self._reserve(rows)
+        self._budget.count(len(ids) * self.layout.row_bytes)
+        kernels.add(self.address, ids, slots, len(ids), now)
+        self.records[slots], self._stamps.array[slots] = values, stamps
+        if self._order:
+            self._order.array[slots + 1, kernels.USED] = used
+        if self._times and idle is not None:
+            self._times.array[slots] = now - idle
+
+    def end_placing(self, stamp: int, clock: int) -> None:
+        if self._order and len(self):
+            self._sort_by_use(self._order.array[1 : len(self) + 1, kernels.USED].copy())
+        self._fields[kernels.STAMP], self._fields[kernels.CLOCK] = stamp, clock
 
 
 class StoreGroup:

@@ -48,6 +48,8 @@ class Table:
     `uptime` gives the seconds that count for `ttl`.
     """
 
+    kind = "table"
+
     def __init__(
         self,
         spec: TableSpec,
@@ -146,15 +148,21 @@ class Table:
             self.counts.move_to(Budget())
             self.counts = None
 
-    def trim(self) -> None:
-        """Remove some of the rows that have expired, or else that are past the limit."""
-        rows = self.rows
-        if len(slots := self._expired(_REMOVALS_AT_ONCE)):
-            rows.tally.expiries += len(slots)
-        elif surplus := self._surplus():
-            slots = rows.oldest(min(surplus, _REMOVALS_AT_ONCE))
-            rows.tally.evictions += len(slots)
-        rows.remove(slots)
+    def trim(self) -> tuple[int, int]:
+        """Remove some of the rows that have expired, or else that are past the limit.
+
+        Returns the arguments with which `remove_oldest` does the same.
+        """
+        expired = len(self._expired(_REMOVALS_AT_ONCE))
+        counts = expired, 0 if expired else min(self._surplus(), _REMOVALS_AT_ONCE)
+        self.remove_oldest(*counts)
+        return counts
+
+    def remove_oldest(self, expired: int, evicted: int) -> None:
+        if expired or evicted:
+            self.rows.remove(self.rows.oldest(expired + evicted))
+            self.rows.tally.expiries += expired
+            self.rows.tally.evictions += evicted
 
     def needs_trim(self) -> bool:
         with self.lock:

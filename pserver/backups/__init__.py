@@ -1,0 +1,1 @@
+"""Keeping further copies of a shard, and taking over from its primary."""

@@ -1,0 +1,199 @@
+"""The journal's changes as commands for `Replay`, which repeats each with the same kernels.
+
+A slab's gradients travel as their sum. A table is named by its id() in the primary, since a name
+may pass from one table to another.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pserver.backups.entries import Command, as_array, command
+from pserver.logic.round import Update
+from pserver.shard.journal import Change
+from pserver.shard.loads import Load
+from pserver.shard.shard import Shard
+from pserver.storage.model import Staging
+from pserver.storage.slab import Slab
+from pserver.storage.tables.registry import Tables
+from pserver_optimizers import Optimizer
+from pserver_proto.model.specs import ParameterSpec
+from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.model.tensors import BYTE, Array
+
+if TYPE_CHECKING:
+    from pserver.storage.tables.group import Batch, TableGroup
+    from pserver.storage.tables.store import RowStore
+    from pserver.storage.tables.table import Table
+
+# It runs up to its `yield` before the change, where it gets the change's result and whether it has
+# failed. It returns the command, or None if nothing has changed.
+Steps = Generator[None, tuple[Any, bool], Command | None]
+
+
+def describe(change: Change) -> Callable[[Any, bool], Command | None]:
+    """Call it before the change, and what it returns right after."""
+    steps: Steps = _BY_KIND[change.target.kind](change.target, change.action, *change.arguments)
+    next(steps)
+
+    def finish(result: Any, has_failed: bool) -> Command | None:
+        try:
+            steps.send((result, has_failed))
+        except StopIteration as end:
+            outcome: Command | None = end.value
+        return outcome
+
+    return finish
+
+
+def _settings(own: Optimizer | None, pushed: Optimizer) -> list[tuple[str, float]]:
+    assert own
+    return [] if pushed is own else [*pushed.numbers - own.numbers]
+
+
+def _slab(slab: Slab, action: str, *arguments: Any) -> Steps:
+    if action in ("apply", "apply_means"):
+        described = _slab_update(slab, *arguments, are_means=action == "apply_means")
+    elif action == "write_masked":
+        spans, values, mask = arguments
+        described = command("write_masked", values.copy(), mask.copy(), spans=spans)
+    else:
+        spans, values, *slot = arguments
+        described = command("write_slab", values.copy(), spans=spans, slot=slot)
+    _, has_failed = yield
+    if has_failed:  # in the device, so nobody knows what has changed
+        return command("fail", reason=f"a change to {slab} has failed on the primary")
+    described.keywords.update(slab=slab.number, stamp=slab.stamp)
+    return described
+
+
+def _slab_update(slab: Slab, update: Update, *, are_means: bool) -> Command:
+    shares = []
+    arrays: list[Array] = []
+    for scale, gradient in update.gradients if are_means else slab.summed(update):
+        settings = [_settings(slab.spec.optimizer, pushed) for pushed in gradient.optimizers]
+        shares.append((scale, gradient.spans, settings))
+        arrays += map(np.copy, gradient.parts) if are_means else gradient.parts
+    is_rounded = slab.rounded is not None
+    return command(
+        "update_slab", *arrays, shares=shares, factor=update.factor, is_rounded=is_rounded
+    )
+
+
+def _staging(_: Staging, action: str, *arguments: Any) -> Steps:
+    _, has_failed = yield
+    if has_failed:
+        return None
+    if action == "discard":
+        return command("discard_parameter", name=arguments[0])
+    spec, *filled = arguments
+    if not filled:
+        return declare_parameter(spec)
+    return fill_parameter(spec, filled[0], np.frombuffer(filled[1], BYTE).copy())
+
+
+def declare_parameter(spec: ParameterSpec) -> Command:
+    return command("declare_parameter", as_array(spec.to_proto()))
+
+
+def fill_parameter(spec: ParameterSpec, block: int | None, content: Array) -> Command:
+    return command("fill_parameter", as_array(spec.to_proto()), content, block=block)
+
+
+def _shard(_: Shard, action: str) -> Steps:
+    model, has_failed = yield
+    if action == "forget_parameters":
+        return command(action)
+    return None if has_failed else command(action, stamps=[slab.stamp for slab in model.slabs])
+
+
+def _tables(_: Tables, action: str, *arguments: Any) -> Steps:
+    yield
+    if action == "remove":
+        return command("remove_table", name=arguments[0])
+    return put_table(*arguments)
+
+
+def put_table(spec: TableSpec, table: "Table | None") -> Command:
+    named = {"table": id(table), "history": table.rows.history.id} if table else {}
+    return command("put_table", as_array(spec.message), **named)
+
+
+def _table(table: "Table", action: str, *arguments: Any) -> Steps:
+    result, has_failed = yield
+    if has_failed:
+        return None
+    if action == "trim":
+        described = command("remove_oldest", counts=result)
+    elif action == "alter":
+        described = command("alter_table", as_array(arguments[0].message))
+    elif action == "delete":
+        described = command("delete_rows", arguments[0])
+    else:
+        described = command(f"{action}_rows")  # replace, clear or vacate
+    described.keywords.update(table=id(table), history=table.rows.history.id)
+    return described
+
+
+def _load(load: Load, action: str, *arguments: Any) -> Steps:
+    _, has_failed = yield
+    named = {"table": id(load.table), "load": load.id}
+    if has_failed or load.rows is None:
+        return None
+    if action == "begin_rows":
+        return command("begin_load", size=arguments[0], **named)
+    if action == "add_rows":
+        return command("add_to_load", *map(np.copy, arguments), **named)
+    return command("end_load", **named)
+
+
+def _group(group: "TableGroup", action: str, *arguments: Any) -> Steps:
+    tables, stamps = group.tables, [table.rows.stamp for table in group.tables]
+    if action == "apply":
+        described = _rows_update(group, arguments)
+    elif action == "write":
+        described = command("write_rows", *map(np.copy, arguments[0]))
+    else:
+        described = command("use_rows", arguments[0].bounds, arguments[0].ids)
+    _, has_failed = yield
+    is_ordered = any(table.rows.layout.is_ordered for table in tables)
+    if action == "use" and not is_ordered and stamps == [table.rows.stamp for table in tables]:
+        return None
+    sizes = [store.stored_bytes for store in stores_of(tables)]
+    described.keywords.update(tables=[*map(id, tables)], sizes=sizes, has_failed=has_failed)
+    return described
+
+
+def stores_of(tables: list["Table"]) -> list["RowStore"]:
+    return [store for table in tables for store in table.stores.values()]
+
+
+def _rows_update(group: "TableGroup", updates: tuple[Update, ...]) -> Command:
+    """Batches and optimizers are listed once each, since tables that share them update together."""
+    batches: dict[int, tuple[int, Batch]] = {}
+    optimizers: dict[int, tuple[int, int, list[tuple[str, float]]]] = {}
+    described = []
+    for number, (table, update) in enumerate(zip(group.tables, updates, strict=True)):
+        gradients = []
+        for weight, (batch, k, optimizer) in update.gradients:
+            position, _ = batches.setdefault(id(batch), (len(batches), batch))
+            if id(optimizer) not in optimizers:
+                settings = _settings(table.spec.optimizer, optimizer)
+                optimizers[id(optimizer)] = len(optimizers), number, settings
+            gradients.append((weight, position, k, optimizers[id(optimizer)][0]))
+        described.append((gradients, update.total_weight, update.factor))
+    arrays = [a for _, b in batches.values() for a in (b.bounds, b.ids, b.values.copy())]
+    rules = [(number, settings) for _, number, settings in optimizers.values()]
+    return command("update_rows", *arrays, updates=described, rules=rules)
+
+
+_BY_KIND: dict[str, Callable[..., Steps]] = {
+    "slab": _slab,
+    "staging": _staging,
+    "shard": _shard,
+    "tables": _tables,
+    "table": _table,
+    "load": _load,
+    "group": _group,
+}

@@ -1,0 +1,133 @@
+"""A backup's shard, changed by its primary's commands. changes.py and copying.py make them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pserver.backups.entries import Command
+from pserver.backups.table_replay import TableReplay
+from pserver.logic.members import Image
+from pserver.logic.pacing import ALL
+from pserver.logic.round import Applied, Unit, Update
+from pserver.shard.shard import Shard
+from pserver.storage.gradients import Gradient
+from pserver.storage.slab import Slab
+from pserver_optimizers import Optimizer
+from pserver_optimizers.weights import prepare
+from pserver_proto import model_pb2
+from pserver_proto.errors import StateError
+from pserver_proto.model.specs import ParameterSpec, optimizer_for_push
+from pserver_proto.model.tensors import Array
+from pserver_proto.service_pb2 import ShardInfo
+
+
+class Replay(TableReplay):
+    """Not thread-safe. Each method after `run` is a command.
+
+    The Job is kept only as images, which `Shard.take_over` makes into one.
+    """
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(shard)
+        self.images: dict[str, Image] = {}
+        self.applied: dict[str, Applied] = {}  # of each owner's latest round
+
+    def run(self, command: Command) -> None:
+        name, keywords, arrays = command
+        if applied := keywords.pop("applied", None):
+            self._note_applied(*applied)
+        getattr(self, name)(*arrays, **keywords)
+
+    def _note_applied(self, owner: str, round: int, units: list[Unit], failed: list[Unit]) -> None:
+        known = self.applied.get(owner)
+        if known is None or known.round < round:
+            known = self.applied[owner] = Applied(round, set(), set())
+        if known.round == round:
+            known.units.update(units)
+            known.failed.update(failed)
+
+    def nothing(self) -> None:
+        pass
+
+    def fail(self, reason: str) -> None:
+        raise StateError(reason)
+
+    def note_images(self, changed: dict[str, Image], gone: list[str]) -> None:
+        self.images |= changed
+        for key in gone:
+            del self.images[key]
+        present = [o for o in self.applied if o == ALL or f"member {o}" in self.images]
+        self.applied = {owner: self.applied[owner] for owner in present}
+
+    # Parameters
+
+    def compile_for_parameters(self, listing: Array) -> None:
+        for spec in _parameters(listing):
+            prepare(self._shard.device, spec.dtype, spec.optimizer)
+
+    def declare_parameter(self, spec: Array) -> None:
+        self._change(self._shard.parameter_stores[0].declare, _parameter(spec))
+
+    def fill_parameter(self, spec: Array, content: Array, block: int | None) -> None:
+        self._change(self._shard.parameter_stores[0].fill, _parameter(spec), block, content)
+
+    def discard_parameter(self, name: str) -> None:
+        self._change(self._shard.parameter_stores[0].discard, name)
+
+    def forget_parameters(self) -> None:
+        self._change(self._shard.forget_parameters)
+
+    def build_model(self, stamps: list[int]) -> None:
+        for slab, stamp in zip(self._change(self._shard.build_model).slabs, stamps, strict=True):
+            slab.stamp = stamp
+
+    def adopt_model(self, listing: Array) -> None:
+        self._shard.adopt(_parameters(listing), lambda _: None, "the primary's model")
+
+    # Slabs
+
+    def _slab(self, number: int) -> Slab:
+        _, model = self._shard.parameter_stores
+        assert model
+        return model.slabs[number]
+
+    def write_slab(self, values: Array, slab: int, spans: Any, slot: list[str], stamp: int) -> None:
+        own = self._slab(slab)
+        self._change(own.write, spans, values, *slot)
+        own.stamp = stamp
+
+    def write_masked(self, values: Array, mask: Array, slab: int, spans: Any, stamp: int) -> None:
+        own = self._slab(slab)
+        self._change(own.write_masked, spans, values, mask)
+        own.stamp = stamp
+
+    def end_slab(self, *rounded: Array, slab: int, writes: list[int], rounded_stamp: int) -> None:
+        own = self._slab(slab)
+        own.writes = writes
+        for values in rounded:
+            copy = own.keep_rounded()
+            copy.values[:], copy.stamp = values, rounded_stamp
+
+    def update_slab(
+        self, *parts: Array, slab: int, shares: Any, factor: float, is_rounded: bool, stamp: int
+    ) -> None:
+        own, rest, gradients = self._slab(slab), iter(parts), []
+        for scale, spans, settings in shares:
+            optimizers = [_optimizer(own.spec, each) for each in settings]
+            gradients.append((scale, Gradient(spans, optimizers, [next(rest) for _ in spans])))
+        if is_rounded:
+            own.keep_rounded()
+        self._change(own.apply_means, Update(gradients, 1.0, factor))
+        own.stamp = stamp
+
+
+def _optimizer(spec: ParameterSpec, settings: Sequence[tuple[str, float]]) -> Optimizer:
+    pairs = tuple([(name, value) for name, value in settings])
+    return optimizer_for_push(spec.name, spec.optimizer, None, pairs)
+
+
+def _parameter(data: Array) -> ParameterSpec:
+    return ParameterSpec.from_proto(model_pb2.Parameter.FromString(data.tobytes()))
+
+
+def _parameters(data: Array) -> list[ParameterSpec]:
+    return [*map(ParameterSpec.from_proto, ShardInfo.FromString(data.tobytes()).parameters)]

@@ -1,0 +1,60 @@
+"""A checkpoint's calls to other shards, whose backups may take over meanwhile."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from pserver.discovery.peers import Peer
+from pserver_proto.errors import PServerError, UnavailableError
+from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import Credentials
+
+_TAKEOVER_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+
+Caller = Callable[[str, Message, float], Any]
+T = TypeVar("T")
+
+
+class Calls:
+    def __init__(self, peers: Callable[[], list[Peer]], credentials: Credentials) -> None:
+        self._peers, self._credentials = peers, credentials
+
+    @contextmanager
+    def to(self, peers: Mapping[int, Peer]) -> Iterator[list[Caller]]:
+        """A call to a frozen primary ends when its backup takes over."""
+        with ExitStack() as stack:
+            channels = {
+                index: stack.enter_context(closing(Channel(address, self._credentials, boot_id)))
+                for index, (address, boot_id, _) in peers.items()
+            }
+            if any(peer.is_replaceable for peer in peers.values()):
+                stack.callback((ended := threading.Event()).set)
+                threading.Thread(target=self._watch, args=(channels, ended), daemon=True).start()
+            yield [channel.call for channel in channels.values()]
+
+    def _watch(self, channels: dict[int, Channel], ended: threading.Event) -> None:
+        while not ended.wait(2 * _POLL_SECONDS):
+            with suppress(PServerError):
+                for index, peer in enumerate(self._peers()):
+                    if index in channels and peer.boot_id != channels[index].boot_id:
+                        channels.pop(index).close()
+
+    def through_takeovers(self, attempt: Callable[[], T]) -> T:
+        """Repeat an attempt that cannot reach a shard, for as long as a takeover may take."""
+        before, end = self._peers(), math.inf
+        while True:
+            try:
+                return attempt()
+            except UnavailableError:
+                if (peers := self._peers()) != before or end == math.inf:
+                    end = time.monotonic() + _TAKEOVER_SECONDS
+                if time.monotonic() > end or not any(p.is_replaceable for p in [*before, *peers]):
+                    raise
+                before = peers
+            time.sleep(_POLL_SECONDS)

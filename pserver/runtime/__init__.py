@@ -1,0 +1,1 @@
+"""A daemon's process, and the roles in which it serves."""

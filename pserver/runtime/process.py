@@ -1,0 +1,101 @@
+"""What a daemon has whatever its role: listeners, a device, a checkpoint folder and signals."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pserver.checkpoints.directory import CheckpointDir
+from pserver.checkpoints.participant import disk_errors
+from pserver.flags import Settings
+from pserver.lanes.direct import LaneServer
+from pserver.rpc.server import RpcServer
+from pserver.shard.shard import Shard
+from pserver.storage.memory import Budget, default_limit
+from pserver.threads import ThreadWatch
+from pserver_optimizers.devices import open_device
+from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.model.placement import Place
+from pserver_proto.net.addresses import Address, listen_tcp
+
+if TYPE_CHECKING:
+    from pserver.monitoring.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+
+
+class Process:
+    """Whatever a setting can get wrong fails in the constructor, and not when a spare is needed."""
+
+    def __init__(self, settings: Settings, threads: ThreadWatch, cleanup: ExitStack) -> None:
+        self.settings, self._threads = settings, threads
+        self._signals: list[int] = []  # an Event's lock could be held when the handler runs
+        self.server = RpcServer(settings)
+        cleanup.callback(self.server.stop)
+        host = self.server.address.host
+        # Under TLS, only gRPC may cross a network.
+        tcp = None if settings.tls_cert else listen_tcp(Address(host, settings.lane_port))
+        self.lanes = LaneServer(tcp)
+        cleanup.callback(self.lanes.close)
+        self.metrics: Metrics | None = None
+        if settings.metrics_port is not None:
+            from pserver.monitoring import metrics
+
+            address = Address(host, settings.metrics_port)
+            self.metrics = metrics.Metrics(address, lambda: self.server.denied)
+            log.info("metrics are at http://%s/metrics", self.metrics.address)
+        try:
+            self._device = open_device(settings.device)
+        except ValueError as error:
+            raise InvalidArgumentError(str(error)) from None
+        self.directory: CheckpointDir | None = None
+        if settings.checkpoint_dir:
+            self.directory = CheckpointDir(settings.checkpoint_dir)
+            with disk_errors(f"cannot use {self.directory.root} for checkpoints"):
+                self.directory.create()
+        elif settings.checkpoint_every not in (0, Settings.checkpoint_every):
+            log.warning("--checkpoint-every has no effect without --checkpoint-dir")
+        self.memory = settings.max_memory or default_limit(snapshots=self.directory is not None)
+        if settings.is_exposed:
+            log.warning("--insecure: anyone who reaches %s can use this job", self.server.address)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+            # Ignore signals while Python exits, or one would replace the exit status.
+            cleanup.callback(signal.signal, number, signal.SIG_IGN)
+
+    def new_shard(self, place: Place, boot_id: str) -> Shard:
+        budget, lease, cluster = Budget(self.memory), self.settings.lease, self.settings.label
+        return Shard(place, self._device, budget, boot_id=boot_id, lease=lease, cluster=cluster)
+
+    def recorded_revision(self, index: int) -> int:
+        return self.directory.latest_revision(index) if self.directory else 0
+
+    def announce(self, role: object) -> None:
+        print(f"{role} is listening on {self.server.address}", flush=True)  # launchers read it
+
+    @property
+    def is_cut_short(self) -> bool:
+        return bool(self._signals or self._threads.death)
+
+    def reason_to_stop(self) -> str | None:
+        if self._signals:
+            return f"on {signal.Signals(self._signals[0]).name}"
+        if self.settings.exit_when_done and self.server.job_ended.is_set():
+            return "because the job is done"
+        if self._threads.death:
+            return f"because a thread has died of {self._threads.death!r}"
+        return None
+
+    def wait(self, condition: Callable[[], object], seconds: float = TICK_SECONDS) -> None:
+        """Until the condition holds, or there is a reason to stop."""
+        while not self.reason_to_stop() and not condition():
+            time.sleep(seconds)
+
+
+def in_background(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=function, args=arguments, daemon=True).start()
