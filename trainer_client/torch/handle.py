@@ -93,7 +93,8 @@ class Handle(nn.Parameter):
         if self._gauge is None:
             return self._pending
         factor = self._gauge.item() / _UNIT
-        if self._taken and abs(factor) > math.sqrt(_TAKEN):
+        # A scaled result of autograd.grad may have any size, so only shrinking counts as scaling.
+        if self._taken and factor and (not self._pending or factor < 0 or factor > 1):
             self._pending, factor = self._assigned(factor), factor / _TAKEN
             self._reset_gauge()
         if factor == 0:

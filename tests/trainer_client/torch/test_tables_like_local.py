@@ -97,6 +97,13 @@ def assigns_gradients(model, optimizer, step):
         tensor.grad = grad / 2 if step % 2 else grad
 
 
+def assigns_much_smaller_gradients(model, optimizer, step):
+    optimizer.zero_grad(set_to_none=step % 2)
+    grads = torch.autograd.grad(model(step) * 65536, [*model.parameters()])
+    for tensor, grad in zip(model.parameters(), grads, strict=True):
+        tensor.grad = grad / 65536
+
+
 def penalises_the_gradient_of_an_output(model, optimizer, step):
     optimizer.zero_grad()
     found = model.embed(step)["item"]
@@ -120,6 +127,7 @@ LOOPS = [
     only_some_inputs,
     looks_at_gradients_first,
     assigns_gradients,
+    assigns_much_smaller_gradients,
     penalises_the_gradient_of_an_output,
     has_hooks,
 ]
@@ -153,6 +161,11 @@ def test_gradients_that_cannot_reach_the_rows_are_named(wrap):
     first, second = (torch.autograd.grad(model(step), weights) for step in range(2))
     with pytest.raises(StateError, match=r"table users mixes a result of torch\.autograd\.grad"):
         weights[0].grad = first[0] + second[0]
+    for factor in (1, 1e-4, -1e-4):
+        plain(model, optimizer, 0)
+        extra, *_ = torch.autograd.grad(model(1), weights)
+        with pytest.raises(StateError, match="table users mixes"):
+            weights[0].grad += factor * extra
 
 
 def test_a_collection_makes_one_lookup_and_checks_its_input(wrap, monkeypatch):
