@@ -283,6 +283,19 @@ def test_unused_rows_expire_but_not_while_their_shard_is_away(start_cluster, con
     wait_for(lambda: not rows_of(ps, "t"))
 
 
+def test_a_table_that_a_rollback_lost_comes_back_at_the_next_call(start_cluster, connect, tmp_path):
+    cluster = start_cluster(1, checkpoint_dir=tmp_path / "checkpoints")
+    ps = join(connect(cluster), {}, mode="async")
+    ps.save_checkpoint()
+    ps.init_table("t", 1, Sum(), init_std=0)
+    cluster.kill(0)
+    cluster.restart(0)
+    ps.save_model(tmp_path / "model")  # lists the tables
+    with pytest.raises(ValueError, match="must have shape"):
+        ps.send_grads({"t": ones([1], dim=2)})
+    assert ps.get_rows("t", [1]).tolist() == [[0]]
+
+
 def test_what_a_restart_and_a_rollback_keep(start_cluster, connect, tmp_path):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
     ps, copy = join(connect(cluster), {}, mode="async"), {}

@@ -33,7 +33,8 @@ class Definitions:
 
     def __init__(self, shards: Shards, attempt: Callable[[], int]) -> None:
         self.shards, self.attempt = shards, attempt
-        self._known: dict[str, TableSpec] = {}  # also the dropped ones
+        self._known: dict[str, TableSpec] = {}  # also those dropped, or lost in a rollback
+        self._doubted: set[str] = set()
 
     @property
     def shard_count(self) -> int:
@@ -48,7 +49,7 @@ class Definitions:
         self.shards.run_as_reader([[Call(message, NOTHING, inbox)] for inbox in inboxes])
         by_shard = [self._parse(pb.TableList.FromString(box.data.tobytes())) for box in inboxes]
         specs = newest(spec for own in by_shard for spec, _ in own.values())
-        self.forget(names or [*self._known])
+        self._doubted.difference_update(names, specs)
         self._known |= specs
         listed = {}
         for name, spec in specs.items():
@@ -68,8 +69,8 @@ class Definitions:
         return known if known and known.message == message else TableSpec.from_proto(message)
 
     def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._known.pop(name, None)
+        """Ask for them again before their next use. One that no shard has keeps its settings."""
+        self._doubted.update(name for name in names if name in self._known)
 
     def listed(self) -> list[Listed]:
         """The tables that any shard has just now, in the order of their names."""
@@ -84,6 +85,8 @@ class Definitions:
     def specs(self, names: Sequence[str]) -> list[TableSpec]:
         """As they were last known."""
         known = self._known
+        if doubted := self._doubted and self._doubted.intersection(names):
+            self._ask(doubted)
         if unknown := [name for name in names if name not in known or known[name].is_dropped]:
             self._ask(unknown)
             for name in unknown:
