@@ -1,6 +1,7 @@
 """`Embedding` and `EmbeddingBag`, whose rows live in a table on the shards, and a collection."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from pserver_proto.parsing import parse_choice
 from trainer_client import adapters
 from trainer_client.arrays.arguments import require_mapping
 from trainer_client.client import Client
+from trainer_client.cluster.losses import PServerWarning
 from trainer_client.rows import Rows
 from trainer_client.torch.fetching import Found, Wanted, fetch
 from trainer_client.torch.handle import Handle
@@ -65,6 +67,13 @@ class Lookup(nn.Module):
     def _join(self, client: Client, rule: Optimizer | None, may_load: Callable[[], bool]) -> None:
         """Create the table if it is absent. If `rule` is None, the table is not trained here."""
         self.handle._stand_for(self.name)
+        if isinstance(self._client, adapters.Copy) and not adapters.held_table(client, self.name):
+            warnings.warn(
+                f"table {self.name} starts empty, without the rows of the LocalCopy that filled "
+                "its model; to go on from a model file, call the client's load_model",
+                PServerWarning,
+                stacklevel=1,
+            )
         if self._own_rule:  # pushes will not replace its settings, so they must match the table's
             client.init_table(self.name, self.embedding_dim, self._own_rule, **self._options)
         else:
@@ -199,6 +208,11 @@ def gather_gradients(lookups: Iterable[Lookup]) -> dict[str, Rows]:
     parts: dict[str, list[Rows]] = {}
     for lookup in lookups:
         for rows in lookup.handle._gradients():
+            if isinstance(lookup._client, adapters.Copy):
+                raise StateError(
+                    f"table {lookup.name} reads from a LocalCopy, which no step changes; pull the "
+                    "model from the optimizer's client before you train it"
+                )
             parts.setdefault(lookup.name, []).append(rows)
     return {name: _coalesce(own) for name, own in parts.items()}
 

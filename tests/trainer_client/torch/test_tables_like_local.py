@@ -265,3 +265,18 @@ def test_a_model_that_was_on_the_meta_device_trains(wrap, how):
         ]:
             plain(each, optimizer, 0), optimizer.step()
     assert_same(model.rows(), reference.rows(), 1e-6)
+
+
+def test_a_copys_rows_are_never_taken_for_the_jobs(wrap, start_cluster, connect):
+    model = like_local("collection")
+    optimizer = wrap(model, optim.SGD(model.parameters(), 0.1))
+    pull(model, local := LocalCopy(optimizer.client))
+    plain(model, optimizer, 0)
+    with pytest.raises(StateError, match="reads from a LocalCopy"):
+        optimizer.step()
+    pull(model, optimizer.client)
+    plain(model, optimizer, 0), optimizer.step()
+
+    pull(other := Model("collection"), local)
+    with pytest.warns(PServerWarning, match="starts empty, without the rows of the LocalCopy"):
+        DistributedOptimizer(other, optim.SGD(other.parameters()), client=connect(start_cluster(1)))
