@@ -179,7 +179,9 @@ class Lookup(nn.Module):
         if not torch.is_tensor(weight) or weight.shape[1:] != (self.embedding_dim,):
             shape = tuple(getattr(weight, "shape", ()))
             return f"its shape is {shape}, and the table has a width of {self.embedding_dim}"
-        if len(weight) > (most := self._options.get("max_rows") or len(weight)):
+        held = self._client and adapters.held_table(self._client, self.name)
+        most = held.max_rows if held else self._options.get("max_rows")
+        if most and len(weight) > most:
             return f"it has {len(weight)} rows, and the table has max_rows={most}"
         if self._client is not None and self._may_load is None:
             return "a model that `pull` has filled only reads the table"
@@ -330,4 +332,5 @@ def _is_plain(module: nn.Module) -> bool:
     """Whether calling it would run only the `forward` of this file."""
     has_hooks = module._forward_hooks or module._forward_pre_hooks
     has_hooks = has_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not has_hooks and type(module).forward in (Embedding.forward, EmbeddingBag.forward)
+    forward = vars(module).get("forward", type(module).forward)
+    return not has_hooks and forward in (Embedding.forward, EmbeddingBag.forward)

@@ -280,3 +280,20 @@ def test_a_copys_rows_are_never_taken_for_the_jobs(wrap, start_cluster, connect)
     pull(other := Model("collection"), local)
     with pytest.warns(PServerWarning, match="starts empty, without the rows of the LocalCopy"):
         DistributedOptimizer(other, optim.SGD(other.parameters()), client=connect(start_cluster(1)))
+
+
+def test_loaded_rows_must_fit_the_cap_that_the_table_has_now(wrap):
+    model, state = Model("modules", max_rows=8), Model("local").state_dict()
+    ps = wrap(model, optim.SGD(model.parameters())).client
+    ps.alter_table("users", max_rows=None), ps.alter_table("items", max_rows=None)
+    model.load_state_dict(state)
+    assert_same(model.rows(), Model("local").rows(), 0)
+    ps.alter_table("tags", max_rows=4)
+    with pytest.raises(RuntimeError, match="12 rows, and the table has max_rows=4"):
+        model.load_state_dict(state)
+
+
+def test_a_collection_calls_a_forward_that_was_replaced(wrap):
+    wrap(model := Model("collection"), optim.SGD(model.parameters()))
+    model.tables["item"].forward = torch.neg
+    assert torch.equal(model.tables({"item": ALL})["item"], -ALL)
