@@ -133,6 +133,22 @@ def test_a_scan_lists_changes_and_any_client_can_use_its_cursor(ps, cluster, con
     assert ps.scan_rows("t", since=later.cursor.encode()).whole
 
 
+def test_a_scan_is_outdated_by_a_new_table_of_another_width(ps):
+    ps.init_table("t", 1, Sum())
+    ps.set_rows("t", *ones(range(9)))
+    scan = ps.scan_rows("t")
+    ps.drop_table("t"), ps.init_table("t", 2, Sum())
+    with pytest.raises(StateError, match="during the scan; scan it again"):
+        next(scan)
+
+
+def test_none_lifts_min_count(ps):
+    ps.init_table("t", 1, Sum(), init_std=0, min_count=5)
+    ps.alter_table("t", min_count=None)
+    ps.send_grads({"t": ones([7])})
+    assert rows_of(ps, "t") == {7: 1}
+
+
 def test_a_bad_cursor_is_named(ps, start_cluster, connect):
     other = join(connect(start_cluster(2)), {})
     cursors = {}

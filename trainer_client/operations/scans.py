@@ -10,7 +10,7 @@ import xxhash
 
 from pserver_proto import lane_pb2 as pb
 from pserver_proto import release
-from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.errors import InvalidArgumentError, OutdatedError, StateError
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array
 from trainer_client.operations.row_frames import table_message
@@ -106,6 +106,15 @@ class Scan(Iterator[Chunk]):
             self._tables.run(calls)
         return {shard: inbox.data for shard, inbox in inboxes.items()}
 
+    def _changes(self, sent: dict[int, Array]) -> dict[int, Array]:
+        try:
+            return self._ask(pb.TableCall.SCAN_CHANGES, sent)
+        except InvalidArgumentError as error:  # the shard has other settings under this name
+            raise OutdatedError(
+                f"table {self._spec.name} was created again during the scan; scan it again, "
+                "without `since`"
+            ) from error
+
     def _start(self, spec: TableSpec, earlier: _Cursor | None) -> Iterator[Chunk]:
         self._spec, count = spec, self._tables.shard_count
         fits = earlier and len(earlier.positions) == count
@@ -134,7 +143,7 @@ class Scan(Iterator[Chunk]):
         below = {n: s.slots for n, s in enumerate(starts) if s.position.stamp > stamps[n]}
         while below := {shard: slot for shard, slot in below.items() if slot}:
             sent = {n: np.array([positions[n].history, stamps[n], below[n]]) for n in below}
-            for shard, data in self._ask(pb.TableCall.SCAN_CHANGES, sent).items():
+            for shard, data in self._changes(sent).items():
                 count = (len(data) - 2 * INT64.itemsize) // (
                     INT64.itemsize + dim * FLOAT32.itemsize
                 )

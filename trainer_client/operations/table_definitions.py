@@ -129,6 +129,8 @@ class Definitions:
             raise InvalidArgumentError(
                 f"alter_table changes max_rows, min_count and ttl, but not {fixed[0]}"
             )
+        if settings.get("min_count", 1) is None:
+            settings = {**settings, "min_count": 1}
 
         def altered(held: TableSpec) -> TableSpec:
             spec = held.altered(held.limits._replace(**settings))  # type: ignore[arg-type]
