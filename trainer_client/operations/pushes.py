@@ -97,9 +97,9 @@ class Outline:
         seen: dict[tuple[int, int], int] = {}  # callers often share one dict among many names
         pairs = list(settings.items())  # kept, or a dict made on demand could reuse another's id
         for name, values in pairs:
-            spec = self.catalog.specs.get(name) or self._tables.find(name)
+            spec = self.catalog.specs.get(name) or self._table_for_settings(name)
             if spec is None:
-                raise unknown_parameter(name)
+                continue
             key = id(values), id(spec.optimizer)
             if key not in seen:
                 what = f"the settings of {spec.kind} {name}"
@@ -109,6 +109,18 @@ class Outline:
                 seen[key] = self._settings.setdefault(items, len(self._settings) + 1)
             groups[spec.name] = seen[key]
         return groups
+
+    def _table_for_settings(self, name: str) -> TableSpec | None:
+        """None if the settings may be left over from a dropped table, and this push needs none."""
+        tables = self._tables
+        if name in self.table_names:
+            return tables.specs([name])[0]
+        spec = None if tables.was_ever_dropped(name) else tables.find(name)
+        if tables.was_ever_dropped(name):  # `find` may just have heard of it
+            return None
+        if spec is None:
+            raise unknown_parameter(name)
+        return spec
 
 
 class Push:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pserver_proto import release
-from pserver_proto.errors import InvalidArgumentError, StateError
+from pserver_proto.errors import InvalidArgumentError, StateError, UnknownNameError
 from pserver_proto.model.tensors import INT8, DType
 from pserver_proto.wire.messages import announcement
 from trainer_client.arrays.arguments import chosen_names
@@ -96,12 +96,16 @@ class Steps:
             forecast.turn_off(str(error))
             return
         last, key = forecast.last
+        try:
+            outline = last.with_settings(settings)
+        except (InvalidArgumentError, UnknownNameError):
+            return  # such as for a dropped table. The step raises, if it has the same fault
         self._has_begun = True
         forecast.early = EarlyPush(
             self._shards,
             trainer,
             self._slabs,
-            last.with_settings(settings),
+            outline,
             key,
             forecast.orders,
             has_previews=forecast.wants_previews,

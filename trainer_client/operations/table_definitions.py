@@ -82,6 +82,11 @@ class Definitions:
         except UnknownNameError:
             return None
 
+    def was_ever_dropped(self, name: str) -> bool:
+        """As far as this client has heard. It asks no shard."""
+        spec = self._known.get(name)
+        return spec is not None and (spec.is_dropped or spec.created > 0)
+
     def specs(self, names: Sequence[str]) -> list[TableSpec]:
         """As they were last known."""
         known = self._known
