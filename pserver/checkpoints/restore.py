@@ -114,7 +114,11 @@ def _restore_tables(
 
 
 def export(source: Path, target: Path) -> Checkpoint:
-    """`source` is one checkpoint's folder, or a --checkpoint-dir, whose newest is taken."""
+    """`source` is one checkpoint's folder, or a --checkpoint-dir, whose newest is taken.
+
+    Tables dropped since are left out of the latter, as at a restart. The former is exported as it
+    was saved, as --restore would restore it.
+    """
     is_checkpoint = (source / MANIFEST).exists()
     checkpoint = verified(source) if is_checkpoint else CheckpointDir(source).choose()
     if checkpoint is None:
@@ -122,7 +126,8 @@ def export(source: Path, target: Path) -> Checkpoint:
     specs = checkpoint.manifest.parameters.values()
     with ExitStack() as files:
         dense, tables = DenseReader(checkpoint, files), TablesReader(checkpoint, files)
-        held = newest(checkpoint.manifest.table_specs()).values()
+        later = [] if is_checkpoint else DefinitionFiles(source).read(checkpoint.manifest.job)
+        held = newest([*checkpoint.manifest.table_specs(), *later]).values()
         rows = {table: tables.count(table) for table in held if not table.is_dropped}
         blocks = (block for spec in specs for block in _EVERYWHERE.blocks(spec))
         pieces = ((block.spec.name, block.start, dense.read(block, WEIGHTS)) for block in blocks)

@@ -70,7 +70,8 @@ class SavedTable(NamedTuple):
             )
         if spec.max_rows is not None and ids[0] > spec.max_rows:
             raise InvalidArgumentError(
-                f"table {spec.name} has max_rows={spec.max_rows}, but {self.path} has {ids[0]} rows"
+                f"table {spec.name} has max_rows={spec.max_rows}, but {self.path} has {ids[0]} "
+                "rows; raise max_rows with alter_table, which can lower it again after the load"
             )
         return ids[0]
 
