@@ -16,6 +16,7 @@ import json
 import socketserver
 import threading
 import time
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, urlsplit
 
@@ -27,6 +28,7 @@ from pserver import LocalCopy
 from trainer_client import Client, PServerError, hash_ids
 from trainer_client.torch import DistributedOptimizer, Embedding, EmbeddingCollection, pull
 
+TABLES = ("users", "movies")
 FACTORS = 16
 BATCH = 20
 REFRESH_SECONDS = 0.5
@@ -35,11 +37,9 @@ REFRESH_SECONDS = 0.5
 class Recommender(nn.Module):
     """Matrix factorisation on string ids. A row is a bias, then the factors."""
 
-    def __init__(self, ttl=None):
+    def __init__(self):
         super().__init__()
-        self.tables = EmbeddingCollection(
-            {name: Embedding(name, 1 + FACTORS, ttl=ttl) for name in ("users", "movies")}
-        )
+        self.tables = EmbeddingCollection({name: Embedding(name, 1 + FACTORS) for name in TABLES})
         self.mean = nn.Parameter(torch.tensor(3.5))
 
     def forward(self, users, movies):
@@ -58,22 +58,34 @@ def load_ratings():
     return frame.sort_values("timestamp", kind="stable")
 
 
+@contextmanager
+def expiring(client, ttl):
+    """Serving does not count as using a row, so a ttl that outlasted training would expire all."""
+    for name in TABLES:
+        client.alter_table(name, ttl=ttl)
+    try:
+        yield
+    finally:
+        for name in TABLES:
+            client.alter_table(name, ttl=None)
+
+
 def train(args):
     """Each rating is predicted before the model learns from it, so the error is a held-out one."""
-    frame, model = load_ratings(), Recommender(args.ttl)
+    frame, model = load_ratings(), Recommender()
     users, movies = as_ids(frame.user), as_ids(frame.movie)
     ratings = torch.tensor(frame.rating.to_numpy(), dtype=torch.float32)
     optimizer = DistributedOptimizer(model, torch.optim.SGD(model.parameters(), 0.02), mode="async")
     squares, started = 0.0, time.monotonic()
-    for batch in torch.arange(len(frame)).split(BATCH):
-        time.sleep(max(0, started + int(batch[0]) / args.rate - time.monotonic()))
-        error = (model(users[batch], movies[batch]) - ratings[batch]).square().sum()
-        optimizer.zero_grad()
-        error.backward()
-        model.mean.grad /= 10 * BATCH  # it is in every rating, and a row in few
-        optimizer.step()
-        squares += error.item()
-    optimizer.close()
+    with closing(optimizer), expiring(optimizer.client, args.ttl):
+        for batch in torch.arange(len(frame)).split(BATCH):
+            time.sleep(max(0, started + int(batch[0]) / args.rate - time.monotonic()))
+            error = (model(users[batch], movies[batch]) - ratings[batch]).square().sum()
+            optimizer.zero_grad()
+            error.backward()
+            model.mean.grad /= 10 * BATCH  # it is in every rating, and a row in few
+            optimizer.step()
+            squares += error.item()
     error = (squares / len(frame)) ** 0.5
     print(f"RMSE on ratings not yet seen: {error:.4f}; of a constant: {ratings.std():.4f}")
 
@@ -94,12 +106,19 @@ class Service:
         self._latest = model, pull(model, self._copy), started
 
     def _keep_fresh(self):
+        last = None
         while True:
             time.sleep(REFRESH_SECONDS)
             try:
                 self._refresh()
+                problem = None
+            except ValueError as error:  # from pull: a dropped table has left the copy
+                problem = f"cannot serve until a trainer declares the table again: {error}"
             except PServerError as error:
-                print(f"serving the last copy: {error}", flush=True)
+                problem = f"serving the last copy: {error}"
+            if problem != last:
+                print(problem or "serving a fresh copy again", flush=True)
+            last = problem
 
     def recommend(self, user):
         model, version, as_of = self._latest
@@ -117,10 +136,15 @@ def serve(args):
             if not (users := parse_qs(urlsplit(self.path).query).get("user")):
                 self.send_error(400, "ask for /?user=NAME")
                 return
+            try:
+                answer = service.recommend(users[0])
+            except PServerError:
+                self.send_error(503, "a table of the model has been dropped")
+                return
             self.send_response_only(200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(service.recommend(users[0])).encode() + b"\n")
+            self.wfile.write(json.dumps(answer).encode() + b"\n")
 
     socketserver.ThreadingTCPServer.allow_reuse_address = True
     with socketserver.ThreadingTCPServer(("127.0.0.1", args.port), Handler) as server:
@@ -132,7 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description="Train a recommender online, or serve it.")
     commands = parser.add_subparsers(required=True)
     training = commands.add_parser("train")
-    training.add_argument("--ttl", default="30s", help="after which an unused row goes")
+    training.add_argument("--ttl", default="30s", help="after which an unused row goes in training")
     training.add_argument("--rate", type=float, default=2000, help="ratings a second, at most")
     training.set_defaults(run=train)
     serving = commands.add_parser("serve")

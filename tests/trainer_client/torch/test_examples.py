@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from tests.support.harness import ROOT, in_threads, wait_for
 from tests.support.tables import total
+from trainer_client import adapters
 
 
 def accuracies(output):
@@ -80,3 +81,9 @@ def test_the_online_recommender_serves_fresh_rows_and_outlives_the_shards(
     )
     error, constant = map(float, re.findall(r"\d\.\d+", trainer.stdout.read()))
     assert trainer.wait() == 0 and error < 0.93 < constant
+    assert adapters.held_table(connect(cluster), "users").ttl is None
+    connect(cluster).drop_table("users")
+    assert any(line.startswith("cannot serve until") for line in server.stdout)
+    with closing(http.client.HTTPConnection(address, timeout=10)) as connection:
+        connection.request("GET", "/?user=user-15")
+        assert connection.getresponse().status == 503
