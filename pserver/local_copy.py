@@ -1,6 +1,7 @@
 """`LocalCopy`: a model in this process, to serve from."""
 
 import os
+import re
 import threading
 import time
 import warnings
@@ -19,11 +20,13 @@ from pserver.storage.tables.group import Batch, TableGroup
 from pserver.storage.tables.store import whole
 from pserver.storage.tables.table import Table
 from pserver_proto.errors import (
+    InvalidArgumentError,
     StateError,
     UnknownNameError,
     unknown_parameter,
     unknown_table,
 )
+from pserver_proto.files.targets import FileError
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
@@ -92,8 +95,14 @@ class LocalCopy(adapters.Copy):
         if isinstance(source, Client):
             self._allocate(adapters.held_specs(source))
             self.refresh()
-        else:
+            return
+        try:
             self._read_file(parse_path(source))
+        except (FileError, InvalidArgumentError) as error:
+            if not _may_mean_a_job(source):
+                raise
+            advice = "to copy a running job, pass Client(address)"
+            raise type(error)(f"{error}; {advice}") from None
 
     def _allocate(self, specs: Mapping[str, ParameterSpec]) -> None:
         self._specs = specs
@@ -140,6 +149,8 @@ class LocalCopy(adapters.Copy):
         """Copies of the weights, all from one refresh. The arguments are a Client's."""
         chosen = [*chosen_names(names, out, self._specs)]
         if unknown := [name for name in (*chosen, *(out or ())) if name not in self._specs]:
+            if unknown[0] in self._tables:
+                raise UnknownNameError(f"{unknown[0]} is a table, not a parameter; use get_rows")
             raise unknown_parameter(unknown[0])
         pulled = Destinations([self._specs[name] for name in chosen], out)
         with self._weights_lock:
@@ -167,6 +178,13 @@ class LocalCopy(adapters.Copy):
 
     def _table_spec(self, name: str) -> TableSpec | None:
         return rows.table.spec if (rows := self._tables.get(name)) else None
+
+
+def _may_mean_a_job(source: object) -> bool:
+    """Whether it looks like shards' addresses, or is no path at all."""
+    if isinstance(source, str):
+        return bool(re.search(r"^\s*etcd\S*://|:\d+[\s,]*$", source))
+    return not isinstance(source, os.PathLike)
 
 
 def _warn_of_zeros(path: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pserver_proto import lane_pb2 as pb
-from pserver_proto.errors import StateError, unknown_parameter
+from pserver_proto.errors import StateError, UnknownNameError, unknown_parameter
 from pserver_proto.model import tensors
 from pserver_proto.model.placement import Block, Place, homes_of
 from pserver_proto.model.specs import STEP, WEIGHTS, ParameterSpec, Policy, in_order
@@ -120,7 +120,9 @@ class Catalog:
         try:
             return [self.specs[name] for name in names]
         except KeyError as error:
-            raise unknown_parameter(error.args[0]) from None
+            raise UnknownNameError(
+                f"{unknown_parameter(error.args[0])}; if it is a table, use get_rows or set_rows"
+            ) from None
 
     def blocks(self, names: Sequence[str]) -> Iterator[tuple[int, int, dict[int, Block]]]:
         """The blocks of these parameters: for each shard and slab, by position."""

@@ -1,6 +1,6 @@
 """Users' ids and rows, checked."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Set, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,8 +60,18 @@ def as_ids(value: Any, table: str) -> Array:
     if type(value) is np.ndarray and value.dtype == INT64 and value.flags.c_contiguous:
         return value
     what = f"the ids for table {table}"
-    ids = as_array(value, what, if_text="; hash_ids makes ids of strings")
+    try:
+        ids = as_array(value, what, if_text="; hash_ids makes ids of strings")
+    except InvalidArgumentError:
+        if isinstance(value, Set | Iterator | ValuesView):
+            raise InvalidArgumentError(
+                f"{what} must be a list or an array, not a {type(value).__name__}; pass list(ids)"
+            ) from None
+        _exact_ids(value, what)  # names an integer that is too large
+        raise
     if ids.dtype.kind not in "iu" and ids.size:  # NumPy makes floats of an empty list
+        if (exact := _exact_ids(value, what)) is not None:
+            return exact
         if (gaps := np.flatnonzero(np.isnan(ids))).size:  # a column with a gap becomes floats
             raise InvalidArgumentError(
                 f"{what} have a missing value (null or NaN) at flat index {gaps[0]}; "
@@ -70,6 +80,27 @@ def as_ids(value: Any, table: str) -> Array:
         hint = "; give all columns one integer type" if hasattr(value, "columns") else ""
         raise InvalidArgumentError(f"{what} must be 64-bit integers, not {ids.dtype}{hint}")
     return ids.astype(INT64, order="C", copy=False)
+
+
+def _exact_ids(value: Any, what: str) -> Array | None:
+    """For integers that share no NumPy type, such as -1 and 2**63. None for any other value."""
+    if not isinstance(value, list | tuple | range) and str(getattr(value, "dtype", "")) != "object":
+        return None
+    require_unmasked(value, what)
+    try:
+        items = np.array(value, object)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if not all(type(item) is int or isinstance(item, np.integer) for item in items.flat):
+        return None
+    numbers = [int(item) for item in items.flat]
+    for index, number in enumerate(numbers):
+        if not -(1 << 63) <= number < 1 << 64:
+            raise InvalidArgumentError(
+                f"{what} must be from -2**63 to 2**64 - 1, but the one at flat index {index} does "
+                "not fit in 64 bits; hash_ids makes ids of such numbers' strings"
+            ) from None
+    return np.array([n % (1 << 64) for n in numbers], np.uint64).view(INT64).reshape(items.shape)
 
 
 def shaped_rows(ids: Any, values: Any, spec: TableSpec, what: str) -> Rows:

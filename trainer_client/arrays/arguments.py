@@ -65,7 +65,7 @@ def duration(value: Any, what: str) -> float:
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{what} must be a number of seconds: {error}") from None
     if (seconds := finite_number(value, what)) <= 0:
-        raise InvalidArgumentError(f"{what} must be a number of seconds, not {seconds!r}")
+        raise InvalidArgumentError(f"{what} must be a number of seconds above 0, not {seconds:g}")
     return seconds
 
 

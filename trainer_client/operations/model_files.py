@@ -123,7 +123,7 @@ def load(
         lacking = [spec.name for spec, table in zip(table_specs, found, strict=True) if not table]
         missing = [name for name in specs if name not in file.entries]
         if strict:
-            _require_match(missing, lacking, spare, path)
+            _require_match(missing, lacking, spare, path, knows_model=bool(weights))
         for name in names:
             specs[name].check_shape(file.entries[name].shape, f"value in {path}")
             for block in Place(0, 1).blocks(specs[name]):
@@ -143,7 +143,12 @@ def _find(spec: TableSpec, file: SavedModel, path: Path, weight: str | None) -> 
 
 
 def _require_match(
-    missing: list[str], missing_tables: list[str], spare: Collection[str], path: Path
+    missing: list[str],
+    missing_tables: list[str],
+    spare: Collection[str],
+    path: Path,
+    *,
+    knows_model: bool,
 ) -> None:
     due = [name for table in missing_tables for name in table_tensors(table)]
     if unknown := [name for name in spare if name not in due]:
@@ -152,6 +157,11 @@ def _require_match(
                 f"table: {table} does not exist, but {path} has it; call init_table first"
             )
         advice = _advise_on_names(unknown, missing)
+        if missing_tables and not (advice or knows_model) and unknown[0].endswith("weight"):
+            advice = (
+                ". If that is an nn.Embedding's weight, this client does not know its table: use "
+                "the DistributedOptimizer's client, or call pull(model, client) first"
+            )
         raise UnknownNameError(f"parameter: {unknown[0]} does not exist, but {path} has it{advice}")
     if missing:
         is_part = re.search(r"-\d+-of-\d+", path.name)

@@ -69,11 +69,15 @@ class ModelBinding:
         gives a fresh job its weights, whoever was elected."""
         named = {entry.name: entry for entry in self._entries}
         join_tables = partial(self._join_tables, table_rules)
+
+        def init_tables() -> None:
+            join_tables(overwrites=True)
+
         elected = adapters.join(
             self.client,
             self.specs,
             lambda name: named[name].values(),
-            init_tables=partial(join_tables, overwrites=True),
+            init_tables=init_tables,
             **policy,
         )
         names = [entry.name for entry in self.trained]
@@ -89,15 +93,18 @@ class ModelBinding:
             self._frozen.note_writes()
             replaced = self.refill()
             self.earlier = max(0, max(counts.values(), default=0) - self._version)
-        if not elected:
-            join_tables(overwrites=overwrites)
+        ignored = [] if elected else join_tables(overwrites=overwrites)
         for lookup in self._lookups:
             lookup._loaded = None
         self._client_changes = adapters.weight_changes(self.client)
+        if ignored:
+            _warn_of_ignored_rows(ignored)
         return bool(replaced)
 
-    def _join_tables(self, rules: Mapping[Lookup, Optimizer], *, overwrites: bool) -> None:
-        """Rows that were loaded into the model go the way of its weights, or to a new table."""
+    def _join_tables(self, rules: Mapping[Lookup, Optimizer], *, overwrites: bool) -> list[str]:
+        """Rows that were loaded into the model go the way of its weights, or to a new table.
+        Returns the tables that keep other rows instead."""
+        ignored = set()
         for lookup in sorted(self._lookups, key=lambda lookup: lookup not in rules):
             sends = lookup._loaded is not None and (
                 overwrites or adapters.held_table(self.client, lookup.name) is None
@@ -105,6 +112,9 @@ class ModelBinding:
             lookup._join(self.client, rules.get(lookup), self._may_load_rows)
             if sends:
                 lookup._send_loaded(self.client)
+            elif lookup._loaded_other_rows(self.client):
+                ignored.add(lookup.name)
+        return sorted(ignored)
 
     def _may_load_rows(self) -> bool:
         if not (may := self.may_overwrite()):
@@ -313,6 +323,14 @@ def _warn_of_kept(what: str) -> None:
     caution(
         f"this trainer has joined a job that is already under way, so the job keeps its {what} "
         "and what the trainer loaded is ignored; to go back to a checkpoint, start new shards"
+    )
+
+
+def _warn_of_ignored_rows(tables: Sequence[str]) -> None:
+    caution(
+        "the job had begun before this trainer joined, so it keeps its rows of table "
+        f"{listed(tables)}, and those that the model loaded are ignored; to replace them, call "
+        "the client's load_model, or start new shards"
     )
 
 

@@ -12,10 +12,11 @@ from torch import nn
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import check_name
+from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, Array
 from pserver_proto.parsing import parse_choice
 from trainer_client import adapters
-from trainer_client.arrays.arguments import require_mapping
+from trainer_client.arrays.arguments import optional_duration, require_mapping
 from trainer_client.client import Client
 from trainer_client.cluster.losses import PServerWarning
 from trainer_client.rows import Rows
@@ -24,6 +25,7 @@ from trainer_client.torch.handle import Handle
 from trainer_client.torch.tensors import never_compiled, to_array
 
 _TABLE_OPTIONS = ("init_std", "seed", "max_rows", "min_count", "ttl")
+_COMPARED_VALUES = 1 << 20  # at a time
 
 
 class Lookup(nn.Module):
@@ -58,6 +60,7 @@ class Lookup(nn.Module):
                 f"not be {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
         self.name, self.embedding_dim = check_name(name), operator.index(dim)
+        _check_options(self.name, self.embedding_dim, table)
         self.padding_idx = None if padding_idx is None else operator.index(padding_idx)
         self.handle = Handle(_off_meta(torch.zeros(1)))  # `.to` gives it the type of the output
         self._own_rule, self._options = optimizer, table
@@ -84,12 +87,25 @@ class Lookup(nn.Module):
         if self._loaded is not None:
             client.set_rows(self.name, np.arange(len(self._loaded)), self._loaded)
 
+    def _loaded_other_rows(self, client: Client) -> bool:
+        """Whether it has loaded rows that differ from the table's."""
+        if (loaded := self._loaded) is None:
+            return False
+        size = _COMPARED_VALUES // self.embedding_dim
+        for start in range(0, len(loaded), size):
+            own = loaded[start : start + size]
+            held = client.get_rows(self.name, start + np.arange(len(own)), create=False)
+            if not np.array_equal(own, held):
+                return True
+        return False
+
     def _read_from(self, source: adapters.Source) -> None:
         held = adapters.held_table(source, self.name)
         if held is None or held.dim != self.embedding_dim:
             there = "is not" if held is None else f"has width {held.dim}"
+            where = "in the LocalCopy" if isinstance(source, adapters.Copy) else "on the server"
             raise InvalidArgumentError(
-                f"table {self.name}, of width {self.embedding_dim}, {there} on the server"
+                f"table {self.name}, of width {self.embedding_dim}, {there} {where}"
             )
         self._client, self._loaded = source, None
 
@@ -198,6 +214,13 @@ class Lookup(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.embedding_dim}"
+
+
+def _check_options(name: str, dim: int, options: Mapping[str, Any]) -> None:
+    """As `init_table` will, so that the error comes from the line that has the mistake."""
+    seed, ttl = options.get("seed"), optional_duration(options.get("ttl"), "ttl")
+    limits = options.get("max_rows"), options.get("min_count", 1), ttl
+    TableSpec(name, dim, None, options.get("init_std", 0), 0 if seed is None else seed, *limits)
 
 
 def _off_meta(tensor: torch.Tensor) -> torch.Tensor:

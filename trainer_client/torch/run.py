@@ -1,6 +1,7 @@
 """A run: one model's time in a job, which all parts of its optimizer share."""
 
 import gc
+import os
 import threading
 import weakref
 from contextlib import suppress
@@ -157,9 +158,10 @@ def pull(model: nn.Module, client: adapters.Source, *, newer_than: int | None = 
     """
     if newer_than is not None and isinstance(client, adapters.Copy):
         raise InvalidArgumentError("newer_than needs a Client; a LocalCopy has refresh()")
+    _require_source(client)
     mirror, held = Mirror(model), adapters.held_specs(client)
     name_tensors(mirror, client)
-    adapters.require_same({entry.name: entry.spec() for entry in mirror.entries}, held)
+    _require_same(mirror, held, client)
     for lookup in mirror.lookups:
         lookup._read_from(client)
     wait: dict[str, Any] = {} if newer_than is None else {"newer_than": newer_than}
@@ -170,3 +172,27 @@ def pull(model: nn.Module, client: adapters.Source, *, newer_than: int | None = 
         binding.note_pull(mirror.entries)
     cautions.of_what_the_job_lacks(mirror)
     return pulled.version
+
+
+def _require_source(given: object) -> None:
+    if not isinstance(given, Client | adapters.Copy):
+        hint = "; pass pserver.LocalCopy(path) for a model file, or Client(address) for a job"
+        raise InvalidArgumentError(
+            f"client must be a Client or a LocalCopy, not {type(given).__name__}"
+            + (hint if isinstance(given, str | os.PathLike) else "")
+        )
+
+
+def _require_same(mirror: Mirror, held: adapters.Specs, source: adapters.Source) -> None:
+    try:
+        adapters.require_same({entry.name: entry.spec() for entry in mirror.entries}, held)
+    except InvalidArgumentError as error:
+        if isinstance(source, Client):
+            raise
+        text = str(error).replace(" on the server", " in the LocalCopy")
+        if any(name in held for names in mirror.table_weights.values() for name in names):
+            text += (
+                "\nA LocalCopy does not take an nn.Embedding's weight for a table. Load the file "
+                "into a job with load_model, and copy the job or what its save_model writes"
+            )
+        raise InvalidArgumentError(text) from None

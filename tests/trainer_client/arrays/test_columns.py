@@ -85,7 +85,7 @@ def test_what_cannot_be_ids_is_named(client):
         (pl.Series(IDS, dtype=pl.Int128), "128"),
         (pd.Series([1.0, 2.0]), "integers, not float64"),
         (pl.Series([[1], [2, 3]]), "inhomogeneous"),
-        (set(IDS), "type set"),
+        (set(IDS), "not a set"),
         (scipy.sparse.csr_array(np.eye(2)), "type csr_array"),
         (jax.random.key(0), "key_data|type PRNGKeyArray"),  # old JAX gives no advice
     ]:

@@ -205,7 +205,8 @@ def test_an_embeddings_rows_load_before_and_after_wrapping_and_from_a_file(wrap,
     plain(model, optimizer, 2), optimizer.step(), optimizer.close()
     trained, replacement = model.rows(), like_local("modules")
     optimizer.client.close()
-    wrap(replacement, optim.SGD(replacement.parameters(), 0.1))
+    with pytest.warns(PServerWarning, match="keeps its rows of table items, tags, users"):
+        wrap(replacement, optim.SGD(replacement.parameters(), 0.1))
     with pytest.warns(PServerWarning, match="the job keeps its tables"):
         replacement.tables.load_state_dict(reference.tables.state_dict())
     assert_same(replacement.rows(), trained, 0)
