@@ -87,7 +87,9 @@ class Serving:
 
         process.wait(lambda: checkpointer.fenced or role.is_replaced)
         if checkpointer.fenced or role.is_replaced:
-            log.error("fenced: another daemon has taken over %s, so this one gives it up", shard.place)
+            log.error(
+                "fenced: another daemon has taken over %s, so this one gives it up", shard.place
+            )
             return FENCED
         log.info("stopping %s", process.reason_to_stop())
         if process.is_cut_short and role.hand_over():

@@ -133,6 +133,22 @@ def test_a_scan_lists_changes_and_any_client_can_use_its_cursor(ps, cluster, con
     assert ps.scan_rows("t", since=later.cursor.encode()).whole
 
 
+def test_a_scan_is_outdated_by_a_new_table_of_another_width(ps):
+    ps.init_table("t", 1, Sum())
+    ps.set_rows("t", *ones(range(9)))
+    scan = ps.scan_rows("t")
+    ps.drop_table("t"), ps.init_table("t", 2, Sum())
+    with pytest.raises(StateError, match="during the scan; scan it again"):
+        next(scan)
+
+
+def test_none_lifts_min_count(ps):
+    ps.init_table("t", 1, Sum(), init_std=0, min_count=5)
+    ps.alter_table("t", min_count=None)
+    ps.send_grads({"t": ones([7])})
+    assert rows_of(ps, "t") == {7: 1}
+
+
 def test_a_bad_cursor_is_named(ps, start_cluster, connect):
     other = join(connect(start_cluster(2)), {})
     cursors = {}
@@ -281,6 +297,19 @@ def test_unused_rows_expire_but_not_while_their_shard_is_away(start_cluster, con
     cluster.restart(0)
     assert rows_of(ps, "t").keys() == {1}
     wait_for(lambda: not rows_of(ps, "t"))
+
+
+def test_a_table_that_a_rollback_lost_comes_back_at_the_next_call(start_cluster, connect, tmp_path):
+    cluster = start_cluster(1, checkpoint_dir=tmp_path / "checkpoints")
+    ps = join(connect(cluster), {}, mode="async")
+    ps.save_checkpoint()
+    ps.init_table("t", 1, Sum(), init_std=0)
+    cluster.kill(0)
+    cluster.restart(0)
+    ps.save_model(tmp_path / "model")  # lists the tables
+    with pytest.raises(ValueError, match="must have shape"):
+        ps.send_grads({"t": ones([1], dim=2)})
+    assert ps.get_rows("t", [1]).tolist() == [[0]]
 
 
 def test_what_a_restart_and_a_rollback_keep(start_cluster, connect, tmp_path):

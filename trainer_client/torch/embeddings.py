@@ -1,6 +1,7 @@
 """`Embedding` and `EmbeddingBag`, whose rows live in a table on the shards, and a collection."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -11,17 +12,20 @@ from torch import nn
 from pserver_optimizers import Optimizer
 from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import check_name
+from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, Array
 from pserver_proto.parsing import parse_choice
 from trainer_client import adapters
-from trainer_client.arrays.arguments import require_mapping
+from trainer_client.arrays.arguments import optional_duration, require_mapping
 from trainer_client.client import Client
+from trainer_client.cluster.losses import PServerWarning
 from trainer_client.rows import Rows
 from trainer_client.torch.fetching import Found, Wanted, fetch
 from trainer_client.torch.handle import Handle
 from trainer_client.torch.tensors import never_compiled, to_array
 
 _TABLE_OPTIONS = ("init_std", "seed", "max_rows", "min_count", "ttl")
+_COMPARED_VALUES = 1 << 20  # at a time
 
 
 class Lookup(nn.Module):
@@ -56,6 +60,7 @@ class Lookup(nn.Module):
                 f"not be {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
         self.name, self.embedding_dim = check_name(name), operator.index(dim)
+        _check_options(self.name, self.embedding_dim, table)
         self.padding_idx = None if padding_idx is None else operator.index(padding_idx)
         self.handle = Handle(_off_meta(torch.zeros(1)))  # `.to` gives it the type of the output
         self._own_rule, self._options = optimizer, table
@@ -65,6 +70,13 @@ class Lookup(nn.Module):
     def _join(self, client: Client, rule: Optimizer | None, may_load: Callable[[], bool]) -> None:
         """Create the table if it is absent. If `rule` is None, the table is not trained here."""
         self.handle._stand_for(self.name)
+        if isinstance(self._client, adapters.Copy) and not adapters.held_table(client, self.name):
+            warnings.warn(
+                f"table {self.name} starts empty, without the rows of the LocalCopy that filled "
+                "its model; to go on from a model file, call the client's load_model",
+                PServerWarning,
+                stacklevel=1,
+            )
         if self._own_rule:  # pushes will not replace its settings, so they must match the table's
             client.init_table(self.name, self.embedding_dim, self._own_rule, **self._options)
         else:
@@ -75,12 +87,25 @@ class Lookup(nn.Module):
         if self._loaded is not None:
             client.set_rows(self.name, np.arange(len(self._loaded)), self._loaded)
 
+    def _loaded_other_rows(self, client: Client) -> bool:
+        """Whether it has loaded rows that differ from the table's."""
+        if (loaded := self._loaded) is None:
+            return False
+        size = _COMPARED_VALUES // self.embedding_dim
+        for start in range(0, len(loaded), size):
+            own = loaded[start : start + size]
+            held = client.get_rows(self.name, start + np.arange(len(own)), create=False)
+            if not np.array_equal(own, held):
+                return True
+        return False
+
     def _read_from(self, source: adapters.Source) -> None:
         held = adapters.held_table(source, self.name)
         if held is None or held.dim != self.embedding_dim:
             there = "is not" if held is None else f"has width {held.dim}"
+            where = "in the LocalCopy" if isinstance(source, adapters.Copy) else "on the server"
             raise InvalidArgumentError(
-                f"table {self.name}, of width {self.embedding_dim}, {there} on the server"
+                f"table {self.name}, of width {self.embedding_dim}, {there} {where}"
             )
         self._client, self._loaded = source, None
 
@@ -170,7 +195,9 @@ class Lookup(nn.Module):
         if not torch.is_tensor(weight) or weight.shape[1:] != (self.embedding_dim,):
             shape = tuple(getattr(weight, "shape", ()))
             return f"its shape is {shape}, and the table has a width of {self.embedding_dim}"
-        if len(weight) > (most := self._options.get("max_rows") or len(weight)):
+        held = self._client and adapters.held_table(self._client, self.name)
+        most = held.max_rows if held else self._options.get("max_rows")
+        if most and len(weight) > most:
             return f"it has {len(weight)} rows, and the table has max_rows={most}"
         if self._client is not None and self._may_load is None:
             return "a model that `pull` has filled only reads the table"
@@ -189,6 +216,13 @@ class Lookup(nn.Module):
         return f"{self.name!r}, {self.embedding_dim}"
 
 
+def _check_options(name: str, dim: int, options: Mapping[str, Any]) -> None:
+    """As `init_table` will, so that the error comes from the line that has the mistake."""
+    seed, ttl = options.get("seed"), optional_duration(options.get("ttl"), "ttl")
+    limits = options.get("max_rows"), options.get("min_count", 1), ttl
+    TableSpec(name, dim, None, options.get("init_std", 0), 0 if seed is None else seed, *limits)
+
+
 def _off_meta(tensor: torch.Tensor) -> torch.Tensor:
     """A handle has no values to load later, so it needs a real device from the start."""
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
@@ -199,6 +233,11 @@ def gather_gradients(lookups: Iterable[Lookup]) -> dict[str, Rows]:
     parts: dict[str, list[Rows]] = {}
     for lookup in lookups:
         for rows in lookup.handle._gradients():
+            if isinstance(lookup._client, adapters.Copy):
+                raise StateError(
+                    f"table {lookup.name} reads from a LocalCopy, which no step changes; pull the "
+                    "model from the optimizer's client before you train it"
+                )
             parts.setdefault(lookup.name, []).append(rows)
     return {name: _coalesce(own) for name, own in parts.items()}
 
@@ -316,4 +355,5 @@ def _is_plain(module: nn.Module) -> bool:
     """Whether calling it would run only the `forward` of this file."""
     has_hooks = module._forward_hooks or module._forward_pre_hooks
     has_hooks = has_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not has_hooks and type(module).forward in (Embedding.forward, EmbeddingBag.forward)
+    forward = vars(module).get("forward", type(module).forward)
+    return not has_hooks and forward in (Embedding.forward, EmbeddingBag.forward)

@@ -97,6 +97,13 @@ def assigns_gradients(model, optimizer, step):
         tensor.grad = grad / 2 if step % 2 else grad
 
 
+def assigns_much_smaller_gradients(model, optimizer, step):
+    optimizer.zero_grad(set_to_none=step % 2)
+    grads = torch.autograd.grad(model(step) * 65536, [*model.parameters()])
+    for tensor, grad in zip(model.parameters(), grads, strict=True):
+        tensor.grad = grad / 65536
+
+
 def penalises_the_gradient_of_an_output(model, optimizer, step):
     optimizer.zero_grad()
     found = model.embed(step)["item"]
@@ -120,6 +127,7 @@ LOOPS = [
     only_some_inputs,
     looks_at_gradients_first,
     assigns_gradients,
+    assigns_much_smaller_gradients,
     penalises_the_gradient_of_an_output,
     has_hooks,
 ]
@@ -153,6 +161,11 @@ def test_gradients_that_cannot_reach_the_rows_are_named(wrap):
     first, second = (torch.autograd.grad(model(step), weights) for step in range(2))
     with pytest.raises(StateError, match=r"table users mixes a result of torch\.autograd\.grad"):
         weights[0].grad = first[0] + second[0]
+    for factor in (1, 1e-4, -1e-4):
+        plain(model, optimizer, 0)
+        extra, *_ = torch.autograd.grad(model(1), weights)
+        with pytest.raises(StateError, match="table users mixes"):
+            weights[0].grad += factor * extra
 
 
 def test_a_collection_makes_one_lookup_and_checks_its_input(wrap, monkeypatch):
@@ -192,7 +205,8 @@ def test_an_embeddings_rows_load_before_and_after_wrapping_and_from_a_file(wrap,
     plain(model, optimizer, 2), optimizer.step(), optimizer.close()
     trained, replacement = model.rows(), like_local("modules")
     optimizer.client.close()
-    wrap(replacement, optim.SGD(replacement.parameters(), 0.1))
+    with pytest.warns(PServerWarning, match="keeps its rows of table items, tags, users"):
+        wrap(replacement, optim.SGD(replacement.parameters(), 0.1))
     with pytest.warns(PServerWarning, match="the job keeps its tables"):
         replacement.tables.load_state_dict(reference.tables.state_dict())
     assert_same(replacement.rows(), trained, 0)
@@ -252,3 +266,35 @@ def test_a_model_that_was_on_the_meta_device_trains(wrap, how):
         ]:
             plain(each, optimizer, 0), optimizer.step()
     assert_same(model.rows(), reference.rows(), 1e-6)
+
+
+def test_a_copys_rows_are_never_taken_for_the_jobs(wrap, start_cluster, connect):
+    model = like_local("collection")
+    optimizer = wrap(model, optim.SGD(model.parameters(), 0.1))
+    pull(model, local := LocalCopy(optimizer.client))
+    plain(model, optimizer, 0)
+    with pytest.raises(StateError, match="reads from a LocalCopy"):
+        optimizer.step()
+    pull(model, optimizer.client)
+    plain(model, optimizer, 0), optimizer.step()
+
+    pull(other := Model("collection"), local)
+    with pytest.warns(PServerWarning, match="starts empty, without the rows of the LocalCopy"):
+        DistributedOptimizer(other, optim.SGD(other.parameters()), client=connect(start_cluster(1)))
+
+
+def test_loaded_rows_must_fit_the_cap_that_the_table_has_now(wrap):
+    model, state = Model("modules", max_rows=8), Model("local").state_dict()
+    ps = wrap(model, optim.SGD(model.parameters())).client
+    ps.alter_table("users", max_rows=None), ps.alter_table("items", max_rows=None)
+    model.load_state_dict(state)
+    assert_same(model.rows(), Model("local").rows(), 0)
+    ps.alter_table("tags", max_rows=4)
+    with pytest.raises(RuntimeError, match="12 rows, and the table has max_rows=4"):
+        model.load_state_dict(state)
+
+
+def test_a_collection_calls_a_forward_that_was_replaced(wrap):
+    wrap(model := Model("collection"), optim.SGD(model.parameters()))
+    model.tables["item"].forward = torch.neg
+    assert torch.equal(model.tables({"item": ALL})["item"], -ALL)
