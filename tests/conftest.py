@@ -36,7 +36,7 @@ def start_cluster(stack):
 
     def start(shards=2, **flags):
         cluster = Cluster(shards, **{"device": "cpu", "checkpoint_every": 0} | flags).__enter__()
-        stack.callback(cluster._group.kill)
+        stack.callback(cluster.stop_at_once)
         return cluster
 
     return start

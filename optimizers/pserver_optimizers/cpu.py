@@ -16,6 +16,7 @@ from pserver_optimizers.symbols import Program, trace
 # Sums and casts are programs too. KEEP changes nothing: with `echo`, it casts the weights out.
 ADD = trace(lambda w, g, state, c: w + g, checked=False)
 ASSIGN = trace(lambda w, g, state, c: g, checked=False)
+SUM = trace(lambda w, g, state, c: state.first + g, ("first",), checked=False)
 KEEP = trace(lambda w, g, state, c: w, checked=False)
 
 BRIEF_VALUES = 1 << 14  # a kernel on fewer values is quicker than releasing the GIL

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from pserver_optimizers.base import Optimizer
-from pserver_optimizers.cpu import ADD, ASSIGN, HOST
+from pserver_optimizers.cpu import ADD, HOST, SUM
 from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import FLOAT32, HALF_LIMITS, HALVES, WORKING, Array, DType
 
@@ -47,9 +47,10 @@ def add_scaled(total: Array, gradient: Array, scale: float) -> None:
 def sum_into(total: Array, gradient: Array, addends: Addends) -> None:
     """total = gradient + addends, rounded as in an update. The addends have the total's type."""
     if addends and total.dtype in WORKING:
-        HOST.launch(ASSIGN, (total,), 0, gradient, (1.0,), False, addends)
-        return
-    HOST.write(total, 0, gradient)
+        (factor, second), addends = addends[0], addends[1:]
+        HOST.launch(SUM, (total, gradient), 0, second, (factor,), False)
+    else:
+        HOST.write(total, 0, gradient)
     for factor, values in addends:
         add_scaled(total, values, factor)
 

@@ -195,12 +195,17 @@ class Primary:
 
     def hand_over(self) -> bool:
         """Have a backup take over, also one that is still copying. Returns whether one has."""
+        self._is_unsure = (
+            True  # a rewritten record shows other shards that no takeover is under way
+        )
         time.sleep(_GRACE_SECONDS)
-        self._is_handing_over, unanswered = True, 0.0
+        alone, unanswered = _GRACE_SECONDS * (not self._stream.followers), 0.0
+        self._is_handing_over = True
         self._wake()
-        while self._stream.followers and not self.is_replaced and unanswered < timing.TAKEOVER:
+        while not self.is_replaced and alone < _GRACE_SECONDS and unanswered < timing.TAKEOVER:
             time.sleep(_TICK_SECONDS)
-            unanswered += _TICK_SECONDS * any(f.is_complete for f in self._stream.followers)
+            alone = 0 if (followers := self._stream.followers) else alone + _TICK_SECONDS
+            unanswered += _TICK_SECONDS * any(follower.is_complete for follower in followers)
         self._is_handing_over = False
         return self.is_replaced
 

@@ -69,7 +69,9 @@ class Standing:
             started = time.monotonic()
             self.has_lapsed |= not records.renew(self.copy)
             if self.place:
-                self._note(records.read([self.place.shard]).get(self.place.shard), started)
+                own, shards = self.place  # the others are read once, for when the store is away
+                indices = [i for i in range(shards) if i == own or i not in records.known]
+                self._note(records.read(indices).get(own), started)
 
     def _note(self, record: Record | None, renewed: float) -> None:
         with self._news.lock:

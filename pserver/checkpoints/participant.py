@@ -90,6 +90,7 @@ class Participant:
                 raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
             finally:
                 self._job.leave(request.hold)
+            shard.confirm()  # or an ousted primary could save changes that the job never had
             entry = self._write(folder, instant, dense, tables)
         self._last, job = (instant, entry), instant.job
         part = Manifest(job.job_id, job.policy, request.final, shard.model.specs, [entry])

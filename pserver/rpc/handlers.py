@@ -68,8 +68,9 @@ def _handler(
 
     def stream(requests: Iterator[bytes], context: Context) -> Iterator[bytes]:
         try:
-            for reply in behaviour(map(parse, requests), context):
-                confirm()
+            for number, reply in enumerate(behaviour(map(parse, requests), context)):
+                if not number:  # later heartbeats must renew their lease while a backup is silent
+                    confirm()
                 yield reply if is_raw else reply.SerializeToString()
         except grpc.RpcError:
             return  # the caller has gone

@@ -215,7 +215,8 @@ def _read(folder):
     """A checkpoint's weights, and each shard's version."""
     target = folder.parent / "exported.safetensors"
     manifest = export(folder, target).manifest
-    return load_file(target), [entry.version for entry in manifest.shards]
+    dense = {name: values for name, values in load_file(target).items() if "/" not in name}
+    return dense, [entry.version for entry in manifest.shards]
 
 
 def _acknowledged(job):

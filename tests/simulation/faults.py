@@ -11,25 +11,25 @@ _PATIENCE_SECONDS = 4 * LEASE
 
 
 def late_join(job):
-    _wait_for_a_push(job)
+    wait_for_a_push(job)
     job.fired["late join"] += bool(job.pushes and job.working())
     job.add_trainer()
 
 
 def trainer_death(job):
     sleep(job.random.random() * job.random.choice([0.05, 0.5]))
-    _kill(job, _trainer(job))
+    _kill(job, trainer_in(job))
 
 
 def death_in_mid_push(job):
-    _wait_for_a_push(job)
-    victim = _trainer(job, "pushing")
+    wait_for_a_push(job)
+    victim = trainer_in(job, "pushing")
     sleep(job.random.random() * 0.005)
     _kill(job, victim)
 
 
 def death_of_the_initialiser(job):
-    victim = _trainer(job, "initialising")
+    victim = trainer_in(job, "initialising")
     sleep(job.random.random() * 0.025 * job.size)
     _kill(job, victim)
 
@@ -37,8 +37,8 @@ def death_of_the_initialiser(job):
 def trainer_pause(job):
     state = job.random.choice([None, "initialising", "pushing"])
     if state != "initialising":
-        _wait_for_a_push(job)
-    if victim := _trainer(job, state):
+        wait_for_a_push(job)
+    if victim := trainer_in(job, state):
         sleep(job.random.random() * (0.05 if state == "initialising" else 0.005))
         seconds = job.random.uniform(0.5, 2) * LEASE
         job.fired["pause past the lease"] += seconds > LEASE and victim.process.alive
@@ -47,7 +47,7 @@ def trainer_pause(job):
 
 
 def checkpoint(job):
-    _wait_for_a_push(job)
+    wait_for_a_push(job)
     _save(job)
 
 
@@ -61,7 +61,7 @@ def shard_termination(job):
 
 
 def shard_death_during_initialisation(job):
-    if not _trainer(job, "initialising"):
+    if not trainer_in(job, "initialising"):
         return
     sleep(job.random.random() * 0.04 * job.size)
     shard = job.random.choice(job.shards)
@@ -88,14 +88,14 @@ FAULTS = [
 ]
 
 
-def _wait_for_a_push(job):
+def wait_for_a_push(job):
     """Until about the start of one, which may be any of the job's."""
     count = job.random.randint(1, 3 * job.quorum)
     job.until(lambda: len(job.pushes) >= count or not job.working())
     sleep(job.random.random() * job.random.choice([0.002, 0.02]))
 
 
-def _trainer(job, state=None):
+def trainer_in(job, state=None):
     """One in that state. None if none comes to it."""
 
     def candidates():
@@ -129,7 +129,7 @@ def _save(job):
 
 def _stop_shards(job, stop, name):
     """Some or all of those that run, and then start them again."""
-    _wait_for_a_push(job)
+    wait_for_a_push(job)
     while not job.checkpoints():  # the first may have failed
         _save(job)
     running = [shard for shard in job.shards if shard.is_serving()]

@@ -74,19 +74,23 @@ class Options(NamedTuple):
     compression: str | None = None
 
 
+def own_names(job, index):
+    """Of a shard's count, mean and twin."""
+    for kind in [*_KINDS, "twin"]:
+        names = (f"{kind}{number}" for number in itertools.count())
+        yield next(name for name in names if shard_of(name, 0, job.size) == index)
+
+
 class Shard:
-    def __init__(self, job, index):
-        self.job, self.index, self.address = job, index, Address("127.0.0.1", 7000 + index)
-        self.count, self.mean, self.twin = map(self._own_name, [*_KINDS, "twin"])
+    def __init__(self, job, index, port=7000):
+        self.job, self.index, self.address = job, index, Address("127.0.0.1", port + index)
+        self.count, self.mean, self.twin = own_names(job, index)
+        self.addresses = [self.address]
         self.ends = []  # when each of its daemons ended
         self.start()
 
     def __repr__(self):
         return f"shard {self.index}"
-
-    def _own_name(self, kind):
-        names = (f"{kind}{number}" for number in itertools.count())
-        return next(name for name in names if shard_of(name, 0, self.job.size) == self.index)
 
     def start(self):
         self.process, self.is_stopping = self.job.world.process(repr(self)), False
@@ -98,9 +102,13 @@ class Shard:
         status = serve(Settings(**own | job.flags))
         job.world.note(f"exits with {status}")
         if status == 0:
-            job.fired["clean exit"] += 1
-            job.promises.append(Promise(job.checkpoints()[-1], job.world.now, job.world.now))
+            self._note_clean_exit()
         self.kill()
+
+    def _note_clean_exit(self):
+        job = self.job
+        job.fired["clean exit"] += 1
+        job.promises.append(Promise(job.checkpoints()[-1], job.world.now, job.world.now))
 
     def is_serving(self):
         return self.address.port in self.job.world.network.listeners and not self.is_stopping
@@ -109,9 +117,9 @@ class Shard:
         self.is_stopping = True
         self.process.signal_handlers[signal.SIGTERM](signal.SIGTERM, None)
 
-    def kill(self):
+    def kill(self, *, silently=False):
         self.ends.append(self.job.world.now)
-        self.process.kill()
+        self.process.kill(silently=silently)
         self.job.changed.notify()
 
 
@@ -194,17 +202,20 @@ class Trainer:
             for name, (dtype, _, sign) in job.parameters.items()
             if name in names
         }
+        more = job.more_gradients(client, push)
         self._enter("pushing")
         options = {"weight": weight, "settings": None, "max_grad_norm": job.max_norm}
         if self.forecast:
             early = self._backward(client, gradients)
-            push.pulled = adapters.step(client, gradients, None, forecast=self.forecast, **options)
+            push.pulled = adapters.step(
+                client, gradients | more, None, forecast=self.forecast, **options
+            )
             if early:
                 job.fired["redone step" if early.redone else "overlapped step"] += 1
                 is_cut = any(len(set(order)) > len(_KINDS) for order in early.orders)
                 job.fired["slab in parts"] += is_cut and not early.redone
         else:
-            push.pulled = client.step(gradients, **options)
+            push.pulled = client.step(gradients | more, **options)
         push.ended, push.acknowledged = job.world.now, push.pulled.applied
         push.warnings = self.process.warnings[warned:]
         job.world.note(f"{push} gave version {push.pulled.version}")
@@ -262,7 +273,7 @@ class Job:
         return self
 
     def _main(self):
-        self.shards = [Shard(self, index) for index in range(self.size)]
+        self.shards = [*map(self.start_shard, range(self.size))]
         self.parameters = {
             getattr(shard, kind): traits for shard in self.shards for kind, traits in _KINDS.items()
         }
@@ -278,6 +289,16 @@ class Job:
         sleep(0.3)  # for what a dead trainer had sent
         with self.connect("reader") as client:
             self.final, self.final_status = client.get_params(), self.status(client)
+            self.read_more(client)
+
+    def start_shard(self, index):
+        return Shard(self, index)
+
+    def more_gradients(self, client, push):
+        return {}
+
+    def read_more(self, client):
+        pass
 
     def add_trainer(self, expects=1):
         self.trainers.append(Trainer(self, expects))
@@ -290,7 +311,7 @@ class Job:
         return wait([self.changed], condition, timeout)
 
     def connect(self, name, **options):
-        addresses = [str(shard.address) for shard in self.shards]
+        addresses = [str(address) for shard in self.shards for address in shard.addresses]
         return Client(addresses, name=name, transport=self.transport, timeout=_TIMEOUT, **options)
 
     def status(self, client):

@@ -17,6 +17,23 @@ class Network:
         self.loss = self.delay = 0.0  # the chance of each, for one message
         self.listeners = {}  # by port
         self.numbers = itertools.count(20_000)  # for ports and descriptors
+        self._partitions = []
+
+    def part(self, side, others, seconds):
+        """Hold all messages between two groups of processes. None stands for all the rest."""
+        self._partitions.append((side, others, self.scheduler.now + seconds))
+
+    def healed(self, first, second):
+        """When messages pass between these two."""
+        return max(
+            (
+                end
+                for side, others, end in self._partitions
+                for near, far in ((first, second), (second, first))
+                if near in side and (far not in side if others is None else far in others)
+            ),
+            default=0,
+        )
 
     def latency(self):
         random = self.scheduler.random
@@ -106,7 +123,8 @@ class End:
 
     def _transmit(self, action, *arguments):
         scheduler, latency = self._network.scheduler, self._network.latency() if self._sends else 0
-        self._last_arrival = max(self._last_arrival, scheduler.now + latency)
+        start = max(scheduler.now, self._network.healed(self._process, self.peer._process))
+        self._last_arrival = max(self._last_arrival, start + latency)
         scheduler.at(self._last_arrival, action, *arguments)
 
     def _arrive(self, message):

@@ -49,6 +49,7 @@ class Process:
         self.alive, self.paused_until = True, 0.0
         self.resources = {}  # as keys; the system closes them when the process ends
         self.files = []  # those that it has locked
+        self.cut_off = None, 0.0  # from this folder, until then
         self.signal_handlers = {}
         self.warnings = []
 

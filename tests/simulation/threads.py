@@ -53,6 +53,23 @@ class RLock:
     __enter__, __exit__ = acquire, release
 
 
+class Condition(RLock):
+    def __init__(self):
+        super().__init__()
+        self._notices, self._notified = 0, Signal()
+
+    def wait(self):
+        assert self._depth == 1
+        seen = self._notices
+        self.release()
+        wait([self._notified], lambda: self._notices != seen)
+        self.acquire()
+
+    def notify_all(self):
+        self._notices += 1
+        self._notified.notify()
+
+
 class Event:
     def __init__(self):
         self._is_set, self._changed = False, Signal()

@@ -5,6 +5,7 @@ Nothing here names a part of the product. Files are real.
 
 import atexit
 import concurrent.futures
+import errno
 import fcntl
 import gc
 import logging
@@ -23,6 +24,7 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -30,7 +32,7 @@ import pytest
 
 from tests.simulation import rpc, threads
 from tests.simulation.network import Network
-from tests.simulation.scheduler import Process, Scheduler, sleep, this_process
+from tests.simulation.scheduler import Process, Scheduler, preempt, sleep, this_process
 from tests.simulation.sockets import Sockets
 
 # pserver_optimizers keeps its real locks: they outlive a run, and nothing blocks under them.
@@ -108,7 +110,9 @@ class World:
 
         return {
             threading: only(
-                threads, "Lock", "RLock", "Event", "Thread", main_thread=threading.main_thread
+                threads,
+                *("Lock", "RLock", "Condition", "Event", "Thread"),
+                main_thread=threading.main_thread,
             ),
             queue: only(threads, "SimpleQueue"),
             concurrent.futures: only(threads, "ThreadPoolExecutor"),
@@ -120,7 +124,9 @@ class World:
                 time_ns=lambda: int((_EPOCH + scheduler.now) * 1e9),
             ),
             secrets: only(
-                token_bytes=tokens.randbytes, token_hex=lambda size: tokens.randbytes(size).hex()
+                randbits=tokens.getrandbits,
+                token_bytes=tokens.randbytes,
+                token_hex=lambda size: tokens.randbytes(size).hex(),
             ),
             socket: only(
                 sockets,
@@ -134,6 +140,10 @@ class World:
             ),
             os: but(
                 _exit=_ignore,
+                **{
+                    name: partial(_on_disk, getattr(os, name))
+                    for name in ("open", "link", "listdir")
+                },
                 fsync=_ignore,
                 sched_setscheduler=_ignore,
                 sched_yield=partial(sleep, 1e-3),
@@ -168,6 +178,16 @@ def _no_collection():
         yield
     finally:
         gc.enable()
+
+
+def _on_disk(function, path, *arguments):
+    """A process can be cut off from a folder, or stand still just before it gets there."""
+    preempt()
+    process = this_process()
+    folder, end = process.cut_off
+    if process.scheduler.now < end and Path(path).is_relative_to(folder):
+        raise OSError(errno.ETIMEDOUT, "the folder's server does not answer")
+    return function(path, *arguments)
 
 
 def _flock(file, operation):

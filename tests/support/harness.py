@@ -53,6 +53,10 @@ class Cluster(LocalCluster):
         with suppress(OSError):  # or another test's server might take it before `restart`
             reserve_port(parse_address(self._shards[index].address).port)
 
+    def stop_at_once(self):
+        """Kill all daemons, and start none again."""
+        self._cleanup.close()
+
     def restart(self, index, **flags):
         """Start a dead shard again, at its old address."""
         self._shards[index] = self._start(index, listen=self._shards[index].address, **flags)

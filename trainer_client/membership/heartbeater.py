@@ -58,13 +58,14 @@ class Heartbeater:
     def note_progress(self, version: int, trainers: int) -> None:
         self.progress = max(version, self.version), trainers
 
-    def leave(self, *, finished: bool) -> None:
+    def leave(self, takeover: Deadline, *, finished: bool) -> None:
+        """`takeover` bounds the wait for a backup, which would otherwise wait for a lease."""
         self._leaving.set()
         request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
         seconds = _FINISH_SECONDS if finished else _LEAVE_SECONDS
         with suppress(PServerError):
-            if self.link.has_backups:  # or the next primary would wait for a lease
-                self.link.call("Leave", request, Deadline(_FINISH_SECONDS))
+            if self.link.has_backups:
+                self.link.call("Leave", request, takeover)
             else:
                 self.link.channel.call("Leave", request, seconds)
         self._has_left = True

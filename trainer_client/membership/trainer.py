@@ -22,6 +22,7 @@ from trainer_client.transport.link import POLL_SECONDS
 Run = Callable[[Sequence[ShardExchange]], None]
 
 _RANK_0_SECONDS = 30.0  # how long an async or ssp trainer waits for rank 0
+_TAKEOVER_SECONDS = 3.0
 _EDITS = Request(header=Header(edits=True)).SerializeToString()
 _CUT_SHORT = "the push was cut short, so each block has either all of its gradient or none"
 
@@ -160,8 +161,9 @@ class Trainer:
     def leave(self, *, finished: bool = False) -> None:
         self._shards.free_lanes("the trainer left the job")
         heartbeaters, self._heartbeaters, self._confirmed = self._heartbeaters, [], False
+        takeover = Deadline(_TAKEOVER_SECONDS)
         for heartbeater in heartbeaters:
-            heartbeater.leave(finished=finished)
+            heartbeater.leave(takeover, finished=finished)
             if heartbeater.progress:
                 self._remembered[heartbeater.link.index] = heartbeater.progress
         for heartbeater in heartbeaters if finished else ():
