@@ -29,7 +29,7 @@ services:
       retries: 30
     restart: on-failure
 
-  # Three alike: the first two to reach etcd become the shards, and the third is the spare.
+  # Five alike: the first two to reach etcd become the shards, two their backups, and one a spare.
   shard:
     <<: *confined
     build: .
@@ -39,11 +39,12 @@ services:
       <<: *job
       PSERVER_ETCD: etcd://etcd:2379/digits
       PSERVER_SHARDS: ${SHARDS:-2}
+      PSERVER_BACKUPS: ${BACKUPS:-1}
       PSERVER_CHECKPOINT_DIR: /checkpoints
       PSERVER_CHECKPOINT_EVERY: ${CHECKPOINT_EVERY:-2} # seconds; the demo is short
     volumes: ["checkpoints:/checkpoints"]
     deploy:
-      replicas: 3
+      replicas: 5
     healthcheck:
       test: [CMD, pserver, health]
       interval: 5s

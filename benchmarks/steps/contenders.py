@@ -38,9 +38,9 @@ def module(name):
     return [sys.executable, "-m", f"benchmarks.steps.{name}"]
 
 
-def pserver(name, transport, trainers, shards, variables=None):
+def pserver(name, transport, trainers, shards, variables=None, flags=()):
     run = [sys.executable, "-m", "pserver", "run", f"--shards={shards}", f"--trainers={trainers}"]
-    command = [*run, "--device=cpu", *module("ours"), name, transport]
+    command = [*run, *flags, "--device=cpu", *module("ours"), name, transport]
     return Contender([(command, variables or {})], trainers)
 
 

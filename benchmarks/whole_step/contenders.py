@@ -10,6 +10,7 @@ from benchmarks.steps.contenders import TORCH_ENVIRONMENT, ports
 from benchmarks.steps.turns import Contender
 
 LOOSE, TIGHT = 1e4, 0.01  # norms that no step's gradient passes, and that every step's does
+_LATER = ["sh", "-c", 'sleep 4; exec "$@"', "sh"]  # the first daemon of a shard is its primary
 
 
 class Entry(NamedTuple):
@@ -57,12 +58,16 @@ def launch(hosts, plan):
         hosts,
         lambda host: ["benchmarks.whole_step.trainer", host.device, json.dumps(plan)],
         with_shards=plan["kind"] == "pserver",
+        records=f"{plan['output']}.records" if plan.get("has_backups") else None,
     )
 
 
-def on_hosts(hosts, trainer_on, *, with_shards):
-    """A trainer on each host, perhaps with a shard. `trainer_on` gives its module and arguments."""
-    port, commands = next(ports), []
+def on_hosts(hosts, trainer_on, *, with_shards, records=None):
+    """A trainer on each host, perhaps with a shard. `trainer_on` gives its module and arguments.
+
+    With a folder for `records`, each host also has the backup of the other's shard.
+    """
+    port, backup_port, commands = next(ports), next(ports), []
     shared = {
         "WORLD_SIZE": str(len(hosts)),
         "MASTER_ADDR": hosts[0].address,
@@ -76,9 +81,15 @@ def on_hosts(hosts, trainer_on, *, with_shards):
         trainer = [*python, *trainer_on(host)]
         commands.append((trainer, shared | own | TORCH_ENVIRONMENT))
         if with_shards:
-            shard = [*python, "pserver", "serve", f"--listen={host.address}:{port}", "--device=cpu"]
-            shard += [f"--index={rank}", f"--shards={len(hosts)}", "--exit-when-done"]
-            commands.append(([*shard, "--lease=1h"], shared))  # it is frozen between its turns
+            serve = [*python, "pserver", "serve", f"--shards={len(hosts)}", "--device=cpu"]
+            serve += ["--exit-when-done", "--lease=1h"]  # it is frozen between its turns
+            serve += ["--backups=1", f"--records={records}"] if records else []
+            commands.append(
+                ([*serve, f"--listen={host.address}:{port}", f"--index={rank}"], shared)
+            )
+            if records:
+                own = [f"--listen={host.address}:{backup_port}", f"--index={1 - rank}"]
+                commands.append(([*_LATER, *serve, *own], shared))
     return Contender(commands, len(hosts))
 
 

@@ -60,6 +60,16 @@ class Races:
                 )
         return rows
 
+    def with_backups(self):
+        """As `even`, for plain pserver with a backup for each shard and with none."""
+        plan = self._plan(EVEN["plain"], self._args.turns, self._args.steps)
+        outcomes = self._run({"backups": plan | {"has_backups": True}, "plain": plan})
+        if not np.array_equal(*(outcome.moves[0] for outcome in outcomes.values())):
+            raise SystemExit("backups have changed the weights")
+        return {
+            name: {"seconds": _by_turn(own, self._args.steps)} for name, own in outcomes.items()
+        }
+
     def uneven(self, names):
         """The same with one slow trainer. "rates" has each trainer's steps a second."""
         args, plans = self._args, {}

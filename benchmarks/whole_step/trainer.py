@@ -35,6 +35,7 @@ class Plan:
     buckets: list  # DDP's, in MiB. With several, a model for each takes every so many steps
     slowdown: float = 1  # of rank 1
     seconds: float = 0  # if set, a timed step of "alone" is as many as this takes
+    has_backups: bool = False
 
 
 class Loop:

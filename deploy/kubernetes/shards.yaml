@@ -8,14 +8,15 @@ spec:
   resources:
     requests: { storage: 10Gi }
 ---
-# The pods are alike. etcd gives two of them an index, and the third is the spare.
+# The pods are alike. Two become the shards, two their backups, and one a spare.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: shard
 spec:
-  replicas: 3
-  strategy: { type: Recreate } # the last checkpoint takes all shards together
+  replicas: 5
+  strategy: # a primary that is stopped hands over to its backup
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   selector:
     matchLabels: { app: shard }
   template:
@@ -24,7 +25,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 120 # for the last checkpoint
+      terminationGracePeriodSeconds: 120 # for a handover, or the last checkpoint
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
@@ -43,6 +44,7 @@ spec:
           env:
             - { name: PSERVER_ETCD, value: "etcd://etcd:2379/digits" }
             - { name: PSERVER_SHARDS, value: "2" }
+            - { name: PSERVER_BACKUPS, value: "1" }
             - { name: PSERVER_CHECKPOINT_DIR, value: /checkpoints }
             - { name: PSERVER_METRICS_PORT, value: "7166" }
             - { name: PSERVER_ADDRESS, value: "etcd://etcd:2379/digits" } # for `pserver status`
@@ -86,7 +88,7 @@ spec:
         - name: tmp
           emptyDir: {}
 ---
-# There is one spare, so nodes are drained of one shard at a time.
+# Nodes are drained of one daemon at a time, so that no shard loses both of its copies.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

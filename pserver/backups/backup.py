@@ -99,7 +99,7 @@ class Backup:
                     self._alarm = (
                         "it is stopping" if reply.take_over else "it sends no more changes"
                     )
-                    return
+                    self._closed.wait(timing.FOLLOW)  # the primary then holds no call
 
     def tick(self) -> bool:
         """Call it several times a second. Returns `has_ended`."""
@@ -123,7 +123,9 @@ class Backup:
         self.has_ended = True
         self.has_taken_over = self._record.primary == standing.copy and not self._is_damaged
         if self.has_taken_over:
-            self.shard.take_over(self._record.boot_id, self._replay.images, self._replay.applied)
+            self.shard.take_over(
+                self._record.boot_id, self._replay.images, self._replay.unfinished()
+            )
             log.warning("took over %s from %s: %s", place, self._followed.primary.address, reason)
         else:
             log.warning("no longer a backup of %s, so this daemon drops its copy", place)

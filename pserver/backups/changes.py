@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pserver.backups.entries import Command, as_array, command
-from pserver.logic.round import Update
+from pserver.logic.round import Mean, Update
 from pserver.shard.journal import Change
 from pserver.shard.loads import Load
 from pserver.shard.shard import Shard
@@ -47,6 +47,25 @@ def describe(change: Change) -> Callable[[Any, bool], Command | None]:
     return finish
 
 
+def describe_mean(mean: Mean, earlier: Mean | None) -> Command:
+    """What a trial's `mean` adds to the `earlier` one of the same slab's other parts."""
+    target, action = mean.apply.__self__, mean.apply.__name__  # type: ignore[attr-defined]
+    if target.kind == "group":
+        described = _rows_update(target, (mean.update,))
+        described.keywords["table"] = id(target.tables[0])
+        return described._replace(name="keep_rows_mean")
+    known = len(earlier.update.gradients) if earlier and action == "apply_means" else 0
+    update = mean.update._replace(gradients=mean.update.gradients[known:])
+    shares, arrays = _shares(target, update, are_means=action == "apply_means")
+    return command("keep_slab_mean", *arrays, slab=target.number, shares=shares, known=known)
+
+
+def commit_mean(slab: Slab, update: Update) -> Callable[[Any, bool], Command]:
+    """`describe`, for a backup that has kept this update as a trial's mean."""
+    named = {"slab": slab.number, "factor": update.factor, "is_rounded": slab.rounded is not None}
+    return lambda _, has_failed: _finished(command("commit_mean", **named), slab, has_failed)
+
+
 def _settings(own: Optimizer | None, pushed: Optimizer) -> list[tuple[str, float]]:
     assert own
     return [] if pushed is own else [*pushed.numbers - own.numbers]
@@ -54,7 +73,9 @@ def _settings(own: Optimizer | None, pushed: Optimizer) -> list[tuple[str, float
 
 def _slab(slab: Slab, action: str, *arguments: Any) -> Steps:
     if action in ("apply", "apply_means"):
-        described = _slab_update(slab, *arguments, are_means=action == "apply_means")
+        shares, arrays = _shares(slab, arguments[0], are_means=action == "apply_means")
+        named = {"factor": arguments[0].factor, "is_rounded": slab.rounded is not None}
+        described = command("update_slab", *arrays, shares=shares, **named)
     elif action == "write_masked":
         spans, values, mask = arguments
         described = command("write_masked", values.copy(), mask.copy(), spans=spans)
@@ -62,23 +83,24 @@ def _slab(slab: Slab, action: str, *arguments: Any) -> Steps:
         spans, values, *slot = arguments
         described = command("write_slab", values.copy(), spans=spans, slot=slot)
     _, has_failed = yield
+    return _finished(described, slab, has_failed)
+
+
+def _finished(described: Command, slab: Slab, has_failed: bool) -> Command:
     if has_failed:  # in the device, so nobody knows what has changed
         return command("fail", reason=f"a change to {slab} has failed on the primary")
     described.keywords.update(slab=slab.number, stamp=slab.stamp)
     return described
 
 
-def _slab_update(slab: Slab, update: Update, *, are_means: bool) -> Command:
+def _shares(slab: Slab, update: Update, *, are_means: bool) -> tuple[list[Any], list[Array]]:
     shares = []
     arrays: list[Array] = []
     for scale, gradient in update.gradients if are_means else slab.summed(update):
         settings = [_settings(slab.spec.optimizer, pushed) for pushed in gradient.optimizers]
         shares.append((scale, gradient.spans, settings))
         arrays += map(np.copy, gradient.parts) if are_means else gradient.parts
-    is_rounded = slab.rounded is not None
-    return command(
-        "update_slab", *arrays, shares=shares, factor=update.factor, is_rounded=is_rounded
-    )
+    return shares, arrays
 
 
 def _staging(_: Staging, action: str, *arguments: Any) -> Steps:

@@ -215,7 +215,10 @@ class Primary:
         indices = range(self._shard.place.shards)
         records = self._standing.read(indices)
         if missing := [str(index) for index in indices if index not in records]:
-            raise UnavailableError(f"no daemon has claimed shard {', '.join(missing)}")
+            why = (
+                "no daemon has claimed" if self._standing.in_touch else "no record is in reach for"
+            )
+            raise UnavailableError(f"{why} shard {', '.join(missing)}")
         return [records[index] for index in indices]
 
     def peers(self) -> list[Peer]:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pserver.backups.entries import Command
-from pserver.backups.table_replay import TableReplay
+from pserver.backups.table_replay import TableReplay, row_updates
 from pserver.logic.members import Image
 from pserver.logic.pacing import ALL
-from pserver.logic.round import Applied, Unit, Update
+from pserver.logic.round import Applied, Mean, Unfinished, Unit, Update
 from pserver.shard.shard import Shard
-from pserver.storage.gradients import Gradient
+from pserver.storage.gradients import Gradient, Shares
 from pserver.storage.slab import Slab
 from pserver_optimizers import Optimizer
 from pserver_optimizers.weights import prepare
@@ -21,7 +23,7 @@ from pserver_proto.service_pb2 import ShardInfo
 
 
 class Replay(TableReplay):
-    """Not thread-safe. Each method after `run` is a command.
+    """Not thread-safe. Each public method after `run` is a command.
 
     The Job is kept only as images, which `Shard.take_over` makes into one.
     """
@@ -30,6 +32,11 @@ class Replay(TableReplay):
         super().__init__(shard)
         self.images: dict[str, Image] = {}
         self.applied: dict[str, Applied] = {}  # of each owner's latest round
+        self._trial = -1, 0  # the latest one's round and attempt
+        self._means: dict[Unit, Mean] = {}
+
+    def unfinished(self) -> Unfinished:
+        return Unfinished(self.applied, {self._trial: self._means})
 
     def run(self, command: Command) -> None:
         name, keywords, arrays = command
@@ -107,17 +114,53 @@ class Replay(TableReplay):
             copy = own.keep_rounded()
             copy.values[:], copy.stamp = values, rounded_stamp
 
-    def update_slab(
-        self, *parts: Array, slab: int, shares: Any, factor: float, is_rounded: bool, stamp: int
+    def update_slab(self, *parts: Array, slab: int, shares: Any, **named: Any) -> None:
+        self._update(slab, _gradients(self._slab(slab), shares, parts), **named)
+
+    def _update(
+        self, slab: int, gradients: Shares, factor: float, is_rounded: bool, stamp: int
     ) -> None:
-        own, rest, gradients = self._slab(slab), iter(parts), []
-        for scale, spans, settings in shares:
-            optimizers = [_optimizer(own.spec, each) for each in settings]
-            gradients.append((scale, Gradient(spans, optimizers, [next(rest) for _ in spans])))
+        own = self._slab(slab)
         if is_rounded:
             own.keep_rounded()
         self._change(own.apply_means, Update(gradients, 1.0, factor))
         own.stamp = stamp
+
+    # Trials
+
+    def _means_of(self, trial: list[int]) -> dict[Unit, Mean]:
+        """A trial that was discarded may still send one, which is then kept nowhere."""
+        if (key := (trial[0], trial[1])) > self._trial:
+            self._trial, self._means = key, {}
+        return self._means if key == self._trial else {}
+
+    def keep_slab_mean(
+        self, *parts: Array, trial: list[int], slab: int, shares: Any, known: int
+    ) -> None:
+        own, means = self._slab(slab), self._means_of(trial)
+        earlier = means[slab].update.gradients if known and slab in means else []
+        if len(earlier) == known:
+            gradients = earlier + _gradients(own, shares, [*map(np.copy, parts)])
+            means[slab] = Mean(own.apply_means, Update(gradients, 1.0), [])
+
+    def keep_rows_mean(self, *arrays: Array, trial: list[int], table: int, **named: Any) -> None:
+        from pserver.storage.tables.group import TableGroup
+
+        if own := self._tables.get(table):
+            group = TableGroup([own])
+            (update,) = row_updates(group, [*map(np.copy, arrays)], **named)
+            self._means_of(trial)[own.spec.name] = Mean(group.apply, update, [])
+
+    def commit_mean(self, slab: int, **named: Any) -> None:
+        self._update(slab, self._means[slab].update.gradients, **named)
+
+
+def _gradients(slab: Slab, shares: Any, parts: Sequence[Array]) -> Shares:
+    rest, gradients = iter(parts), []
+    for scale, spans, settings in shares:
+        optimizers = [_optimizer(slab.spec, each) for each in settings]
+        gradients.append((scale, Gradient(spans, optimizers, [next(rest) for _ in spans])))
+    return gradients
 
 
 def _optimizer(spec: ParameterSpec, settings: Sequence[tuple[str, float]]) -> Optimizer:

@@ -3,13 +3,14 @@
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pserver.backups import changes
-from pserver.backups.entries import Entry, command
+from pserver.backups.entries import Command, Entry, command
 from pserver.backups.feed import Feed
 from pserver.logic.members import Image
+from pserver.logic.round import Mean, Unit
 from pserver.shard.journal import Change, Sequel
 from pserver.shard.monitor import Monitor
 from pserver.shard.shard import Shard
@@ -34,6 +35,7 @@ class Follower:
     credit: float = _FIRST_CREDIT  # the bytes that may be held before changes slow down
     is_awaited: bool = False  # no reply leaves before it has applied what came before
     is_complete: bool = False  # it has every acknowledged change, so the record may list it
+    means: dict[Unit, object] = field(default_factory=dict)  # the gradients of each that it keeps
 
     def lacks(self, target: Any) -> bool:
         return bool(target.kind == "slab" and target.number >= self.slabs)
@@ -56,6 +58,7 @@ class Stream:
         self._imaging = threading.Lock()
         shard.journal.readers.append(self._read)
         shard.journal.prepare, shard.confirm = self._prepare, self._confirm
+        shard.job.on_mean = self._send_mean
 
     def add(self, follower: Follower) -> None:
         with self.monitor.lock:
@@ -125,7 +128,7 @@ class Stream:
         if not (followers := self._attached()):
             return None
         wanting = [follower for follower in followers if not follower.lacks(change.target)]
-        finish = changes.describe(change) if wanting else None
+        finish = _describe(change, wanting) if wanting else None
 
         def send(result: Any, failure: Exception | None) -> None:
             origin, has_failed = change.origin, failure is not None
@@ -139,6 +142,22 @@ class Stream:
                     follower.feed.put(command("nothing", **noted).encode())
 
         return send
+
+    def _send_mean(
+        self, trial: tuple[int, int], unit: Unit, mean: Mean, earlier: Mean | None
+    ) -> None:
+        """So a backup can commit a trial whose trainer has died, and a commit sends little."""
+        basis = earlier and earlier.update.gradients
+        followers = [
+            f for f in self.followers if f.is_awaited and (not basis or f.means.get(unit) is basis)
+        ]
+        if followers:
+            self._prepare()
+            described = changes.describe_mean(mean, earlier)
+            entry = described._replace(keywords=described.keywords | {"trial": trial}).encode()
+            for follower in followers:
+                follower.feed.put(entry)
+                follower.means[unit] = mean.update.gradients
 
     def _send(self, follower: Follower, entry: Entry, *, may_hold: bool) -> None:
         if may_hold and follower.held is not None:
@@ -162,3 +181,11 @@ class Stream:
             )
         if self._is_closed:
             raise UnavailableError("this daemon is no longer the shard's primary")
+
+
+def _describe(change: Change, followers: list[Follower]) -> Callable[[Any, bool], Command | None]:
+    if change.action == "apply_means":
+        slab, (update,) = change.target, change.arguments
+        if all(follower.means.get(slab.number) is update.gradients for follower in followers):
+            return changes.commit_mean(slab, update)
+    return changes.describe(change)

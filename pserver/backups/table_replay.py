@@ -1,7 +1,7 @@
 """The part of `Replay` that changes tables. Their rows lie in the same slots as the primary's, so
 that evictions agree, and a scan can go on after a takeover."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -133,19 +133,8 @@ class TableReplay:
         self._change_group(lambda group: self._change(group.write, Batch(*batch)), **named)
 
     def update_rows(self, *arrays: Array, updates: Any, rules: Any, **named: Any) -> None:
-        from pserver.storage.tables.group import Batch, RowGradient
-
         def update(group: "TableGroup") -> None:
-            batches = [Batch(*arrays[start : start + 3]) for start in range(0, len(arrays), 3)]
-            own: list[Any] = [table.spec.optimizer for table in group.tables]
-            pushed = [own[number].for_push(None, settings) for number, settings in rules]
-            described = [
-                Update(
-                    [(w, RowGradient(batches[b], k, pushed[r])) for w, b, k, r in gradients], *rest
-                )
-                for gradients, *rest in updates
-            ]
-            self._change(group.apply, *described)
+            self._change(group.apply, *row_updates(group, arrays, updates, rules))
 
         self._change_group(update, **named)
 
@@ -175,6 +164,20 @@ class TableReplay:
 
     def end_rows(self, table: int, store: str, stamp: int, clock: int) -> None:
         self._tables[table].stores[store].end_placing(stamp, clock)
+
+
+def row_updates(
+    group: "TableGroup", arrays: Sequence[Array], updates: Any, rules: Any
+) -> list[Update]:
+    from pserver.storage.tables.group import Batch, RowGradient
+
+    batches = [Batch(*arrays[start : start + 3]) for start in range(0, len(arrays), 3)]
+    own: list[Any] = [table.spec.optimizer for table in group.tables]
+    pushed = [own[number].for_push(None, settings) for number, settings in rules]
+    return [
+        Update([(w, RowGradient(batches[b], k, pushed[r])) for w, b, k, r in gradients], *rest)
+        for gradients, *rest in updates
+    ]
 
 
 def _spec(data: Array) -> TableSpec:

@@ -11,7 +11,7 @@ from pserver.logic.members import Applicant, Confirmation, Cursor, Image, Member
 from pserver.logic.pacing import ALL, Bounded, Pacing
 from pserver.logic.queues import Queues
 from pserver.logic.quorum import Quorum
-from pserver.logic.round import Applied, Round, Terms, Unit, Windows
+from pserver.logic.round import Applied, Round, Terms, Unfinished, Unit, Windows
 from pserver.logic.tasks import Roster
 from pserver.logic.trial import Trial
 from pserver.logic.two_phase import TwoPhase
@@ -319,9 +319,7 @@ class Job:
                 images[f"units {member.id}"] = [*member.announced]
         return images
 
-    def take_over(
-        self, images: Mapping[str, Image], applied: Mapping[str, Applied], now: float
-    ) -> None:
+    def take_over(self, images: Mapping[str, Image], unfinished: Unfinished, now: float) -> None:
         """Make a new Job go on from another's images, and from the updates that followed them."""
         self.id, mode, staleness, *restored = images["job"]
         self._restored_version, self._lost_before, self._first_version = restored
@@ -340,9 +338,9 @@ class Job:
         version, windows, pacing = images["rounds"]
         self._pacing.windows = Windows(*windows)
         self._begin(Policy(mode, staleness), version)
-        self._pacing.take_over(pacing, applied)
+        self._pacing.take_over(pacing, unfinished)
         for member in [*self.members.values()]:  # a retry must not pass a failure off as done
-            own = applied.get(self.owner_of_round(member))
+            own = unfinished.applied.get(self.owner_of_round(member))
             if own and member.round - own.round <= 1 and own.failed & {*member.announced}:
                 self.drop(member, "its push was refused")
 

@@ -1,10 +1,10 @@
 """When a push may start, and with whom: the difference between the modes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from pserver.logic.members import Image, Member
-from pserver.logic.round import Applied, Round, Terms, Windows
+from pserver.logic.round import Applied, Round, Terms, Unfinished, Windows
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import Push
 from pserver_proto.model.clipping import clip_factor
@@ -45,7 +45,7 @@ class Pacing(Protocol):
     def applied(self) -> dict[str, Applied]:
         """Of each open round, by its owner: its trainer, or ALL. No update may be running."""
 
-    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+    def take_over(self, image: Image, unfinished: Unfinished) -> None:
         """Go on with another daemon's rounds, whose trainers will send their pushes again."""
 
 
@@ -142,8 +142,8 @@ class Lockstep:
     def applied(self) -> dict[str, Applied]:
         return {ALL: _applied(self.version, self._round)}
 
-    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
-        if (own := applied.get(ALL)) and own.round == self.version and own.units:
+    def take_over(self, image: Image, unfinished: Unfinished) -> None:
+        if (own := unfinished.applied.get(ALL)) and own.round == self.version and own.units:
             self._round.applied, self._round.norm = set(own.units), image["norm"]
         self._go_on()
 
@@ -201,7 +201,11 @@ class Bounded:
     def applied(self) -> dict[str, Applied]:
         return {m.id: _applied(m.round, m.open) for m in self._members if m.open}
 
-    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+    def take_over(self, image: Image, unfinished: Unfinished) -> None:
         for member in self._members:
-            if (own := applied.get(member.id)) and own.round == member.round and own.units:
+            if (
+                (own := unfinished.applied.get(member.id))
+                and own.round == member.round
+                and own.units
+            ):
                 member.rest = [unit for unit in member.announced if unit not in own.units]

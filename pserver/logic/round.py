@@ -67,6 +67,13 @@ class Applied(NamedTuple):
     failed: set[Unit]
 
 
+class Unfinished(NamedTuple):
+    """What a backup knows of the open rounds, beside the images."""
+
+    applied: Mapping[str, Applied]  # by the round's owner
+    means: Mapping[tuple[int, int], Mapping[Unit, Mean]]  # of a trial, by its round and attempt
+
+
 class _Push(NamedTuple):
     rank: tuple[int, str]
     weight: float

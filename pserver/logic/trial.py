@@ -1,8 +1,10 @@
 """Phase one of a two-phase round: the gradients arrive and are averaged, but nothing changes."""
 
 from itertools import chain
+from typing import Self
 
-from pserver.logic.round import Mean, Round, Unit
+from pserver.logic.members import Image
+from pserver.logic.round import Mean, Round, Unfinished, Unit
 from pserver_proto.lane_pb2 import Verdict
 from pserver_proto.model.clipping import exact_sum
 
@@ -55,3 +57,25 @@ class Trial(Round):
         """`norm` is that with which a trainer has committed the round on other shards."""
         self.verdict, self.means = Verdict(kind=Verdict.REDO, norm=norm, order=self.order), {}
         self._offers.clear()
+
+    def image(self) -> Image:
+        """Of a clean one. Its means travel apart."""
+        assert self.verdict
+        pushes = [
+            (trainer, seniority, weight) for (seniority, trainer), weight in self.pushes.values()
+        ]
+        return self.attempt, self.order, [*self.verdict.squares], pushes, [*self.means]
+
+    @classmethod
+    def from_image(cls, image: Image, round: int, unfinished: Unfinished) -> Self | None:
+        """None if a mean is missing."""
+        attempt, order, squares, pushes, units = image
+        means = unfinished.means.get((round, attempt), {})
+        if not means.keys() >= {*units}:
+            return None
+        trial = cls(attempt, tuple(order), Verdict(kind=Verdict.CLEAN, squares=squares))
+        for trainer, seniority, weight in pushes:
+            trial.enter(trainer, seniority, weight, ())
+        trial.sealed, trial.voters = True, set(trial.pushes)
+        trial.means = {unit: means[unit] for unit in units}
+        return trial

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from pserver.logic.members import Image, Member
-from pserver.logic.pacing import Lockstep
-from pserver.logic.round import Applied, Round, Terms
+from pserver.logic.pacing import ALL, Lockstep
+from pserver.logic.round import Mean, Round, Terms, Unfinished, Unit
 from pserver.logic.trial import Trial
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.lane_pb2 import Push, Verdict
@@ -21,7 +21,7 @@ class TwoPhase(Lockstep):
     Its next push discards the trial here, and so tells those who still wait.
     """
 
-    _trial = _NO_TRIAL
+    _trial = _committed = _NO_TRIAL
     _last_norm: tuple[int, float | None] = -1, None  # with its round
 
     def _end(self) -> None:
@@ -31,7 +31,7 @@ class TwoPhase(Lockstep):
     def _begin(self, version: int) -> None:
         super()._begin(version)
         self._discard()
-        self._trial = _NO_TRIAL
+        self._trial = self._committed = _NO_TRIAL
         self._max_norms: dict[Member, float | None] = {}
 
     def first_round(self, *, votes: bool = True) -> int:
@@ -81,11 +81,15 @@ class TwoPhase(Lockstep):
         round, trial = self._round, self._trial
         if self._can_commit(member, terms):
             round.norm, round.factor = terms.norm, clip_factor(terms.max_norm, terms.norm)
-            round.commit(trial.means)
-            for voter in self._missing:
-                voter.open = round
-            self._missing, self._trial = set(), _NO_TRIAL
+            self._begin_commit(trial.means)
+            self._committed = trial
         return round if round.is_commit else _NO_TRIAL
+
+    def _begin_commit(self, means: Mapping[Unit, Mean]) -> None:
+        self._round.commit(means)
+        for voter in self._missing:
+            voter.open = self._round
+        self._missing, self._trial = set(), _NO_TRIAL
 
     def repeat(self, round: int, terms: Terms) -> Round:
         if terms.phase != Push.TRIAL:
@@ -140,12 +144,31 @@ class TwoPhase(Lockstep):
         return [member for member in self._members if member.id in late]
 
     def image(self) -> Image:
-        """It has no trial: that has changed nothing, and trainers repeat one that is lost."""
-        return super().image() | {"last_norm": self._last_norm}
+        """A trial is in it once it is clean. Until then, its trainers can only repeat it."""
+        trial = self._committed if self._round.is_commit else self._trial
+        own = {"last_norm": self._last_norm, "trial": trial.image() if trial.is_clean else None}
+        return (
+            super().image()
+            | own
+            | {"factor": self._round.factor if self._round.is_commit else None}
+        )
 
-    def take_over(self, image: Image, applied: Mapping[str, Applied]) -> None:
+    def take_over(self, image: Image, unfinished: Unfinished) -> None:
+        """It ends a commit that has begun. A backup that came during a trial lacks some means."""
         self._last_norm = tuple(image["last_norm"])
-        super().take_over(image, applied)
+        trial = image["trial"] and Trial.from_image(image["trial"], self.version, unfinished)
+        if trial and image["factor"] is not None:
+            own = unfinished.applied.get(ALL)
+            done = own.units if own and own.round == self.version else ()
+            for unit, mean in trial.means.items():
+                if unit not in done:
+                    mean.apply(mean.update._replace(factor=image["factor"]))
+            self._round.norm = image["norm"]
+            self._begin_commit({})
+            self._go_on()
+        else:
+            self._trial = trial or _NO_TRIAL
+            super().take_over(image, unfinished)
 
 
 def _ended(kind: "Verdict.Kind", norm: float | None = None, order: tuple[int, ...] = ()) -> Trial:

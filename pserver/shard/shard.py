@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pserver.discovery.peers import AddressBook
 from pserver.logic.job import Job
 from pserver.logic.members import Image
-from pserver.logic.round import Applied
+from pserver.logic.round import Unfinished
 from pserver.shard.definitions import Definitions
 from pserver.shard.journal import Journal
 from pserver.shard.loads import Loads
@@ -241,9 +241,7 @@ class Shard:
         staged = self._staged_attempt, *([] if self.job.permanent else map(sorted, names))
         return self.unreported_loss, self.warnings.get("early rows"), self.peers.image(), staged
 
-    def take_over(
-        self, boot_id: str, images: Mapping[str, Image], applied: Mapping[str, Applied]
-    ) -> None:
+    def take_over(self, boot_id: str, images: Mapping[str, Image], unfinished: Unfinished) -> None:
         """Make a backup's shard the primary's. Call it before serving."""
         loss, warning, address_lists, (self._staged_attempt, *names) = images[self.kind]
         self.boot_id = boot_id
@@ -256,7 +254,7 @@ class Shard:
         if names:
             self._staged_tables, self._staged_rows, self._early_rows = map(set, names)
         self.loads.renew()
-        self.job.take_over(images, applied)
+        self.job.take_over(images, unfinished)
 
     def describe(self, *, list_parameters: bool) -> pb.ShardInfo:
         report = self.job.report()

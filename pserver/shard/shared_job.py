@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from pserver.logic.job import Job, Report
 from pserver.logic.members import Applicant, Confirmation, Cursor, Image, Member, Progress
-from pserver.logic.round import Applied, Windows
+from pserver.logic.round import Applied, Unfinished, Windows
 from pserver.shard.journal import Journal
 from pserver.shard.sharing import Sharing
 from pserver_proto.errors import DeadlineError, StateError
@@ -191,9 +191,9 @@ class SharedJob(Sharing):
         with self._lock:
             return self._job.applied()
 
-    def take_over(self, images: Mapping[str, Image], applied: Mapping[str, Applied]) -> None:
+    def take_over(self, images: Mapping[str, Image], unfinished: Unfinished) -> None:
         with self._editing() as job:
-            job.take_over(images, applied, time.monotonic())
+            job.take_over(images, unfinished, time.monotonic())
 
     # Checkpoints
 

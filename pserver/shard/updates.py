@@ -40,6 +40,8 @@ class Updates:
         self.waiting_seconds = self.updating_seconds = 0.0  # summed over all threads
         self.writes = 0  # changes that no trainer's push made, which no version counts everywhere
         self.edits = 0  # grows whenever the Job may have changed, but for its queues
+        self.on_mean: Callable[[tuple[int, int], Unit, Mean, Mean | None], None] | None = None
+        """Gets a trial's round and attempt, a unit, its Mean, and the Mean that this extends."""
         self._job, self._journal, self._monitor = job, journal, Monitor()
         self._lock = self._monitor.lock
         self._updating = self._pauses = 0
@@ -157,7 +159,10 @@ class Updates:
             else:  # if the trial was discarded, a thread may still be echoing into the gradient
                 self._wait_as(member, lambda: whole not in self._averaging)
         if update is not None:
-            mean, failure, seconds = _attempt(average, update, trial.means.get(whole))
+            earlier = trial.means.get(whole)
+            mean, failure, seconds = _attempt(average, update, earlier)
+            if mean and self.on_mean:
+                self.on_mean((member.round, trial.attempt), whole, mean, earlier)
             with self._editing() as job:
                 self._averaging.remove(whole)
                 self.updating_seconds += seconds
@@ -225,6 +230,7 @@ class Updates:
             self._job.vote(member, trial)
             self._monitor.wake()
         self._wait_as(member, lambda: trial.verdict is not None)
+        self.edits += 1
         return trial.verdict
 
     def is_first_editor(self, member: Member, target: Hashable) -> bool:

@@ -69,17 +69,18 @@ def compose(built):
 
 
 @pytest.mark.parametrize("index", [0, 1])
-def test_the_spare_replaces_a_killed_shard(compose, index):
+def test_a_killed_primary_loses_nothing(compose, index):
     compose("up", "-d", PSERVER_TOKEN=secrets.token_hex(16), PAUSE="0.02")
     compose.wait_for_step(300)
-    (victim,) = [c for c, log in compose.logs("shard").items() if f"shard {index} of 2" in log]
+    serving = f"(?m)^shard {index} of 2 is listening"
+    (victim,) = [c for c, log in compose.logs("shard").items() if re.search(serving, log)]
 
     docker("kill", victim)
 
-    outputs = compose.finish()
-    assert len(outputs) == 2
-    assert any("restarted from a checkpoint" in output for output in outputs)
-    assert sum(f"shard {index} of 2" in log for log in compose.logs("shard").values()) == 2
+    outputs, logs = compose.finish(), "\n".join(compose.logs("shard").values())
+    assert len(outputs) == 2 and not any("PServerWarning" in output for output in outputs)
+    assert logs.count(f"took over shard {index}") == 1 and "no copy of" not in logs
+    assert logs.count(f"a backup of shard {index} of 2 is listening") == 2
 
 
 def test_four_trainers_stop_and_later_go_on_where_they_were(compose):
@@ -90,7 +91,7 @@ def test_four_trainers_stop_and_later_go_on_where_they_were(compose):
 
     compose("stop")
 
-    for service, count, status in [("shard", 3, 0), ("trainer", 4, 143)]:  # and never SIGKILL
+    for service, count, status in [("shard", 5, 0), ("trainer", 4, 143)]:  # and never SIGKILL
         containers = json.loads(docker("inspect", *compose.logs(service)))
         assert [each["State"]["ExitCode"] for each in containers] == [status] * count
         assert not any(each["HostConfig"]["PortBindings"] for each in containers)
@@ -109,6 +110,6 @@ def test_the_gpu_override_changes_only_the_shards(built):
     merged = json.loads(built(*files, "config", "--format=json"))["services"]
 
     assert [name for name in merged if merged[name] != plain[name]] == ["shard"]
-    assert merged["shard"]["deploy"]["replicas"] == 3
+    assert merged["shard"]["deploy"]["replicas"] == 5
     (device,) = merged["shard"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"]

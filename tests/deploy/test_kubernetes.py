@@ -188,8 +188,8 @@ def test_the_pods_commands_train_the_demo_as_processes(applied, group, etcd, tmp
         assert float(re.fullmatch(r"final held-out accuracy ([\d.]+)%", output[-2])[1]) >= 95
     wait_for(lambda: sum("a spare is listening" in str(output) for _, output, _ in shards) == 1)
     (probe,) = {tuple(shard[key]["exec"]["command"]) for key in shard if key.endswith("Probe")}
-    assert [start(shard, probe, **own)[0].wait(60) for _, _, own in shards] == [0, 0, 0]
+    assert [start(shard, probe, **own)[0].wait(60) for _, _, own in shards] == [0] * 5
     for process, _, _ in shards:
         process.terminate()
-    assert [process.wait(60) for process, _, _ in shards] == [0, 0, 0]
+    assert [process.wait(60) for process, _, _ in shards] == [0] * 5
     assert start(shard, probe, **shards[0][2])[0].wait(60) == 1

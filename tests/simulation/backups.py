@@ -64,6 +64,7 @@ class BackedJob(Job):
         flags = {"backups": backups, "etcd_lease": RECORD_LEASE}
         super().__init__(seed, mode, folder, chosen, flags=flags, **options)
         self.rows = None
+        self.clean = set()  # the shards whose trial awaits its commit
         self.takeovers, self.acknowledged = [], []  # each a shard, an epoch and a time
 
     def start_shard(self, index):
@@ -92,13 +93,16 @@ class BackedJob(Job):
 
         def confirming(stream):
             changed_at = getattr(stream, "changed_at", 0)
+            is_clean = stream._shard.job._job._pacing.image().get("trial")
+            (self.clean.add if is_clean else self.clean.discard)(stream._shard.place.shard)
             confirm(stream)
             self.acknowledged.append(moment(stream._shard, changed_at))
 
-        def taking_over(shard, boot_id, images, applied):
-            take_over(shard, boot_id, images, applied)
+        def taking_over(shard, boot_id, images, *rounds):
+            take_over(shard, boot_id, images, *rounds)
             self.takeovers.append(moment(shard, self.world.now))
             self.fired["takeover"] += 1
+            self.fired["takeover between two phases"] += bool(images["rounds"][2].get("trial"))
             self.fired["takeover during initialisation"] += not shard.job.has_model
             self.fired["takeover within a round"] += any(
                 own.units for own in shard.job.applied().values()
@@ -195,10 +199,28 @@ def _partition_of_copies(job, shard, victim, in_sync):
 
 def _isolation(job, shard, victim, in_sync):
     """From all others, and perhaps from the record."""
+    job.has_cut_off_trainers |= victim is in_sync[0]
     job.world.network.part([victim.process], None, seconds := _seconds(job))
     if victim is not in_sync[0] or job.random.random() < 0.5:
         victim.process.cut_off = job.records, job.world.now + seconds
     sleep(seconds + 0.5)
+
+
+def death_between_two_phases(job):
+    """Of a primary, and perhaps of a trainer, when a verdict has been reached or soon after."""
+    faults.wait_for_a_push(job)
+    shard = job.random.choice(job.shards)
+    for _ in range(300 * bool(job.max_norm or job.overlap)):
+        if shard.index in job.clean and not shard.is_hit and len(daemons := shard.in_sync()) > 1:
+            shard.is_hit = True
+            sleep(job.random.random() * 0.01)
+            if job.random.random() < 0.5 and len(job.working()) > 1:
+                faults.kill_trainer(job, job.random.choice(job.working()))
+            if daemons == shard.in_sync():
+                _death(job, shard, daemons[0], daemons)
+            shard.is_hit = False
+            return
+        sleep(0.002)
 
 
 def record_outage(job):
@@ -226,6 +248,7 @@ OF_DAEMONS = [
     _on_a_copy("backup's pause", -1)(_pause),
     _on_a_copy("backup's isolation", -1)(_isolation),
     record_outage,
+    death_between_two_phases,
 ]
 OF_TRAINERS = [
     faults.late_join,

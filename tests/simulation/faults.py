@@ -18,20 +18,20 @@ def late_join(job):
 
 def trainer_death(job):
     sleep(job.random.random() * job.random.choice([0.05, 0.5]))
-    _kill(job, trainer_in(job))
+    kill_trainer(job, trainer_in(job))
 
 
 def death_in_mid_push(job):
     wait_for_a_push(job)
     victim = trainer_in(job, "pushing")
     sleep(job.random.random() * 0.005)
-    _kill(job, victim)
+    kill_trainer(job, victim)
 
 
 def death_of_the_initialiser(job):
     victim = trainer_in(job, "initialising")
     sleep(job.random.random() * 0.025 * job.size)
-    _kill(job, victim)
+    kill_trainer(job, victim)
 
 
 def trainer_pause(job):
@@ -104,7 +104,7 @@ def trainer_in(job, state=None):
     return job.random.choice(candidates()) if job.until(candidates, LEASE) else None
 
 
-def _kill(job, victim):
+def kill_trainer(job, victim):
     if victim and victim.process.alive:
         job.fired[f"death while {victim.state}"] += 1
         job.world.note(f"kills {victim}")
@@ -124,7 +124,8 @@ def _save(job):
         except PServerError as error:
             job.world.note(repr(error))
             job.fired["failed checkpoint"] += 1
-            assert job.world.network.loss or any(s.ends or s.is_stopping for s in job.shards), error
+            is_excused = job.world.network.loss or "no record is in reach" in str(error)
+            assert is_excused or any(s.ends or s.is_stopping for s in job.shards), error
 
 
 def _stop_shards(job, stop, name):

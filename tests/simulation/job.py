@@ -153,6 +153,7 @@ class Trainer:
         except StateError as error:
             # An initialiser fails if it is evicted, a shard restarts, or a lost frame comes late.
             was_disturbed = bool(self.process.paused_until or job.world.network.loss)
+            was_disturbed |= job.has_cut_off_trainers
             was_disturbed |= "restarted during initialisation" in str(error)
             if self.state != "initialising" or not was_disturbed:
                 raise
@@ -266,6 +267,7 @@ class Job:
         } | (flags or {})
         self.shards, self.trainers, self.pushes, self.promises = [], [], [], []
         self.final = self.final_status = None
+        self.has_cut_off_trainers = False
         self._faults = faults
 
     def run(self):

@@ -22,7 +22,8 @@ SYNC_OPTIONS = [
     Options(compression="int8"),
 ]
 MUST_FIRE = [
-    *(fault.__name__.replace("_", " ") for fault in backups.OF_DAEMONS),
+    *(fault.__name__.replace("_", " ") for fault in backups.OF_DAEMONS[:-1]),
+    "takeover between two phases",
     "takeover during initialisation",
     "takeover within a round",
     "two deaths at once",

@@ -115,8 +115,7 @@ def test_a_backup_that_copies_during_training_has_all_that_tables_hold(start_clu
         assert rows_of(ps, name) == rows_of(jobs[1], name)
         assert ps.status()["shards"][0]["tables"][name]["bytes"] == total(jobs[1], name, "bytes")
     assert total(ps, "capped", "evictions") == total(jobs[1], "capped", "evictions") > 0
-    assert not (scan := ps.scan_rows("capped", since=cursor)).whole
-    follow(cache, scan)
+    assert not follow(cache, ps.scan_rows("capped", since=cursor)).whole
     assert cache == rows_of(ps, "capped")
     with pytest.raises(KeyError, match="dropped"):
         ps.get_rows("gone", [1])
