@@ -1,6 +1,7 @@
 """What backups cost a step, and how long a takeover and a new backup's first copy hold one up."""
 
 import argparse
+import logging
 import os
 import signal
 import statistics
@@ -112,6 +113,7 @@ def main():
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
     contenders.isolate()
+    logging.getLogger("pserver.cluster").setLevel(logging.ERROR)
     warnings.simplefilter("error", PServerWarning)
     for name, part in parts.items():
         if only in (None, name):

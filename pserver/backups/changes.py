@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pserver.backups.entries import Command, as_array, command
+from pserver.backups.entries import Borrowed, Command, as_array, command
 from pserver.logic.round import Mean, Update
 from pserver.shard.journal import Change
 from pserver.shard.loads import Load
@@ -60,10 +60,26 @@ def describe_mean(mean: Mean, earlier: Mean | None) -> Command:
     return command("keep_slab_mean", *arrays, slab=target.number, shares=shares, known=known)
 
 
-def commit_mean(slab: Slab, update: Update) -> Callable[[Any, bool], Command]:
-    """`describe`, for a backup that has kept this update as a trial's mean."""
-    named = {"slab": slab.number, "factor": update.factor, "is_rounded": slab.rounded is not None}
-    return lambda _, has_failed: _finished(command("commit_mean", **named), slab, has_failed)
+def is_update(change: Change) -> bool:
+    return bool(change.target.kind == "slab" and change.action in ("apply", "apply_means"))
+
+
+def describe_update(change: Change, *, is_kept: bool) -> Command:
+    """In place of `describe`, and sent before the change. `is_kept` says that the backups have the
+    update as a trial's mean."""
+    slab, (update,), are_means = change.target, change.arguments, change.action == "apply_means"
+    shares, arrays = ([], []) if is_kept else _shares(slab, update, are_means=are_means)
+    stamp = slab.stamp_after(update) if shares or (is_kept and update.gradients) else slab.stamp
+    named = {"slab": slab.number, "factor": update.factor, "stamp": stamp}
+    named["is_rounded"] = slab.rounded is not None
+    if is_kept:
+        return command("commit_mean", **named)
+    return command("update_slab", *arrays, shares=shares, **named)
+
+
+def failure_of(slab: Slab) -> Command:
+    """It has failed in the device, so nobody knows what has changed."""
+    return command("fail", reason=f"a change to {slab} has failed on the primary")
 
 
 def _settings(own: Optimizer | None, pushed: Optimizer) -> list[tuple[str, float]]:
@@ -71,35 +87,29 @@ def _settings(own: Optimizer | None, pushed: Optimizer) -> list[tuple[str, float
     return [] if pushed is own else [*pushed.numbers - own.numbers]
 
 
-def _slab(slab: Slab, action: str, *arguments: Any) -> Steps:
-    if action in ("apply", "apply_means"):
-        shares, arrays = _shares(slab, arguments[0], are_means=action == "apply_means")
-        named = {"factor": arguments[0].factor, "is_rounded": slab.rounded is not None}
-        described = command("update_slab", *arrays, shares=shares, **named)
-    elif action == "write_masked":
-        spans, values, mask = arguments
-        described = command("write_masked", values.copy(), mask.copy(), spans=spans)
+def _slab(slab: Slab, action: str, spans: Any, values: Array, *more: Any) -> Steps:
+    if action == "write_masked":
+        described = command(action, values.copy(), more[0].copy(), spans=spans)
     else:
-        spans, values, *slot = arguments
-        described = command("write_slab", values.copy(), spans=spans, slot=slot)
+        described = command("write_slab", values.copy(), spans=spans, slot=more)
     _, has_failed = yield
-    return _finished(described, slab, has_failed)
-
-
-def _finished(described: Command, slab: Slab, has_failed: bool) -> Command:
-    if has_failed:  # in the device, so nobody knows what has changed
-        return command("fail", reason=f"a change to {slab} has failed on the primary")
     described.keywords.update(slab=slab.number, stamp=slab.stamp)
-    return described
+    return failure_of(slab) if has_failed else described
 
 
-def _shares(slab: Slab, update: Update, *, are_means: bool) -> tuple[list[Any], list[Array]]:
+def _shares(slab: Slab, update: Update, *, are_means: bool) -> tuple[list[Any], list[Borrowed]]:
+    if are_means:
+        sums = [
+            (scale, gradient, [()] * len(gradient.parts)) for scale, gradient in update.gradients
+        ]
+    else:
+        sums = [*filter(None, [slab.sum_of(update)])]  # type: ignore[list-item]
     shares = []
-    arrays: list[Array] = []
-    for scale, gradient in update.gradients if are_means else slab.summed(update):
+    arrays: list[Borrowed] = []
+    for scale, gradient, addends in sums:
         settings = [_settings(slab.spec.optimizer, pushed) for pushed in gradient.optimizers]
         shares.append((scale, gradient.spans, settings))
-        arrays += map(np.copy, gradient.parts) if are_means else gradient.parts
+        arrays += map(Borrowed, gradient.parts, addends)
     return shares, arrays
 
 

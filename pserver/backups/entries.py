@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import Message
 
+from pserver_optimizers.device import Addends
+from pserver_optimizers.weights import sum_into
 from pserver_proto.lanes.payload import Payload
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.model.tensors import BYTE, Array, dtype_code, dtype_from_code
@@ -27,32 +29,73 @@ _PIECE_BYTES = MAX_MESSAGE_BYTES // 2
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class Borrowed(NamedTuple):
+    """Stands for a flat array that is valid only for now: `values`, plus any `addends`."""
+
+    values: Array
+    addends: Addends = ()
+
+    def write(self, data: Array) -> Array:
+        sum_into(data.view(self.values.dtype), self.values, self.addends)
+        return data
+
+
 class Entry(NamedTuple):
     head: bytes
-    parts: list[Array]  # of bytes
+    parts: list[Array | Borrowed]  # the arrays are of bytes
     size: int
+
+    @property
+    def is_borrowed(self) -> bool:
+        return bool(self.parts) and isinstance(self.parts[0], Borrowed)
+
+    def owned(self) -> "Entry":
+        return self._replace(
+            parts=[_Parts(self.parts, self.size).gather(np.empty(self.size, BYTE))]
+        )
 
 
 class Command(NamedTuple):
     name: str
     keywords: dict[str, Any]
-    arrays: list[Array]
+    arrays: list[Any]
 
-    def encode(self) -> Entry:
-        """The entry refers to the arrays, which must not change any more."""
-        parts, kinds = [], []
-        for array in self.arrays:
+    def encode(self, **more: Any) -> Entry:
+        """The entry refers to the arrays. Unless all are Borrowed, none may change any more."""
+        parts, kinds, size = [], [], 0
+        for item in self.arrays:
+            array = item.values if isinstance(item, Borrowed) else np.ascontiguousarray(item)
             kinds.append((dtype_code(array.dtype), *array.shape))
-            parts.append(np.ascontiguousarray(array).reshape(-1).view(BYTE))
+            parts.append(item if isinstance(item, Borrowed) else array.reshape(-1).view(BYTE))
             if rest := -array.nbytes % len(_PADDING):
                 parts.append(_PADDING[:rest])
-        return Entry(
-            _encode((self.name, self.keywords, kinds)).encode(), parts, sum(map(len, parts))
-        )
+            size += array.nbytes + rest
+        return Entry(_encode((self.name, self.keywords | more, kinds)).encode(), parts, size)
 
 
-def command(name: str, /, *arrays: Array, **keywords: Any) -> Command:
+def command(name: str, /, *arrays: Array | Borrowed, **keywords: Any) -> Command:
     return Command(name, keywords, [*arrays])
+
+
+class _Parts(Payload):
+    """A lane gathers it as it is sent, so a sum is computed straight into the lane's buffer."""
+
+    def __init__(self, parts: list[Array | Borrowed], size: int) -> None:
+        super().__init__([], BYTE, size)
+        self._parts = parts
+
+    def direct_buffers(self) -> None:
+        return None
+
+    def gather(self, data: Array) -> Array:
+        rest = data
+        for part in self._parts:
+            if isinstance(part, Borrowed):
+                rest = rest[len(part.write(rest[: part.values.nbytes])) :]
+            else:
+                rest[: len(part)] = part
+                rest = rest[len(part) :]
+        return data
 
 
 def as_array(message: Message) -> Array:
@@ -63,7 +106,7 @@ def in_pieces(entry: Entry) -> list[Entry]:
     """Entries that each fit a frame. The last has the head, and takes the others' bytes."""
     if entry.size <= _PIECE_BYTES:
         return [entry]
-    data = np.concatenate(entry.parts)
+    data = _Parts(entry.parts, entry.size).gather(np.empty(entry.size, BYTE))
     starts = range(0, len(data), _PIECE_BYTES)
     pieces = [command(_PIECE, data[start : start + _PIECE_BYTES]).encode() for start in starts]
     return [*pieces, Entry(entry.head, [], 0)]
@@ -71,8 +114,9 @@ def in_pieces(entry: Entry) -> list[Entry]:
 
 def to_frame(entries: Sequence[Entry]) -> tuple[bytes, Payload]:
     message = b"[%b]" % b",".join([entry.head for entry in entries])
-    parts = [part for entry in entries for part in entry.parts if len(part)]
-    return message, Payload(parts, BYTE, sum([entry.size for entry in entries]))
+    parts: list[Any] = [part for entry in entries for part in entry.parts if len(part)]
+    size = sum([entry.size for entry in entries])
+    return message, _Parts(parts, size) if entries[-1].is_borrowed else Payload(parts, BYTE, size)
 
 
 class Decoder:

@@ -25,6 +25,7 @@ from pserver_proto.wire.messages import decode_reply
 
 _OPEN_SECONDS = 5.0
 _RETRY_SECONDS = 0.02
+_ROOM_SECONDS = 0.02  # for which a borrowed entry waits for the lane, before it is copied
 
 
 class _Waiting(NamedTuple):
@@ -57,31 +58,63 @@ class Feed:
         self._unanswered: collections.deque[list[_Waiting]] = collections.deque()  # by frame
         self._alarm, self._signal = socket.socketpair()
         self._is_awake = True
+        self._lane: Lane | None = None
+        self._sending = threading.Lock()  # for the lane. It is taken before the monitor's lock
         threading.Thread(target=self._run, name="feed", daemon=True).start()
 
     def put(self, entry: Entry) -> None:
-        """It never waits for the backup."""
-        pieces, now = in_pieces(entry), self._clock()
+        """It does not wait for the backup, except for a moment to save a copy."""
+        if entry.is_borrowed:
+            if self._send_at_once(entry):
+                return
+            entry = entry.owned()
+        pieces = in_pieces(entry)
         with self._monitor.lock:
-            if self.applied == self.count:
-                self.moved = now
-            self.count += len(pieces)
-            if not self.ended:
-                self.backlog += entry.size
-                self._unsent.extend([_Waiting(piece, now) for piece in pieces])
-                self._wake()
+            self._unsent.extend(self._count(pieces))
+            self._wake()
+
+    def _count(self, entries: list[Entry]) -> list[_Waiting]:
+        now = self._clock()
+        if self.applied == self.count:
+            self.moved = now
+        self.count += len(entries)
+        if self.ended:
+            return []
+        self.backlog += sum([entry.size for entry in entries])
+        return [_Waiting(entry, now) for entry in entries]
+
+    def _send_at_once(self, entry: Entry) -> bool:
+        def is_free() -> bool:
+            return not (self._unsent or self.ended) and bool(self._lane and self._lane.has_room())
+
+        with self._monitor.lock, suppress(UnavailableError):  # the shard has closed
+            self._monitor.wait(lambda: is_free() or self.ended, _ROOM_SECONDS)
+        with self._sending:
+            with self._monitor.lock:
+                if not (self._lane and is_free()):
+                    return False
+                self._unanswered.append(self._count([entry._replace(parts=[])]))
+            try:
+                self._lane.send(*to_frame([entry]))
+            except (OSError, UnavailableError) as error:
+                self.end(f"its lane broke ({error})")
+            if self._lane.unsent:
+                with self._monitor.lock:
+                    self._is_awake = False
+                    self._wake()
+        return True
 
     def _wake(self) -> None:
-        if not self._is_awake:
+        if not self._is_awake and not self.ended:
             self._is_awake = True
             self._signal.send(b"\1")
 
     def end(self, reason: str) -> None:
         with self._monitor.lock:
             if not self.ended:
-                self.ended, self.backlog, self._is_awake = reason, 0, False
+                self._signal.send(b"\1")
+                self.ended, self.backlog = reason, 0
                 self._unsent.clear()
-                self._wake()
                 self._monitor.wake()
 
     def await_backlog(self, most: int) -> None:
@@ -111,27 +144,31 @@ class Feed:
         with self._alarm, self._signal, closing(channel):
             try:
                 lane = persist(lambda: _open(channel), Deadline(_OPEN_SECONDS), _RETRY_SECONDS)
-                with closing(lane):
-                    self._serve(lane)
+                self._serve(lane)
             except (OSError, PServerError) as error:
                 self.end(f"its lane broke ({error})")
+            with self._sending:
+                if self._lane:
+                    self._lane.close()
 
     def _serve(self, lane: Lane) -> None:
         poller = select.poll()
         poller.register(self._alarm, select.POLLIN)
+        self._lane, events = lane, dict[int, int]()
         while not self.ended:
-            while lane.has_room() and (entries := self._next_frame()):
-                lane.send(*to_frame(entries))
-            poller.register(lane.socket, select.POLLIN | select.POLLOUT * bool(lane.unsent))
+            with self._sending:
+                if lane.unsent:
+                    lane.flush()
+                if lane.socket.fileno() in events and (reply := lane.receive(NOTHING)) is not None:
+                    self._note_reply(reply)
+                while lane.has_room() and (entries := self._next_frame()):
+                    lane.send(*to_frame(entries))
+                poller.register(lane.socket, select.POLLIN | select.POLLOUT * bool(lane.unsent))
+            with self._monitor.lock:
+                self._monitor.wake()
             events = dict(poller.poll())
             if self._alarm.fileno() in events:
                 self._alarm.recv(1 << 10)
-            if lane.unsent:
-                lane.flush()
-            if lane.socket.fileno() in events and (reply := lane.receive(NOTHING)) is not None:
-                if reply:
-                    decode_reply(reply)
-                self._note_reply()
 
     def _next_frame(self) -> list[Entry]:
         frame: list[_Waiting] = []
@@ -145,12 +182,13 @@ class Feed:
             self._is_awake = bool(frame)
         return [waiting.entry for waiting in frame]
 
-    def _note_reply(self) -> None:
+    def _note_reply(self, reply: bytes) -> None:
+        if reply:
+            decode_reply(reply)  # which raises its error
         with self._monitor.lock:
             frame = self._unanswered.popleft()
             self.applied, self.moved = self.applied + len(frame), self._clock()
             self.backlog -= sum([waiting.entry.size for waiting in frame])
-            self._monitor.wake()
 
 
 def _open(channel: Channel) -> Lane:

@@ -128,20 +128,24 @@ class Stream:
         if not (followers := self._attached()):
             return None
         wanting = [follower for follower in followers if not follower.lacks(change.target)]
-        finish = _describe(change, wanting) if wanting else None
 
-        def send(result: Any, failure: Exception | None) -> None:
-            origin, has_failed = change.origin, failure is not None
-            noted = {"applied": (*origin, origin.units if has_failed else ())} if origin else {}
-            described = finish(result, has_failed) if finish else None
-            entry = described and described._replace(keywords=described.keywords | noted).encode()
+        def send(described: Command | None, error: Exception | None = None) -> None:
+            origin = change.origin
+            noted = {"applied": (*origin, origin.units if error else ())} if origin else {}
+            entry = described and described.encode(**noted)
             for follower in followers:
                 if entry and follower in wanting:
                     self._send(follower, entry, may_hold=change.target.kind in _OF_TABLES)
                 elif noted:
-                    follower.feed.put(command("nothing", **noted).encode())
+                    follower.feed.put(command("nothing").encode(**noted))
 
-        return send
+        if changes.is_update(change):  # it goes first, since the kernel uses up the gradients
+            slab, (update,) = change.target, change.arguments
+            is_kept = all(each.means.get(slab.number) is update.gradients for each in wanting)
+            send(changes.describe_update(change, is_kept=is_kept) if wanting else None)
+            return lambda _, error: send(changes.failure_of(slab), error) if error else None
+        finish = changes.describe(change) if wanting else lambda *_: None
+        return lambda result, error: send(finish(result, bool(error)), error)
 
     def _send_mean(
         self, trial: tuple[int, int], unit: Unit, mean: Mean, earlier: Mean | None
@@ -153,8 +157,7 @@ class Stream:
         ]
         if followers:
             self._prepare()
-            described = changes.describe_mean(mean, earlier)
-            entry = described._replace(keywords=described.keywords | {"trial": trial}).encode()
+            entry = changes.describe_mean(mean, earlier).encode(trial=trial)
             for follower in followers:
                 follower.feed.put(entry)
                 follower.means[unit] = mean.update.gradients
@@ -181,11 +184,3 @@ class Stream:
             )
         if self._is_closed:
             raise UnavailableError("this daemon is no longer the shard's primary")
-
-
-def _describe(change: Change, followers: list[Follower]) -> Callable[[Any, bool], Command | None]:
-    if change.action == "apply_means":
-        slab, (update,) = change.target, change.arguments
-        if all(follower.means.get(slab.number) is update.gradients for follower in followers):
-            return changes.commit_mean(slab, update)
-    return changes.describe(change)

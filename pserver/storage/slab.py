@@ -15,6 +15,7 @@ from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
 from pserver.storage.rounded import Fill, RoundedCopy, bounds_of
 from pserver_optimizers import Optimizer
+from pserver_optimizers.device import Addends
 from pserver_optimizers.devices import Device
 from pserver_optimizers.dtypes import WORKING
 from pserver_optimizers.weights import Weights, sum_into
@@ -229,12 +230,20 @@ class Slab:
             gradient.echoed = echo and gradient.echo
         self._report_overflows()
 
-    def summed(self, update: Update) -> Shares:
-        """Gradients of their own, on which `apply_means` does just what `apply` does on these."""
+    def sum_of(self, update: Update) -> tuple[float, Gradient, list[Addends]] | None:
+        """A scale, a gradient and each part's addends. `apply_means` does with their sum just what
+        `apply` does with the update."""
         if not (shares := self._shares(update)):
-            return []
-        _, heaviest, _ = terms = by_heaviest(shares, 1.0)
-        return [_sum(terms, shares[0][1].optimizers, [*map(np.empty_like, heaviest.parts)])]
+            return None
+        scale, heaviest, others = by_heaviest(shares, 1.0)
+        gradient = Gradient(heaviest.spans, shares[0][1].optimizers, heaviest.parts)
+        return scale, gradient, [_addends(others, number) for number in range(len(heaviest.parts))]
+
+    def stamp_after(self, update: Update) -> int:
+        """What `stamp` will be if the next change applies this update to any block."""
+        if not self._kept or self._kept.update != update:
+            self._kept = _Kept(update, next(_stamps))
+        return self._kept.stamp
 
     def slots(self) -> dict[str, Array]:
         """Copies that `write` can restore exactly. Call it with the lock."""
@@ -260,16 +269,17 @@ class Slab:
                 (w, replace(g, parts=[*map(np.copy, g.parts)])) for w, g in update.gradients
             ]
             return Mean(self.apply, update._replace(gradients=gradients), [])
-        shares = self._shares(update)
-        if not shares:
+        if not (terms := self.sum_of(update)):
             return earlier
-        scale, heaviest, _ = terms = by_heaviest(shares, 1.0)
+        scale, heaviest, addends = terms
         with self._lock:
             if self._mean is None:
                 self._budget.claim(offsets[-1] * dtype.itemsize, f"the mean gradient of {self}")
                 self._mean = np.empty(offsets[-1], dtype)
             parts = [self._mean[offsets[first] : offsets[end]] for first, end in heaviest.spans]
-            gradients.append(_sum(terms, shares[0][1].optimizers, parts))
+            for summands in zip(parts, heaviest.parts, addends, strict=True):
+                sum_into(*summands)
+            gradients.append((scale, replace(heaviest, parts=parts)))
             if measures and self._averages:
                 for span, total in zip(heaviest.spans, parts, strict=True):
                     squares += clipping.squares(total, self.bounds([span]), scale)
@@ -298,15 +308,8 @@ class Slab:
                 self._overflows.in_parameter(self.blocks[number].spec, state)
 
 
-def _sum(
-    terms: tuple[float, Gradient, Shares], optimizers: list[Optimizer], totals: list[Array]
-) -> tuple[float, Gradient]:
-    """The terms of `by_heaviest` as one share, whose parts are `totals`."""
-    scale, heaviest, others = terms
-    for number, total in enumerate(totals):
-        addends = tuple([(ratio, other.parts[number]) for ratio, other in others])
-        sum_into(total, heaviest.parts[number], addends)
-    return scale, Gradient(heaviest.spans, optimizers, totals)
+def _addends(others: Shares, number: int) -> Addends:
+    return tuple([(ratio, other.parts[number]) for ratio, other in others])
 
 
 def _state_name(slot: str) -> str | None:

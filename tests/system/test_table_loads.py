@@ -210,3 +210,12 @@ def test_a_copy_answers_during_refreshes_and_while_shards_are_down(
     assert 1 in seen and seen <= {1, 2, 3, 4, 5}
     cluster.restart(1), copy.refresh()
     assert (copy.get_rows("t", IDS) == ps.get_rows("t", IDS)).all()
+
+
+def test_a_cap_that_is_lowered_during_a_load_holds_when_it_ends(
+    start_cluster, connect, tmp_path, interrupt
+):
+    ps, other = loaded_job(start_cluster(2), connect)
+    interrupt(lambda: other.alter_table("t", max_rows=100))
+    ps.load_model(model_file(tmp_path / "model", 2))
+    assert [*rows_of(other, "t").values()] == [2] * 100

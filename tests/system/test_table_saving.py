@@ -13,8 +13,10 @@ from safetensors.numpy import load_file, save_file
 from pserver.checkpoints.manifest import DamagedError, Manifest
 from pserver.checkpoints.restore import export
 from pserver_optimizers import Adam, Sum
+from pserver_proto.model.placement import shards_of_rows
 from tests.support.harness import Cluster, join
-from trainer_client import Client, PServerWarning, Rows
+from tests.support.tables import ones
+from trainer_client import Client, ExhaustedError, PServerWarning, Rows
 
 KEYS = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 150_000)
 
@@ -206,3 +208,18 @@ def test_a_job_with_no_table_loads_no_numba_and_saves_no_trace_of_one(
     assert maps_numba()
     with pytest.raises(ValueError, match="table t and parameter t/ids would share a name"):
         ps.save_model(tmp_path / "model")
+
+
+def test_a_full_shard_counts_the_steps_of_all_tables(start_cluster, connect, tmp_path):
+    ps = join(
+        connect(start_cluster(2, checkpoint_dir=tmp_path, max_memory="20K")), {}, mode="async"
+    )
+    ps.init_table("a", 2, Adam(0.1))
+    ps.init_table("b", 2, Adam(0.2))
+    ids = np.arange(4000)
+    crowded = ids[shards_of_rows(ids, 2) == 0]
+    for _ in range(3):
+        with pytest.raises(ExhaustedError):
+            ps.send_grads({"a": ones(crowded, 2), "b": ones(ids[:8], 2)})
+    shards = Manifest.read(tmp_path / ps.save_checkpoint()).shards
+    assert [[table.steps for table in shard.tables] for shard in shards] == [[3, 3], [3, 3]]
