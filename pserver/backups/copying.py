@@ -35,7 +35,7 @@ class FirstCopy:
 
     def run(self) -> None:
         """Returns once the follower is complete. Raises UnavailableError if its feed ends."""
-        self._compile()
+        self._prepare()
         while not self._copy():
             self._feed.require_open()
             time.sleep(_RETRY_SECONDS)
@@ -53,11 +53,12 @@ class FirstCopy:
         self._feed.await_backlog(_BACKLOG)
         self._feed.require_open()
 
-    def _compile(self) -> None:
-        """That takes the backup seconds, in which no snapshot should be open."""
+    def _prepare(self) -> None:
+        """Compiling and finding memory take the backup seconds, so no snapshot is open yet."""
         self._put(command("compile_for_parameters", _listing(self._shard.parameters() or ())))
-        for spec in {table.spec.optimizer: table.spec for table in self._shard.tables}.values():
-            self._put(command("compile_for_table", as_array(spec.message)))
+        for table in self._shard.tables:
+            spec = as_array(table.spec.message)
+            self._put(command("prepare_table", spec, table=id(table), rows=len(table.rows)))
         self._feed.await_applied()
 
     def _copy(self) -> bool:
@@ -97,7 +98,7 @@ class FirstCopy:
                     "end_rows", table=id(table), store=key, stamp=store.stamp, clock=store.clock
                 )
                 senders.append(self._send_rows(table, key, snapshot, end))
-        for described in commands:
+        for described in [*commands, command("end_tables")]:
             self._feed.put(described.encode())
         return senders
 

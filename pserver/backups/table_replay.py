@@ -32,15 +32,22 @@ class TableReplay:
         self._shard, self._change = shard, shard.journal.apply
         self._tables: dict[int, Table] = {}  # by their ids in the primary
         self._loads: dict[int, Load] = {}  # likewise
+        self._prepared: dict[int, Table] = {}  # likewise
 
-    def compile_for_table(self, spec: Array) -> None:
-        self._shard.tables.build(_spec(spec))
+    def prepare_table(self, spec: Array, table: int, rows: int) -> None:
+        built = self._prepared[table] = self._shard.tables.build(_spec(spec))
+        built.rows.expect(rows)
+
+    def end_tables(self) -> None:
+        self._prepared.clear()
 
     def put_table(self, spec: Array, table: int | None = None, history: int = 0) -> None:
         parsed, built = _spec(spec), None
         if table is not None:
-            built = self._tables[table] = self._shard.tables.build(parsed)
-            built.rows.history.id = history
+            built = self._prepared.pop(table, None)
+            if not built or built.spec.message != parsed.message:
+                built = self._shard.tables.build(parsed)
+            self._tables[table], built.rows.history.id = built, history
         self._change(self._shard.tables.put, parsed, built)
 
     def remove_table(self, name: str) -> None:

@@ -119,8 +119,10 @@ def check_backups(job):
         assert all(changed_at <= taken_at for _, _, changed_at in late), (
             "two primaries acknowledged"
         )
-    assert np.isin(job.rows, (0, 1)).all() and not job.rows[len(job.pushes) :].any(), job.rows
-    assert all(job.rows[push.number].all() for push in job.pushes if push.acknowledged), job.rows
+    assert np.isin(job.rows, (0, 1)).all(), f"a push counted twice: {job.rows}"
+    assert not job.rows[len(job.pushes) :].any(), job.rows
+    lost = [p.number for p in job.pushes if p.acknowledged and not job.rows[p.number].all()]
+    assert not lost, f"acknowledged pushes are lost: {lost}"
     for trainer in job.trainers:
         assert not [warning for warning in trainer.process.warnings if "restarted" in str(warning)]
     assert not [shard for shard in job.final_status["shards"] if shard["lost"]]

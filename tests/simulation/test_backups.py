@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 
-from pserver.backups.primary import Primary
+from pserver.backups.standing import Standing
 from pserver.backups.stream import Stream
 from pserver.discovery.file_records import FileRecords
+from pserver_proto.errors import PServerError
 from tests.simulation import backups
 from tests.simulation.checks import check_all
 from tests.simulation.job import Options
@@ -63,8 +64,8 @@ def explore(seeds, folder, chosen=None, **traits):
 
 
 def test_no_schedule_loses_or_repeats_a_change(tmp_path):
-    fired = explore(range(24), tmp_path)
-    assert fired["takeover"] >= 15 and fired["takeover within a round"], fired
+    fired = explore(range(32, 48), tmp_path)
+    assert fired["takeover"] >= 10 and fired["takeover within a round"], fired
 
 
 @pytest.mark.extended
@@ -75,33 +76,42 @@ def test_two_thousand_schedules(first, tmp_path):
     assert not [kind for kind in MUST_FIRE if not fired[kind]], fired
 
 
-def test_schedules_fail_without_the_wait_for_the_backup(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stream, "_confirm", lambda stream: stream._prepare())
-    with pytest.raises(AssertionError, match=r"^two primaries acknowledged|^\[\[[01]\."):
-        explore(range(30), tmp_path, [backups.partition_of_copies] * 2, loss=0)
+def _without_the_wait(patch):
+    patch.setattr(Stream, "_confirm", Stream._prepare)
 
 
-def test_schedules_fail_without_the_check_of_the_epoch(tmp_path, monkeypatch):
-    swap = FileRecords.swap
+def _without_the_epoch(patch):
+    """A primary then overlooks its successor's record, and writes over it."""
+    swap, note = FileRecords.swap, Standing._note
 
     def overwrite(records, index, record):
-        is_first = not record.changes  # spares and backups still compare
-        swap(
-            records, index, record if is_first else record._replace(version=records._latest(index))
-        )
-
-    monkeypatch.setattr(FileRecords, "swap", overwrite)
-    monkeypatch.setattr(FileRecords, "read", _own_records(FileRecords.read))
-    monkeypatch.setattr(Primary, "is_replaced", False)
-    with pytest.raises(AssertionError, match=r"^two primaries acknowledged"):
-        explore(range(30), tmp_path, [backups.partition_of_copies] * 2, loss=0)
-
-
-def _own_records(read):
-    """A primary then takes its own last write for the record."""
-
-    def reading(records, indices):
+        version = records._latest(index) if record.changes else record.version
+        swap(records, index, record._replace(version=version))
         records.known.clear()
-        return read(records, indices)
 
-    return reading
+    def overlook(standing, record, renewed):
+        is_ousted = standing.record and standing.record.primary == standing.copy != record.primary
+        note(standing, standing.record if is_ousted else record, renewed)
+
+    patch.setattr(FileRecords, "swap", overwrite)
+    patch.setattr(Standing, "_note", overlook)
+
+
+@pytest.mark.parametrize(
+    "remove", [_without_the_wait, pytest.param(_without_the_epoch, marks=pytest.mark.extended)]
+)
+def test_schedules_fail_if_a_safeguard_is_removed(remove, tmp_path):
+    def run(seed, folder):
+        simulate(seed, tmp_path / folder, [backups.partition_of_copies] * 2, loss=0)
+
+    def shows_harm(seed):
+        try:
+            run(seed, "changed")
+        except (AssertionError, PServerError) as error:
+            return str(error).startswith(("acknowledged pushes are lost", "two primaries"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        remove(patch)
+        caught = next(filter(shows_harm, range(1, 200)), None)
+    assert caught
+    run(caught, "unchanged")

@@ -48,6 +48,10 @@ class Growing:
                 if was_small:
                     self._memory.madvise(_MADV_COLLAPSE, 0, _LARGE)
 
+    def touch(self, rows: int) -> None:
+        """Have the system provide the pages of these rows. No value changes."""
+        np.frombuffer(self._memory, np.uint8, rows * self.row_bytes)[:: mmap.PAGESIZE] += 0
+
     def release(self, rows: int) -> None:
         """Give the system most of the memory past these rows, whose values are then undefined."""
         start = (rows * self.row_bytes // _HUGE_PAGE + 2) * _HUGE_PAGE

@@ -118,6 +118,12 @@ class RowStore:
             self._room = min(len(array.array) - length for array, length in self._arrays(0))
             self._room = min(self._room, (len(self._heads.array) - 1) // 2)
 
+    def expect(self, rows: int) -> None:
+        """Take the page faults for so many rows now."""
+        self._reserve(rows)
+        for array, length in self._arrays(rows):
+            array.touch(length)
+
     def _make_room(self, more: int) -> None:
         rows, what = len(self) + more, f"adding {more} rows to {self._what}"
         if rows > MAX_SHARD_ROWS:
