@@ -33,6 +33,7 @@ class TableReplay:
         self._tables: dict[int, Table] = {}  # by their ids in the primary
         self._loads: dict[int, Load] = {}  # likewise
         self._prepared: dict[int, Table] = {}  # likewise
+        self._begun = 0.0  # the uptime from which the idle times of arriving rows count
 
     def prepare_table(self, spec: Array, table: int, rows: int) -> None:
         built = self._prepared[table] = self._shard.tables.build(_spec(spec))
@@ -159,7 +160,7 @@ class TableReplay:
         removals: int,
     ) -> None:
         own = self._tables[table]
-        own.steps, own.is_vacant = steps, is_vacant
+        own.steps, own.is_vacant, self._begun = steps, is_vacant, self._shard.uptime()
         vars(own.rows.tally).update(tally)
         own.rows.history = History.same_as(SavedHistory(dict(ends), removals, removed))
         if tuple(states) != own.rows.layout.states:
@@ -167,7 +168,7 @@ class TableReplay:
 
     def place_rows(self, *arrays: Array, table: int, store: str, rows: int, columns: Any) -> None:
         chunk = Chunk(**dict.fromkeys(Chunk._fields) | dict(zip(columns, arrays, strict=True)))  # type: ignore[arg-type]
-        self._tables[table].stores[store].place(chunk, rows, self._shard.uptime())
+        self._tables[table].stores[store].place(chunk, rows, self._begun)
 
     def end_rows(self, table: int, store: str, stamp: int, clock: int) -> None:
         self._tables[table].stores[store].end_placing(stamp, clock)

@@ -271,16 +271,15 @@ class RowStore:
                 self._times.array[slots] = now - idle[kept]
         self._fields[kernels.STAMP], self.tally = stamp, Tally()
         if last_uses is not None and len(self):
-            self._sort_by_use(last_uses[last_uses > cutoff])
+            clocks = last_uses[last_uses > cutoff]
+            times = [self._times.array[: len(self)]] if self._times else []
+            self._put_in_order(np.lexsort([clocks, *times]), clocks)
 
-    def _sort_by_use(self, clocks: Array) -> None:
-        """Clocks from several shards may repeat or go against the times, so some are raised."""
+    def _put_in_order(self, slots: Array, clocks: Array) -> None:
+        """Clocks from several shards may repeat or go against the order, so some are raised."""
         assert self._order
         times = self._times.array[: len(self)].copy() if self._times else None
-        slots, ranks = (
-            np.lexsort([clocks] if times is None else [clocks, times]),
-            np.arange(len(self)),
-        )
+        ranks = np.arange(len(self))
         self._touch(slots, 0)
         rising = np.maximum.accumulate(clocks[slots] - ranks) + ranks
         self._order.array[slots + 1, kernels.USED], self._fields[kernels.CLOCK] = rising, rising[-1]
@@ -305,7 +304,8 @@ class RowStore:
 
     def end_placing(self, stamp: int, clock: int) -> None:
         if self._order and len(self):
-            self._sort_by_use(self._order.array[1 : len(self) + 1, kernels.USED].copy())
+            clocks = self._order.array[1 : len(self) + 1, kernels.USED].copy()
+            self._put_in_order(np.argsort(clocks), clocks)
         self._fields[kernels.STAMP], self._fields[kernels.CLOCK] = stamp, clock
 
 

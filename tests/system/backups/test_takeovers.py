@@ -121,6 +121,19 @@ def test_a_backup_that_copies_during_training_has_all_that_tables_hold(start_clu
         ps.get_rows("gone", [1])
 
 
+def test_a_new_backup_keeps_the_order_of_use_of_a_table_with_a_ttl(start_cluster, connect):
+    ps, ids = join(connect(start_cluster(1, backups=1)), {}, mode="async"), np.arange(40_000)
+    ps.init_table("t", 64, Sum(), ttl=1000, max_rows=len(ids))
+    ps.set_rows("t", *ones(ids, 64))
+    ps.lookup({"t": ids[::-1]})
+    strike(ps, 0, backup=True)
+    protected(ps)
+    ps.set_rows("t", *ones(np.arange(40_000, 50_000), 64))
+    before = rows_of(ps, "t")
+    strike(ps, 0)
+    assert rows_of(ps, "t") == before
+
+
 def test_a_scan_and_a_copy_go_on_through_a_takeover(start_cluster, connect):
     cluster = start_cluster(1, backups=1)
     ps = join(connect(cluster), {"w": np.zeros(3)}, SGD(1), mode="async")
