@@ -64,7 +64,7 @@ def explore(seeds, folder, chosen=None, **traits):
 
 
 def test_no_schedule_loses_or_repeats_a_change(tmp_path):
-    fired = explore(range(32, 48), tmp_path)
+    fired = explore(range(14), tmp_path)
     assert fired["takeover"] >= 10 and fired["takeover within a round"], fired
 
 

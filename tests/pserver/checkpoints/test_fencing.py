@@ -27,6 +27,7 @@ def test_no_checkpoint_takes_a_replaced_daemons_file(tmp_path, index):
     under_way = store.begin(boots[0])
 
     store.take_over(index, "r10-c")
+    store.sweep(index, "r10-c")  # stops a commit that is already past its check
     with pytest.raises(FileNotFoundError):
         store.commit(under_way, manifest(*boots), "")
     current = ["r10-c" if shard == index else boot for shard, boot in enumerate(boots)]

@@ -19,6 +19,8 @@ def replay(change, twin):
     if change.action == "put":
         twin.tables.put(arguments[0], twin.tables.build(arguments[0]))
         return
+    if target.kind == "load":  # "replace" brings its rows
+        return
     if hasattr(target, "blocks"):
         own = twin.model.slabs[twin.model.home(target.blocks[0])[0]]
     elif hasattr(target, "tables"):
@@ -46,6 +48,7 @@ def test_a_reader_can_repeat_all_that_concurrent_clients_change(stack, connect, 
     ps, copied = (connect(stack.enter_context(served(each))) for each in (shard, twin))
     for client in (ps, copied):
         join(client, values, Adam(lr=0.1), mode="async")
+    first = shard.journal.count + 1
     shard.journal.readers += [changes.append, lambda change: replay(change, twin)]
     ps.init_table("t", 2, Adagrad(lr=1), max_rows=20)
     ps.set_rows("t", [1, 2], np.ones((2, 2)))
@@ -77,7 +80,7 @@ def test_a_reader_can_repeat_all_that_concurrent_clients_change(stack, connect, 
         "delete",
         "alter",
     }
-    assert sorted(change.number for change in changes) == list(range(1, shard.journal.count + 1))
+    assert sorted(change.number for change in changes) == [*range(first, shard.journal.count + 1)]
 
 
 def test_a_change_to_one_slab_does_not_wait_for_another(stack, connect):
