@@ -263,7 +263,7 @@ class Session:
         own = {
             block: part
             for block, part in zip(blocks, parts, strict=True)
-            if self._job.is_first_editor(member, (given.number, block, given.slot))
+            if self._job.is_first_editor(member, (given.number, *block, given.slot))
         }
         if own:
             self._job.change(given.slab.write, [*own], np.concatenate([*own.values()]), given.slot)

@@ -234,7 +234,7 @@ class Updates:
         return trial.verdict
 
     def is_first_editor(self, member: Member, target: Hashable) -> bool:
-        """See Header.edits."""
+        """See Header.edits. `target` goes into an image, so it must not nest tuples."""
         with self._editing() as job:
             return job.first_with(target, member) is member
 

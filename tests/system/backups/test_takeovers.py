@@ -17,7 +17,7 @@ from tests.support.daemons import ONES, counts, join_counting
 from tests.support.harness import in_threads, join, random_arrays, wait_for
 from tests.support.tables import follow, ones, rows_of, total
 from tests.system.test_table_loads import IDS, TIGHT, interrupt, model_file  # noqa: F401
-from trainer_client import ExhaustedError, Rows
+from trainer_client import ExhaustedError, Rows, adapters
 
 pytestmark = pytest.mark.filterwarnings("error::trainer_client.PServerWarning")
 
@@ -168,6 +168,14 @@ def test_a_load_goes_on_through_a_takeover(start_cluster, connect, tmp_path, int
     strike(ps, 0)
     assert rows_of(ps, "t") == dict.fromkeys(IDS.tolist(), 2)
     assert ps.status()["shards"][0]["memory_bytes"] == used
+
+
+def test_an_edit_of_optimizer_state_outlives_a_takeover_in_its_round(start_cluster, connect):
+    ps = join(connect(start_cluster(1, backups=1)), {"w": np.zeros(3, np.float32)}, Adam())
+    ps.step({"w": np.ones(3, np.float32)})
+    assert adapters.edit_state(ps, {"w": {"step": 7}})
+    strike(ps, 0)
+    assert ps.get_state()["w"]["step"] == 7
 
 
 def test_a_full_shard_and_its_backup_refuse_the_same_rows(start_cluster, connect):
