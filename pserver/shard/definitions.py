@@ -57,8 +57,9 @@ class Definitions:
         with self.lock:
             held = self._tables.spec(spec.name)
             if held and held.generation >= spec.generation:
-                return held
-            self._adopt(spec, records=True)
+                spec = held  # a takeover may have cut its trimming short
+            else:
+                self._adopt(spec, records=True)
         table = self._tables.get(spec.name)
         while table and table.needs_trim():
             self._job.change(table.trim)

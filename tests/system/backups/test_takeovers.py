@@ -178,6 +178,24 @@ def test_an_edit_of_optimizer_state_outlives_a_takeover_in_its_round(start_clust
     assert ps.get_state()["w"]["step"] == 7
 
 
+def test_a_lowered_cap_is_reached_through_a_takeover(start_cluster, connect):
+    cluster, rows = start_cluster(1, backups=1), 3_000_000
+    ps, other = join(connect(cluster), {}, mode="async"), connect(cluster)
+    ps.init_table("t", 1, Sum())
+    ps.set_rows("t", *ones(np.arange(rows)))
+    pid = protected(ps)[0]["pid"]
+
+    def kill_while_it_trims():
+        wait_for(lambda: total(other, "t", "rows") < rows - 200_000)
+        os.kill(pid, signal.SIGKILL)
+
+    (killer := threading.Thread(target=kill_while_it_trims)).start()
+    ps.alter_table("t", max_rows=10)
+    killer.join()
+    wait_for(lambda: ps.status()["shards"][0]["pid"] not in (pid, None))
+    assert total(ps, "t", "rows") == 10
+
+
 def test_a_full_shard_and_its_backup_refuse_the_same_rows(start_cluster, connect):
     ps = join(connect(start_cluster(1, backups=1, max_memory=100_000)), {}, mode="async")
     ps.init_table("narrow", 2, Sum(), init_std=0)
