@@ -70,6 +70,7 @@ class Serving:
         self._cleanup.callback(stopped.set)
         self._cleanup.callback(stopping.set)
         in_background(_tick, shard, reporter, stopped)
+        in_background(_expire_loads, shard, stopped)
         in_background(_expire_rows, shard, stopping)
         if self._takeover:
             in_background(self._follow_takeover, checkpointer, self._takeover)
@@ -124,16 +125,21 @@ class Serving:
 
 
 def _tick(shard: Shard, reporter: Reporter, stopped: threading.Event) -> None:
+    """It must never wait for a backup, since a backup's silence is measured in uptime."""
     while not stopped.wait(TICK_SECONDS):
         shard.uptime.tick()
         shard.job.tick()
-        with suppress(UnavailableError):  # the shard has closed meanwhile
-            shard.loads.expire()
         reporter.sample()
 
 
+def _expire_loads(shard: Shard, stopped: threading.Event) -> None:
+    with suppress(UnavailableError):  # the shard has closed meanwhile
+        while not stopped.wait(_EXPIRY_SECONDS):
+            shard.loads.expire()
+
+
 def _expire_rows(shard: Shard, stopping: threading.Event) -> None:
-    """Unlike `_tick`, this waits while a checkpoint copies the shard."""
+    """Unlike `_expire_loads`, this waits while a checkpoint copies the shard."""
     with suppress(UnavailableError):  # the shard has closed meanwhile
         while not stopping.wait(_EXPIRY_SECONDS):
             shard.definitions.expire_rows()

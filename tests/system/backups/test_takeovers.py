@@ -170,6 +170,25 @@ def test_a_load_goes_on_through_a_takeover(start_cluster, connect, tmp_path, int
     assert ps.status()["shards"][0]["memory_bytes"] == used
 
 
+def test_a_frozen_backup_is_given_up_while_a_load_expires(
+    start_cluster,
+    connect,
+    tmp_path,
+    interrupt,  # noqa: F811
+):
+    cluster = start_cluster(1, backups=1, lease=1)
+    values = {"w": np.ones(5_000_000, np.float32)}  # more than a backup's backlog may hold
+    ps = join(connect(cluster, timeout=20), values, SGD(1), mode="async")
+    ps.init_table("t", 2, Sum())
+    pid = protected(ps)[0]["backups"][0]["pid"]
+    interrupt(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        connect(cluster).load_model(model_file(tmp_path / "model", 2, **values))
+    os.kill(pid, signal.SIGSTOP)
+    assert not ps.step(values)["w"].any()
+    os.kill(pid, signal.SIGCONT)
+
+
 def test_an_edit_of_optimizer_state_outlives_a_takeover_in_its_round(start_cluster, connect):
     ps = join(connect(start_cluster(1, backups=1)), {"w": np.zeros(3, np.float32)}, Adam())
     ps.step({"w": np.ones(3, np.float32)})
