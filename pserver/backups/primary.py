@@ -69,6 +69,7 @@ class Primary:
 
     def close(self) -> None:
         self._is_closed = True
+        self._standing.on_read = lambda: None  # the Standing must not keep the shard in memory
         self._stream.close()
 
     # Backups come

@@ -3,6 +3,8 @@
 import gc
 import logging
 import secrets
+import time
+import weakref
 from contextlib import ExitStack, closing, suppress
 
 from pserver.backups.backup import Backup
@@ -23,6 +25,7 @@ from pserver_proto.net.addresses import Address
 log = logging.getLogger(__name__)
 
 _SEEK_SECONDS = 0.15
+_FREEING_SECONDS = 2.0
 
 
 class Copies:
@@ -30,6 +33,7 @@ class Copies:
         self._process, self._settings = process, process.settings
         self._records = self._open_records()
         self._has_started = False  # it has been a spare, a backup or a primary
+        self._shards = weakref.WeakSet[Shard]()  # those that still take memory
 
     def _open_records(self) -> Records:
         settings = self._settings
@@ -50,10 +54,21 @@ class Copies:
         while address and status == FENCED and not process.reason_to_stop():
             with ExitStack() as cleanup:
                 status = self._hold_a_copy(address, cleanup)
-            gc.collect()  # the next copy needs the memory
+            if status == FENCED:
+                self._free_memory()
         if not address or status == FENCED:
             log.info("stopping %s", process.reason_to_stop())
         return 0 if status == FENCED else status
+
+    def _free_memory(self) -> None:
+        """The next copy needs it. A shard has cycles, and its threads take a moment to end."""
+        deadline = time.monotonic() + _FREEING_SECONDS
+
+        def collect() -> bool:
+            gc.collect()
+            return not self._shards or time.monotonic() > deadline
+
+        self._process.wait(collect)
 
     def _address(self) -> Address | None:
         """None if the daemon stops first."""
@@ -90,6 +105,7 @@ class Copies:
         shard = process.new_shard(
             standing.place, standing.record.boot_id if is_primary else copy.id
         )
+        self._shards.add(shard)
         serving = Serving(process, shard, cleanup)
         if is_primary:
             serving.restore(was_spare=was_spare)

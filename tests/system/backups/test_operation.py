@@ -7,10 +7,13 @@ import signal
 import subprocess
 import urllib.request
 
+import numpy as np
+import psutil
 import pytest
 
 from pserver import LocalCluster
 from pserver.logic import hosts
+from pserver_optimizers import SGD
 from pserver_proto.errors import PServerError, StateError
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
@@ -19,7 +22,7 @@ from pserver_proto.service_pb2 import GetParamRequest
 from tests.support.certificates import Authority
 from tests.support.copies import protected, strike
 from tests.support.daemons import ONES, PSERVER, Daemon, command, counts, join_counting, ready
-from tests.support.harness import freeze, wait_for
+from tests.support.harness import freeze, join, wait_for
 from trainer_client import PServerWarning
 
 pytestmark = pytest.mark.filterwarnings("error::trainer_client.PServerWarning")
@@ -101,6 +104,17 @@ def test_a_primary_that_wakes_up_becomes_the_backup(start_cluster, connect):
     assert protected(ps)[0]["backups"][0]["pid"] == frozen.process.pid
     strike(ps, 0, signal.SIGTERM)
     assert counts(ps.step(ONES)) == [2, 2]
+
+
+def test_a_primary_that_wakes_up_frees_its_old_copy(start_cluster, connect):
+    weights = np.ones(50_000_000, np.float32)
+    ps = join(connect(start_cluster(1, backups=1)), {"w": weights}, SGD(1))
+    daemon = psutil.Process(protected(ps)[0]["pid"])
+    before = daemon.memory_info().rss
+    strike(ps, 0, signal.SIGSTOP)
+    daemon.resume()
+    assert protected(ps)[0]["backups"][0]["pid"] == daemon.pid
+    assert daemon.memory_info().rss < before + 0.7 * weights.nbytes
 
 
 def test_the_death_of_all_copies_rolls_back_and_says_so(start_cluster, connect, tmp_path):
