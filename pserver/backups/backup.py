@@ -126,6 +126,7 @@ class Backup:
             self.shard.take_over(
                 self._record.boot_id, self._replay.images, self._replay.unfinished()
             )
+            self._replay.finish_drops()
             log.warning("took over %s from %s: %s", place, self._followed.primary.address, reason)
         else:
             log.warning("no longer a backup of %s, so this daemon drops its copy", place)

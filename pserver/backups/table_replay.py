@@ -54,6 +54,12 @@ class TableReplay:
     def remove_table(self, name: str) -> None:
         self._change(self._shard.tables.remove, name)
 
+    def finish_drops(self) -> None:
+        """For a takeover. A table loses its name in one change, and its rows in a later one."""
+        for table in self._tables.values():
+            if self._shard.tables.get(table.spec.name) is not table:
+                self._change(table.alter, table.spec.dropped())
+
     # Changes to one table
 
     def _change_table(self, action: str, *arguments: Any, table: int, history: int) -> None:

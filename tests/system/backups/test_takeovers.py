@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -213,6 +214,30 @@ def test_a_lowered_cap_is_reached_through_a_takeover(start_cluster, connect):
     killer.join()
     wait_for(lambda: ps.status()["shards"][0]["pid"] not in (pid, None))
     assert total(ps, "t", "rows") == 10
+
+
+def test_a_drop_that_a_takeover_cuts_short_frees_the_rows(start_cluster, connect, tmp_path):
+    cluster = start_cluster(1, backups=1, checkpoint_dir=tmp_path)
+    ps, saver, other = join(connect(cluster), {}, mode="async"), connect(cluster), connect(cluster)
+    ps.init_table("t", 64, Sum())
+    ps.set_rows("t", *ones(np.arange(1_000_000), 64))
+    pid = protected(ps)[0]["pid"]
+
+    def is_saving_rows():
+        with suppress(FileNotFoundError):  # it has just been renamed
+            return any(path.stat().st_size > 1e6 for path in tmp_path.rglob("*"))
+
+    def drop():  # the rows stay until the checkpoint has copied them
+        wait_for(is_saving_rows)
+        ps.drop_table("t")
+
+    def kill():
+        wait_for(lambda: "t" not in other.status()["shards"][0]["tables"])
+        os.kill(pid, signal.SIGKILL)
+
+    in_threads(lambda number: (saver.save_checkpoint, drop, kill)[number](), 3)
+    shard = protected(ps)[0]
+    assert shard["pid"] != pid and shard["memory_bytes"] == 0
 
 
 def test_a_full_shard_and_its_backup_refuse_the_same_rows(start_cluster, connect):
