@@ -1,12 +1,13 @@
 """Sync rounds that may run in two phases: a Trial, and then its commit."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from pserver.logic.members import Image, Member
 from pserver.logic.pacing import ALL, Lockstep
 from pserver.logic.round import Mean, Round, Terms, Unfinished, Unit
 from pserver.logic.trial import Trial
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, UnknownNameError
 from pserver_proto.lane_pb2 import Push, Verdict
 from pserver_proto.model.clipping import clip_factor
 
@@ -162,7 +163,8 @@ class TwoPhase(Lockstep):
             done = own.units if own and own.round == self.version else ()
             for unit, mean in trial.means.items():
                 if unit not in done:
-                    mean.apply(mean.update._replace(factor=image["factor"]))
+                    with suppress(UnknownNameError):  # its table was dropped after the trial
+                        mean.apply(mean.update._replace(factor=image["factor"]))
             self._round.norm = image["norm"]
             self._begin_commit({})
             self._go_on()
