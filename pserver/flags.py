@@ -107,7 +107,10 @@ class Settings:
         None, number(int, 1, MAX_SHARDS), "N", "how many shards the job has (default: etcd's, or 1)"
     )
     backups: int = _flag(
-        0, number(int, 0, MAX_BACKUPS), "N", "how many more daemons hold each shard's whole state"
+        0,
+        number(int, 0, MAX_BACKUPS),
+        "N",
+        f"how many more daemons hold each shard's whole state, up to {MAX_BACKUPS}",
     )
     records: Path | None = _flag(None, _path, "DIR", argparse.SUPPRESS)  # from LocalCluster
     cluster: str = _flag("", str, "LABEL", "clients refuse to mix shards whose labels differ")

@@ -108,17 +108,21 @@ class Backup:
         reason = self._alarm or ("it has gone silent" if is_silent else None)
         if reason or self._is_damaged or self._record.boot_id != self._followed.boot_id:
             try:
-                self._end(reason)
+                self._claim()
             except PServerError:  # the state is kept until the record can be reached
                 return False
+            self._end(reason)
         return self.has_ended
 
-    def _end(self, reason: str | None) -> None:
+    def _claim(self) -> None:
         """It applies changes until the record is written, so a failed attempt disturbs nothing."""
-        standing, place = self._standing, self.shard.place
+        standing = self._standing
         standing.refresh()
         while standing.copy in self._record.backups and not self._is_damaged:
-            standing.swap(place, self._record.taken_over_by(standing.copy))
+            standing.swap(self.shard.place, self._record.taken_over_by(standing.copy))
+
+    def _end(self, reason: str | None) -> None:
+        standing, place = self._standing, self.shard.place
         self.close()
         self.has_ended = True
         self.has_taken_over = self._record.primary == standing.copy and not self._is_damaged

@@ -97,7 +97,7 @@ class Feed:
             try:
                 self._lane.send(*to_frame([entry]))
             except (OSError, UnavailableError) as error:
-                self.end(f"its lane broke ({error})")
+                self._note_break(error)
             if self._lane.unsent:
                 with self._monitor.lock:
                     self._is_awake = False
@@ -116,6 +116,9 @@ class Feed:
                 self.ended, self.backlog = reason, 0
                 self._unsent.clear()
                 self._monitor.wake()
+
+    def _note_break(self, error: Exception) -> None:
+        self.end(f"it has stopped, or its lane has broken ({error})")
 
     def await_backlog(self, most: int) -> None:
         if self.backlog > most:
@@ -146,7 +149,7 @@ class Feed:
                 lane = persist(lambda: _open(channel), Deadline(_OPEN_SECONDS), _RETRY_SECONDS)
                 self._serve(lane)
             except (OSError, PServerError) as error:
-                self.end(f"its lane broke ({error})")
+                self._note_break(error)
             with self._sending:
                 if self._lane:
                     self._lane.close()

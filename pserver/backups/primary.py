@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from pserver.backups import entries, timing
@@ -30,7 +30,14 @@ _GRACE_SECONDS = 0.5  # before a handover: the backups may be stopping too, or a
 class Primary:
     """A Role. Replies wait for every backup that the record lists, or may come to list."""
 
-    def __init__(self, shard: Shard, standing: Standing, settings: Settings) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        standing: Standing,
+        settings: Settings,
+        is_stopping: Callable[[], object],
+    ) -> None:
+        self._is_stopping = is_stopping  # then the backups may be stopping too, which is no fault
         self._shard, self._standing, self._settings = shard, standing, settings
         self._stream = Stream(shard, self._is_current)
         self._listed: set[Follower] = set()  # by the record, or by a write whose outcome is unknown
@@ -106,6 +113,11 @@ class Primary:
     def _admit(self, request: pb.FollowRequest) -> bool:
         candidate, shard, stream = request.candidate, self._shard, self._stream
         self._require_same(candidate.flags)
+        if parse_address(candidate.address) == self._standing.copy.address:
+            raise InvalidArgumentError(
+                f"the primary of {shard.place} has the address {candidate.address}; give each "
+                "daemon its own in --advertise"
+            )
         taken = self._hosts([each for each in stream.followers if not each.feed.ended])
         if candidate.is_check or not hosts.has_place_for(
             candidate.host, taken, self._settings.backups
@@ -185,12 +197,13 @@ class Primary:
         return feed.ended
 
     def _remove(self, follower: Follower, reason: str) -> None:
-        log.warning("gave up the backup at %s: %s", follower.feed.copy.address, reason)
+        level = logging.INFO if self._is_stopping() else logging.WARNING
+        log.log(level, "gave up the backup at %s: %s", follower.feed.copy.address, reason)
         self._stream.remove(follower, reason)
 
     def _log_protection(self) -> None:
         is_at_risk = self._shard.job.has_model and not self._record.backups
-        if is_at_risk and not self._was_at_risk:
+        if is_at_risk and not self._was_at_risk and not self._is_stopping():
             log.warning("%s is UNPROTECTED: it has no backup in sync", self._shard.place)
         self._was_at_risk = is_at_risk
 

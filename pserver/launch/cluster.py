@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -114,6 +115,7 @@ class LocalCluster:
         try:
             for shard in running:
                 shard.process.terminate()
+                shard.process.send_signal(signal.SIGCONT)  # or a frozen one would never end
             with logging_long_wait(log, "the shards to save and stop"):
                 failed = [s for s in running if s.process.wait(_STOP_SECONDS) and s.is_ready]
         except subprocess.TimeoutExpired:

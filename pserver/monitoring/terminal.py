@@ -28,9 +28,9 @@ def status_text(status: dict[str, Any]) -> str:
         ("SHARD", "ADDRESS", "DEVICE", "MEMORY", "VERSION", "UPDATES/S", "LAST CHECKPOINT"),
         [_shard_row(shard) for shard in shards],
     )
+    lines += [f"spare  {address}" for address in status["spares"]]
     if copies := [row for shard in shards for row in _backup_rows(shard)]:
         lines += ["", *_table(("BACKUP OF", "ADDRESS", "STATE", "LAG"), copies)]
-    lines += [f"spare  {address}" for address in status["spares"]]
     if tables := sorted({name for shard in shards for name in shard.get("table_rows", ())}):
         counts = [(*_row_counts(name, shards), *_table_totals(name, shards)) for name in tables]
         headings = "TABLE", "ROWS", "BY SHARD", "MEMORY", "ADMISSIONS", "EVICTIONS", "EXPIRIES"

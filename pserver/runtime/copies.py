@@ -113,7 +113,8 @@ class Copies:
             serving.take_over()
         else:
             return FENCED
-        primary = cleanup.enter_context(closing(Primary(shard, standing, settings)))
+        primary = Primary(shard, standing, settings, process.reason_to_stop)
+        cleanup.callback(primary.close)
         return serving.run(primary, PrimaryService(primary))
 
     def _serve_nothing(self) -> None:

@@ -77,6 +77,12 @@ def _gather(
     rows, answers = [_row(*target, answer) for target, answer in asked], [a for _, a in asked]
     reports = sorted((a for a in answers if isinstance(a, ShardStatus)), key=lambda a: a.index)
     running = [report for report in reports if report.initialized]
+    if any(report.version for report in running):
+        for row, answer in zip(rows, answers, strict=True):
+            if isinstance(answer, ShardStatus) and not answer.initialized:
+                row["warnings"].insert(
+                    0, "it has LOST its part of the model, and had no checkpoint"
+                )
     policy = Policy.from_proto(running[0].policy) if running else None
     # Until the model is there, only shard 0 knows who was elected to bring it.
     waiting = running if len(running) == len(reports) else reports[:1]
@@ -107,6 +113,8 @@ def _primaries(asked: list[_Asked], connect: Callable[[Address], Channel]) -> li
                 answer = _ask(channel)
                 if isinstance(answer, ShardStatus) and answer.protection.primary:
                     answer = "a backup has just taken over"
+                elif isinstance(answer, str) and status.protection.backups[0].in_sync:
+                    answer += "; its backup answers, and takes over once it can reach the record"
                 by_index[status.index] = (status.index, channel), answer
     is_whole = len(by_index) == copies[0][1].protection.shards
     return [

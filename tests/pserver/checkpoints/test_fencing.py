@@ -34,7 +34,8 @@ def test_no_checkpoint_takes_a_replaced_daemons_file(tmp_path, index):
     later = store.begin(current[0])
     with pytest.raises(FencedError, match=f"shard {index}"):
         store.commit(later, manifest(*boots), "")
-    for late in (lambda: store.take_over(index, boots[index]), lambda: store.begin("r1-a")):
+    store.take_over(index, boots[index])  # a replaced daemon cannot take its place back
+    for late in (lambda: store.sweep(index, boots[index]), lambda: store.begin("r1-a")):
         with pytest.raises(FencedError):
             late()
     assert store.newest()[0] == "checkpoint-000001-before"

@@ -135,6 +135,23 @@ def test_the_death_of_all_copies_rolls_back_and_says_so(start_cluster, connect, 
     assert counts(ps.step(ONES)) == [3, 3] and ps.status()["shards"][0]["lost"] == 1
 
 
+def test_status_says_which_shard_has_lost_its_model(start_cluster, connect):
+    cluster = start_cluster(2, backups=1)
+    join_counting(connect(cluster)).send_grads(ONES)
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for daemon in cluster.shards[1::2]:
+            daemon.process.send_signal(number)
+    wait_for(lambda: "Shard 1: it has LOST" in command("status", cluster.address).stdout, 60)
+
+
+def test_a_cluster_stops_although_a_replaced_primary_is_frozen(connect):
+    with LocalCluster(1, backups=1, device="cpu") as cluster:
+        ps = join_counting(connect(cluster))
+        frozen = strike(ps, 0, signal.SIGSTOP)
+        ps.close()
+    assert not psutil.pid_exists(frozen)
+
+
 def test_a_job_that_is_stopped_after_a_takeover_resumes_with_no_warning(connect, tmp_path):
     for run in (1, 2):
         with LocalCluster(2, backups=1, checkpoint_dir=tmp_path, device="cpu") as cluster:
@@ -187,7 +204,8 @@ def test_settings_that_cannot_work_are_refused(serve, tmp_path):
     assert "--backups needs a place for the record" in refusal("--backups", 1)
     shared = "--checkpoint-dir", tmp_path, "--etcd-lease", 2
     assert "needs --advertise" in refusal(*shared, "--backups", 1, "--listen", "0.0.0.0:0")
-    serve()
+    taken = "--advertise", serve().address
+    assert "its own in --advertise" in refusal(*shared, "--backups", 1, *taken)
     assert "--lease is 3.0 here, but 10.0 on" in refusal(*shared, "--backups", 1, "--lease", 3)
     assert "--backups is 2 here, but 1 on" in refusal(*shared, "--backups", 2)
     assert "check --index and --backups" in refusal(*shared)

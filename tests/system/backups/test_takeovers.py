@@ -57,7 +57,7 @@ def adam_run(cluster, connect, disturb, compression=None, **options):
         {},
         pytest.param({"max_grad_norm": 100.0}, marks=pytest.mark.extended),
         pytest.param({"compression": "bfloat16"}, marks=pytest.mark.extended),
-        {"compression": "int8", "max_grad_norm": 100.0},
+        pytest.param({"compression": "int8", "max_grad_norm": 100.0}, marks=pytest.mark.extended),
     ],
     ids=str,
 )
