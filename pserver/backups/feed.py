@@ -113,7 +113,7 @@ class Feed:
         with self._monitor.lock:
             if not self.ended:
                 self._signal.send(b"\1")
-                self.ended, self.backlog = reason, 0
+                self.ended, self.backlog, self.moved = reason, 0, self._clock()
                 self._unsent.clear()
                 self._monitor.wake()
 

@@ -189,6 +189,8 @@ class Primary:
 
     def _fault_of(self, follower: Follower) -> str | None:
         feed, now = follower.feed, self._shard.uptime()
+        if feed.ended and self._is_stopping() and now - feed.moved < _GRACE_SECONDS:
+            return None  # if only its lane has broken, the backup is about to take over
         stall = timing.STALLED_BACKUP if follower.is_awaited else timing.STALLED_COPY
         if now - feed.heard > timing.SILENT_BACKUP:
             return feed.ended or "it has gone silent"
@@ -209,17 +211,17 @@ class Primary:
 
     def hand_over(self) -> bool:
         """Have a backup take over, also one that is still copying. Returns whether one has."""
-        self._is_unsure = (
-            True  # a rewritten record shows other shards that no takeover is under way
-        )
-        time.sleep(_GRACE_SECONDS)
-        alone, unanswered = _GRACE_SECONDS * (not self._stream.followers), 0.0
-        self._is_handing_over = True
-        self._wake()
+        # A rewritten record shows other shards that no takeover is under way.
+        self._is_unsure = True
+        waited = alone = unanswered = 0.0
         while not self.is_replaced and alone < _GRACE_SECONDS and unanswered < timing.TAKEOVER:
             time.sleep(_TICK_SECONDS)
-            alone = 0 if (followers := self._stream.followers) else alone + _TICK_SECONDS
-            unanswered += _TICK_SECONDS * any(follower.is_complete for follower in followers)
+            followers = [each for each in self._stream.followers if not each.feed.ended]
+            waited, alone = waited + _TICK_SECONDS, 0 if followers else alone + _TICK_SECONDS
+            if waited >= _GRACE_SECONDS:
+                self._is_handing_over = True
+                self._wake()
+                unanswered += _TICK_SECONDS * any(each.is_complete for each in followers)
         self._is_handing_over = False
         return self.is_replaced
 
