@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from pserver.checkpoints.directory import FencedError
 from pserver.discovery.peers import Peer
 from pserver_proto.errors import PServerError, UnavailableError
 from pserver_proto.net.channels import Channel
@@ -46,12 +47,14 @@ class Calls:
                         channels.pop(index).close()
 
     def through_takeovers(self, attempt: Callable[[], T]) -> T:
-        """Repeat an attempt that cannot reach a shard, for as long as a takeover may take."""
+        """Repeat an attempt that misses a shard, for as long as a takeover may take."""
         before, end = self._peers(), math.inf
         while True:
             try:
                 return attempt()
-            except UnavailableError:
+            except (UnavailableError, FencedError) as error:
+                if isinstance(error, FencedError) and error.index == 0:  # the caller itself
+                    raise
                 if (peers := self._peers()) != before or end == math.inf:
                     end = time.monotonic() + _TAKEOVER_SECONDS
                 if time.monotonic() > end or not any(p.is_replaceable for p in [*before, *peers]):

@@ -73,6 +73,10 @@ class Checkpointer:
             return self._calls.through_takeovers(partial(self._ask_shard_0, request))
         except UnavailableError as error:  # as a StateError, or the caller would retry in silence
             raise StateError(f"the checkpoint needs every shard, and {error}") from None
+        except FencedError as error:
+            if self.fenced:  # the caller should ask this daemon's successor
+                raise UnavailableError(str(error)) from None
+            raise
 
     def _ask_shard_0(self, request: pb.SaveRequest) -> str:
         peers = self._peers()

@@ -205,6 +205,7 @@ def _isolation(job, shard, victim, in_sync):
     job.world.network.part([victim.process], None, seconds := _seconds(job))
     if victim is not in_sync[0] or job.random.random() < 0.5:
         victim.process.cut_off = job.records, job.world.now + seconds
+        job.record_outage_end = max(job.record_outage_end, job.world.now + seconds)
     sleep(seconds + 0.5)
 
 
@@ -230,6 +231,7 @@ def record_outage(job):
     _at_some_moment(job)
     job.fired["record outage"] += bool(job.working())
     is_total, end = job.random.random() < 0.5, job.world.now + _seconds(job)
+    job.record_outage_end = max(job.record_outage_end, end)
     for shard in job.shards:
         for daemon in shard.daemons if is_total else shard.in_sync()[:1]:
             daemon.process.cut_off = job.records, end

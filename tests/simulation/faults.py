@@ -124,7 +124,7 @@ def _save(job):
         except PServerError as error:
             job.world.note(repr(error))
             job.fired["failed checkpoint"] += 1
-            is_excused = job.world.network.loss or "no record is in reach" in str(error)
+            is_excused = job.world.network.loss or job.record_outage_end > asked
             assert is_excused or any(s.ends or s.is_stopping for s in job.shards), error
 
 

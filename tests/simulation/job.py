@@ -268,6 +268,7 @@ class Job:
         self.shards, self.trainers, self.pushes, self.promises = [], [], [], []
         self.final = self.final_status = None
         self.has_cut_off_trainers = False
+        self.record_outage_end = 0  # until then, a checkpoint may not find a new primary
         self._faults = faults
 
     def run(self):

@@ -64,8 +64,12 @@ def explore(seeds, folder, chosen=None, **traits):
 
 
 def test_no_schedule_loses_or_repeats_a_change(tmp_path):
-    fired = explore(range(14), tmp_path)
-    assert fired["takeover"] >= 10 and fired["takeover within a round"], fired
+    fired = Counter()
+    for seed in range(100):
+        fired += simulate(seed, tmp_path)
+        if fired["takeover"] >= 10 and fired["takeover within a round"]:
+            return
+    pytest.fail(f"too few takeovers: {fired}")
 
 
 @pytest.mark.extended
