@@ -24,6 +24,17 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or PyTorch 2.4 leaves its c
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "mostly_extended" in marks and not marks & {"extended", "gpu"}:
+            if item.function in seen:
+                item.add_marker("extended")
+            seen.add(item.function)
+
+
 @pytest.fixture
 def stack():
     with ExitStack() as stack:

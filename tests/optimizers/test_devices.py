@@ -33,6 +33,7 @@ def every_program():
             yield from dataclasses.replace(optimizer, **settings).programs
 
 
+@pytest.mark.mostly_extended
 @linux_only("NVRTC")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_every_kernel(architecture):

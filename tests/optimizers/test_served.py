@@ -23,6 +23,7 @@ def device_name(request):
     return request.param
 
 
+@pytest.mark.mostly_extended
 def test_the_table_through_a_shard(start_cluster, connect, device_name):
     firsts = {name: problem(name)[0].astype(np.float32) for name in CASES}
     optimizers = {name: case.optimizer for name, case in CASES.items()}
@@ -37,6 +38,7 @@ def test_the_table_through_a_shard(start_cluster, connect, device_name):
         assert worst_error(params[name], expected, first) <= TOLERANCES["float32"], name
 
 
+@pytest.mark.mostly_extended
 def test_large_parameters_of_every_float_type(start_cluster, connect, device_name):
     rng, size = np.random.default_rng(0), 700_001  # several blocks, and a ragged last one
     types = {str(dtype): dtype for dtype in map(np.dtype, (FLOAT16, BFLOAT16, "f4", "f8"))}
@@ -101,6 +103,7 @@ def test_a_full_device_refuses_the_parameter_and_keeps_serving(start_cluster, co
     assert client.step({"small": np.ones(2)})["small"].tolist() == [-1, -1]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "device_name", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )

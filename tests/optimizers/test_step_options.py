@@ -80,6 +80,7 @@ def assert_equal(history, other):
         assert torch.equal(weights, other_weights) and norm == other_norm
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("compression", "limit"),
     [

@@ -15,6 +15,8 @@ from pserver_proto.errors import StateError
 from pserver_proto.release import VERSION
 from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
+from tests.support.copies import protected
+from tests.support.daemons import ready
 from tests.support.harness import ROOT, TRANSPORTS, in_threads, reference_adam
 from tests.trainer_client.torch.loops import assert_same, mlp, train
 from trainer_client import PServerWarning
@@ -106,3 +108,35 @@ def test_options_that_the_first_release_lacks_are_refused_by_name(
         optimizer.client.step({}, max_grad_norm=1)
     with pytest.raises(StateError, match='"int8", which shard 0'):
         connect(cluster, compression="int8").step({})
+
+
+_THROUGH_A_TAKEOVER = """
+import os, signal, sys
+from pserver_optimizers import Sum
+from trainer_client import Client
+
+with Client(sys.argv[1], timeout=60) as ps:
+    if ps.begin_init_params():
+        ps.init_param("n", 0, Sum())
+        ps.finish_init_params()
+    ps.step({"n": 1})
+    os.kill(int(sys.argv[2]), signal.SIGKILL)
+    print(ps.step({"n": 1})["n"])
+"""
+
+
+def test_the_first_releases_client_follows_a_takeover_with_etcd(trees, job, connect):
+    def run(address):
+        return subprocess.run(
+            [sys.executable, "-P", "-c", _THROUGH_A_TAKEOVER, address, str(shard["pid"])],
+            env=os.environ | {"PYTHONPATH": import_path(trees["released"])},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    ready(*(job.serve(shards=1, backups=1) for _ in range(2)))
+    (shard,) = protected(connect(job))
+    assert "is a backup of shard 0" in run(shard["backups"][0]["address"]).stderr
+    result = run(job.address)
+    assert result.stdout == "2\n" and "restarted" in result.stderr, result.stderr

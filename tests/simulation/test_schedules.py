@@ -60,6 +60,7 @@ def test_no_schedule_deadlocks_or_differs_from_the_naive_model(mode, tmp_path):
     assert not [kind for kind in MUST_FIRE if not fired[kind]], fired
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("mode", ["ssp", "async"])
 def test_a_clean_exit_saves_every_acknowledged_push_of_all_shards(mode, tmp_path):
     traits = {"size": 3, "quorum": 4, "loss": 0, "delay": 0.05, "sparsity": 0.5}
@@ -67,6 +68,7 @@ def test_a_clean_exit_saves_every_acknowledged_push_of_all_shards(mode, tmp_path
     assert fired["clean exit"] >= 5, fired
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_restart_during_initialisation_strands_nobody(mode, tmp_path):
     chosen = [faults.shard_death_during_initialisation]

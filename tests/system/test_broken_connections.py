@@ -37,6 +37,7 @@ def push_columns(ps, first, mode):
     return acknowledged
 
 
+@pytest.mark.mostly_extended
 @linux_only("127.0.0.2")
 @pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -92,6 +92,7 @@ def test_what_gets_damaged_is_valid_to_begin_with(untouched, tmp_path):
     assert pushed.state() != untouched == InProcess(False).state()
 
 
+@pytest.mark.extended
 @seeded(800)
 @given(data=st.data(), initialized=st.booleans())
 def test_broken_messages(untouched, tmp_path, monkeypatch, data, initialized):
@@ -105,6 +106,7 @@ def test_broken_messages(untouched, tmp_path, monkeypatch, data, initialized):
         assert shard.state() == untouched, refusal
 
 
+@pytest.mark.extended
 @seeded(800)
 @given(data=st.data(), initialized=st.booleans())
 def test_broken_requests_on_a_lane(untouched, data, initialized):

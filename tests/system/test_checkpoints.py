@@ -128,6 +128,7 @@ def test_regular_saves_keep_the_newest_and_the_named(start_cluster, connect, tmp
         start_cluster(1, checkpoint_dir=root, restore="worst")
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_sigterm_to_all_shards_at_once_loses_no_acknowledged_push(connect, tmp_path, mode):
     acknowledged = []
@@ -215,6 +216,7 @@ def edit_the_version(path):
     path.write_text(json.dumps(document))
 
 
+@pytest.mark.extended
 def test_damage_is_named_and_the_previous_checkpoint_is_used(start_cluster, connect, tmp_path):
     ps = join(connect(start_cluster(2, checkpoint_dir=tmp_path / "whole")), COUNT, Sum())
     ps.send_grads(ONE)
@@ -248,6 +250,7 @@ def test_shards_that_do_not_share_their_folder_say_so(start_cluster, connect, tm
         join(connect(cluster), COUNT, Sum()).save_checkpoint()
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("kills", [12, pytest.param(50, marks=pytest.mark.extended)])
 def test_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect, tmp_path, kills):

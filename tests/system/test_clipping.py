@@ -84,6 +84,7 @@ def test_an_async_trainer_clips_its_push(start_cluster, connect):
             client.send_grads({}, max_grad_norm=wrong)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("limits", [(1.0, 2.0), (1.0, None)], ids=str)
 def test_trainers_that_disagree_hear_so(start_cluster, connect, limits):
     cluster = start_cluster(1)

@@ -59,6 +59,7 @@ def test_spares_replace_a_frozen_and_a_dead_shard(job, etcd, connect):
     assert counts(connect(job).get_params()) == [15, 21]
 
 
+@pytest.mark.extended
 def test_training_goes_on_whatever_happens_to_etcd(group, job_on, tmp_path, connect):
     etcd = EtcdServer(group, tmp_path / "etcd").start().wait_until_ready()
     job = job_on(etcd)

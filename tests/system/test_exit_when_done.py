@@ -44,6 +44,7 @@ def test_a_shard_that_stands_still_at_the_close_hears_of_it(start_cluster, conne
     assert shard.wait(30) == 0
 
 
+@pytest.mark.extended
 def test_spares_exit_too_even_if_shard_0_dies_at_the_end(job, connect, tmp_path):
     first, *others = by_role([job.serve(shards=2, exit_when_done=True) for _ in range(4)])
     trainers = [connect(job) for _ in range(2)]
@@ -101,6 +102,7 @@ def rare(*case):
     return pytest.param(*case, marks=pytest.mark.extended)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("ending", "succeeds"),
     [

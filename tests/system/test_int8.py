@@ -25,6 +25,7 @@ def assert_near(params, expected, error):
         np.testing.assert_allclose(params[name], expected[name], rtol=0, atol=error)
 
 
+@pytest.mark.extended
 def test_sync_trainers_hold_one_copy_and_rounding_does_not_add_up(start_cluster, connect):
     cluster, steps = start_cluster(2), 30
     clients = [
@@ -87,6 +88,7 @@ def test_async_weights_come_back_as_bfloat16_and_integers_stay_exact(start_clust
     assert client.get_rows("rows", 5).tolist() == [-1, -3]
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("trainers", [1, 4])
 def test_a_shard_keeps_one_copy_for_two_phases_and_one_for_int8(start_cluster, connect, trainers):
     cluster = start_cluster(1)

@@ -54,6 +54,7 @@ def send_grad(cluster, _, name="b", shard=1):
         channel.call("SendGrad", SendGradRequest(gradients=[one]), 10)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("write", [send_grad, lambda _, ps: ps.set_params({"b": 1})])
 def test_a_write_after_the_last_checkpoint_fails_the_exit(start_cluster, connect, tmp_path, write):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
@@ -63,6 +64,7 @@ def test_a_write_after_the_last_checkpoint_fails_the_exit(start_cluster, connect
     assert stop(cluster, 1) == 1
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_rollback_that_nobody_saw_is_told_to_the_next_client(
     start_cluster, connect, tmp_path, mode
@@ -147,6 +149,7 @@ def step_and_list_warnings(ps):
         return counts(ps.step(ONES)), [str(warning.message) for warning in told]
 
 
+@pytest.mark.extended
 def test_a_push_that_a_checkpoint_overtakes_after_a_clean_stop_is_reported(
     start_cluster, connect, remote, tmp_path
 ):
@@ -165,6 +168,7 @@ def test_a_push_that_a_checkpoint_overtakes_after_a_clean_stop_is_reported(
     assert found == [0, 1] and len(told) == 1 and re.match("shard 1 .* lost 1 update,", told[0])
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_restart_during_initialisation_is_named(start_cluster, connect, tmp_path, victim):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
@@ -233,6 +237,7 @@ def test_a_wrapped_model_is_initialised_again(start_cluster, connect, monkeypatc
     assert np.array_equal(connect(cluster).get_params()["weight"], model.weight.detach())
 
 
+@pytest.mark.extended
 def test_a_folder_that_is_in_use_or_unfit_is_refused(start_cluster, connect, tmp_path):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
     join_counting(connect(cluster)).close()
@@ -267,6 +272,7 @@ def test_another_jobs_checkpoints_are_not_displaced(start_cluster, connect, tmp_
     assert checkpoints(tmp_path / "a") == ["checkpoint-000001", name]
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("name", ["w", "t"])
 def test_a_diverged_state_is_not_saved_and_trainers_hear_of_it(
     start_cluster, connect, tmp_path, name

@@ -105,6 +105,7 @@ def test_close_ends_another_threads_wait(start_cluster, connect):
             waiting.result()
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("transport", ["grpc", "tcp"])
 def test_64_trainers_wait_in_one_round_while_health_answers(start_cluster, connect, transport):
     cluster, last_may_push = start_cluster(1, lease=60), threading.Event()

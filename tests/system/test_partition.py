@@ -33,6 +33,7 @@ with Client(transport=sys.argv[2], timeout=90) as ps:
 """
 
 
+@pytest.mark.extended
 @linux_only("network namespaces")
 @pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.extended)])
 def test_a_shard_that_is_cut_off_is_replaced_and_fenced(group, tmp_path, monkeypatch, index):

@@ -18,6 +18,7 @@ def push(ps, times):
     assert all(ps.send_grads(ONE) for _ in range(times))
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("transport", "options", "shards", "victim"),
     [
@@ -77,6 +78,7 @@ def test_a_shard_that_comes_back_empty_is_an_error(start_cluster, connect):
     assert shard_status(cluster.shards[1].address).version >= 1
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_shard_that_stays_away_is_named(start_cluster, connect, frozen):
     cluster = start_cluster(2)
@@ -90,6 +92,7 @@ def test_a_shard_that_stays_away_is_named(start_cluster, connect, frozen):
         ps.step(ONE)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_each_loss_is_reported_once_whatever_the_trainer_does_next(
     start_cluster, connect, tmp_path, mode
@@ -142,5 +145,6 @@ def test_chaos_among_writes_and_loads_balances_its_books():
     changes.run(0, bursts=2)
 
 
+@pytest.mark.extended
 def test_chaos_in_training_balances_its_books():
     training.run(0, steps=900, interval=0.7)

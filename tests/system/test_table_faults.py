@@ -29,6 +29,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("transport", [SHM, "tcp"])
 def test_a_push_whose_lane_breaks_counts_once(cluster, connect, monkeypatch, transport):
     ps, ids = connect(cluster, transport=transport), np.arange(100)

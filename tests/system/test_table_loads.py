@@ -61,6 +61,7 @@ def test_readers_get_the_old_rows_until_a_load_ends(start_cluster, connect, tmp_
     assert sum(shard["memory_bytes"] for shard in ps.status()["shards"]) == size
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("create", [False, True])
 def test_readers_wait_if_both_versions_do_not_fit(
     start_cluster, connect, tmp_path, interrupt, create
@@ -82,6 +83,7 @@ def test_readers_wait_if_both_versions_do_not_fit(
     ps.save_checkpoint()
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("memory", ["1M", TIGHT])
 def test_a_load_that_is_cut_short_leaves_the_old_rows_or_an_error(
     start_cluster, connect, tmp_path, interrupt, memory
@@ -182,6 +184,7 @@ def test_a_refresh_moves_only_changes_and_follows_new_and_dropped_tables(start_c
         copy.get_rows("t", [1])
 
 
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:shard . at .* restarted")
 def test_a_copy_answers_during_refreshes_and_while_shards_are_down(
     start_cluster, connect, tmp_path

@@ -78,6 +78,7 @@ def job(tmp_path_factory):
         yield SimpleNamespace(ps=ps, folder=folder, checkpoint=checkpoint, rows=rows)
 
 
+@pytest.mark.extended
 def test_a_model_file_and_an_export_hold_the_ids_and_values(job, tmp_path):
     saved = contents(job.folder / "middle")
     assert (saved["items/ids"] == np.sort(KEYS)).all() and (saved["items/values"] == job.rows).all()
@@ -86,6 +87,7 @@ def test_a_model_file_and_an_export_hold_the_ids_and_values(job, tmp_path):
     assert_same(contents(tmp_path / "exported"), saved)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("shards", [1, 2, 3])
 def test_training_goes_on_from_a_checkpoint_as_if_never_stopped(
     job, start_cluster, connect, tmp_path, shards
@@ -140,6 +142,7 @@ def test_a_damaged_file_of_rows_is_named(job, tmp_path):
         export(folder, tmp_path / "exported")
 
 
+@pytest.mark.extended
 def test_saves_during_training_are_whole_and_a_killed_shard_comes_back(
     start_cluster, connect, tmp_path
 ):
@@ -210,6 +213,7 @@ def test_a_job_with_no_table_loads_no_numba_and_saves_no_trace_of_one(
         ps.save_model(tmp_path / "model")
 
 
+@pytest.mark.extended
 def test_a_full_shard_counts_the_steps_of_all_tables(start_cluster, connect, tmp_path):
     ps = join(
         connect(start_cluster(2, checkpoint_dir=tmp_path, max_memory="20K")), {}, mode="async"

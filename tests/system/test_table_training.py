@@ -69,6 +69,7 @@ RULES = {
 }
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize(
     "ours, theirs, settings",
@@ -298,6 +299,7 @@ def test_a_sync_round_of_tables_alone_takes_the_weighted_mean(start_cluster, con
             np.testing.assert_allclose(seen[rank][step], table.detach(), atol=1e-5)
 
 
+@pytest.mark.extended
 def test_an_initialisers_tables_go_with_it(start_cluster, connect):
     cluster = start_cluster(2)
     early, first, second = connect(cluster), connect(cluster), connect(cluster)

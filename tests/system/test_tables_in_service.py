@@ -34,6 +34,7 @@ def ps(cluster, connect):
     return client
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("compression", [None, "bfloat16"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_many_tables_at_once_equal_each_alone(ps, cluster, connect, transport, compression):
@@ -87,6 +88,7 @@ def test_a_bad_table_in_a_batch_is_named_and_nothing_changes(ps):
     assert total(ps, "a", "rows") == 0
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("max_grad_norm", [None, 1e9])
 def test_sync_trainers_may_push_different_tables_in_frames_of_any_size(
     start_cluster, connect, max_grad_norm
@@ -272,6 +274,7 @@ def test_alter_table_relieves_a_full_shard(start_cluster, connect):
     assert total(ps, "t", "bytes") == ps.status()["shards"][0]["memory_bytes"] == 62 * 64
 
 
+@pytest.mark.extended
 def test_unused_rows_expire_but_not_while_their_shard_is_away(start_cluster, connect, tmp_path):
     cluster = start_cluster(1, checkpoint_dir=tmp_path)
     ps = join(connect(cluster), {}, mode="async")
@@ -312,6 +315,7 @@ def test_a_table_that_a_rollback_lost_comes_back_at_the_next_call(start_cluster,
     assert ps.get_rows("t", [1]).tolist() == [[0]]
 
 
+@pytest.mark.extended
 def test_what_a_restart_and_a_rollback_keep(start_cluster, connect, tmp_path):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
     ps, copy = join(connect(cluster), {}, mode="async"), {}

@@ -42,6 +42,7 @@ def work_on_held(ps, task):
     return work(ps, task), [task for task in ps.held if work(ps, task)]
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("policy", "pushes"),
     [

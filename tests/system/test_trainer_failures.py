@@ -73,6 +73,7 @@ def fork_a_worker(ps):
         return child, told.read()
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(("transport", "options"), [*zip(TRANSPORTS[::-1], MODES, strict=True)])
 def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(
     start_cluster, connect, remote, stack, transport, options
@@ -111,6 +112,7 @@ def test_a_forked_child_that_exits_leaves_its_parent_in_the_job(start_cluster, r
     assert not trainer.warnings
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(("transport", "options"), [*zip(TRANSPORTS, MODES, strict=True)])
 def test_a_frozen_trainer_is_evicted_and_rejoins_without_its_stale_push(
     start_cluster, connect, remote, transport, options
@@ -131,6 +133,7 @@ def test_a_frozen_trainer_is_evicted_and_rejoins_without_its_stale_push(
     assert (sleeper.call(Client.step, adding(10))["count"] == 13).all()
 
 
+@pytest.mark.extended
 def test_a_slow_step_is_not_a_death_and_nor_is_a_shards_own_pause(start_cluster, connect):
     cluster = start_cluster(1, lease=SHORT)
     ps = join(connect(cluster), START, Sum())
@@ -204,6 +207,7 @@ def test_a_frozen_initialiser_cannot_undo_its_successors_work(start_cluster, con
     assert (heir.get_params()["count"] == 0).all()
 
 
+@pytest.mark.extended
 def test_a_read_does_not_hide_an_eviction_from_the_next_push(start_cluster, remote):
     cluster = start_cluster(1, lease=SHORT)
     sleeper = remote(cluster)

@@ -96,6 +96,7 @@ def test_max_grad_norm_clips_the_mean_of_the_trained_leaves(start_cluster, conne
         assert_close(params, expected, 1e-5)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("limit", [None, 1.0])
 def test_int8_trainers_and_a_late_one_hold_the_same_weights(start_cluster, connect, limit):
     cluster = start_cluster(2)

@@ -78,6 +78,7 @@ def test_output_is_labelled_and_the_first_failure_is_the_status(tmp_path):
     assert "missing.py is neither" in run(tmp_path / "missing.py").stderr
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_no_process_is_left_behind(tmp_path, number):
     script = tmp_path / "train.py"

@@ -83,6 +83,7 @@ def test_the_example_trains_the_digits_model(spark, monkeypatch, tmp_path):
     np.testing.assert_equal(load_file(tmp_path / "digits.safetensors"), dict(params))
 
 
+@pytest.mark.extended
 def test_every_row_counts_with_few_slots_empty_partitions_and_retries(spark, tmp_path):
     def unreliable(ps, rows):
         task = TaskContext.get()
@@ -138,6 +139,7 @@ def test_an_exception_reaches_the_caller_and_the_token_reaches_nobody(
     assert (tmp_path / "token").read_text() not in caplog.text + str(caught.value)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("victim", "fate"),
     [("pserver serve", "ended with status -9"), ("spark.keeper", "was lost with its executor")],
@@ -156,6 +158,7 @@ def test_a_dead_shard_ends_the_job_without_waiting_for_a_timeout(spark, marker, 
     assert not spark.sparkContext.getJobTags()
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("rows", "function", "flags", "message"),
     [

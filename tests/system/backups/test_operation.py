@@ -106,6 +106,7 @@ def test_a_primary_that_wakes_up_becomes_the_backup(start_cluster, connect):
     assert counts(ps.step(ONES)) == [2, 2]
 
 
+@pytest.mark.extended
 def test_a_primary_that_wakes_up_frees_its_old_copy(start_cluster, connect):
     weights = np.ones(50_000_000, np.float32)
     ps = join(connect(start_cluster(1, backups=1)), {"w": weights}, SGD(1))
@@ -162,6 +163,7 @@ def test_a_job_that_is_stopped_after_a_takeover_resumes_with_no_warning(connect,
             ps.close()
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     "flags, before, total",
     [(["--backups", "1"], "pass", 6), (["--checkpoint-dir", "saved"], "ps.save_checkpoint()", 6)],
@@ -220,6 +222,7 @@ def test_copies_talk_under_the_token_and_mutual_tls(start_cluster, connect, tmp_
     assert counts(ps.step(ONES)) == [2, 2]
 
 
+@pytest.mark.extended
 def test_with_etcd_spares_become_backups_and_all_can_be_replaced_in_turn(job, connect):
     def serve():
         return job.serve(shards=2, backups=1, exit_when_done=True)

@@ -79,6 +79,7 @@ def test_adam_ends_bit_for_bit_after_three_takeovers(start_cluster, connect, opt
         np.testing.assert_equal(ours, expected)
 
 
+@pytest.mark.extended
 def test_a_backup_that_copies_during_training_has_all_that_tables_hold(start_cluster, connect):
     """The same calls go to a job with no backups. Evictions show the order of use."""
     jobs = [connect(start_cluster(1, backups=backups)) for backups in (1, 0)]
@@ -122,6 +123,7 @@ def test_a_backup_that_copies_during_training_has_all_that_tables_hold(start_clu
         ps.get_rows("gone", [1])
 
 
+@pytest.mark.extended
 def test_a_new_backup_keeps_the_order_of_use_of_a_table_with_a_ttl(start_cluster, connect):
     ps, ids = join(connect(start_cluster(1, backups=1)), {}, mode="async"), np.arange(40_000)
     ps.init_table("t", 64, Sum(), ttl=1000, max_rows=len(ids))
@@ -135,6 +137,7 @@ def test_a_new_backup_keeps_the_order_of_use_of_a_table_with_a_ttl(start_cluster
     assert rows_of(ps, "t") == before
 
 
+@pytest.mark.extended
 def test_a_scan_and_a_copy_go_on_through_a_takeover(start_cluster, connect):
     cluster = start_cluster(1, backups=1)
     ps = join(connect(cluster), {"w": np.zeros(3)}, SGD(1), mode="async")
@@ -157,6 +160,7 @@ def test_a_scan_and_a_copy_go_on_through_a_takeover(start_cluster, connect):
     assert copy.get_rows("t", [7, 8])[:, 0].tolist() == [2, 1] and copy.get_params()["w"][0] == -1
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("memory", [None, pytest.param(2 * TIGHT, marks=pytest.mark.extended)])
 def test_a_load_goes_on_through_a_takeover(start_cluster, connect, tmp_path, interrupt, memory):  # noqa: F811
     cluster = start_cluster(1, backups=1, max_memory=memory)
@@ -171,6 +175,7 @@ def test_a_load_goes_on_through_a_takeover(start_cluster, connect, tmp_path, int
     assert ps.status()["shards"][0]["memory_bytes"] == used
 
 
+@pytest.mark.extended
 def test_a_frozen_backup_is_given_up_while_a_load_expires(
     start_cluster,
     connect,
@@ -198,6 +203,7 @@ def test_an_edit_of_optimizer_state_outlives_a_takeover_in_its_round(start_clust
     assert ps.get_state()["w"]["step"] == 7
 
 
+@pytest.mark.extended
 def test_a_lowered_cap_is_reached_through_a_takeover(start_cluster, connect):
     cluster, rows = start_cluster(1, backups=1), 3_000_000
     ps, other = join(connect(cluster), {}, mode="async"), connect(cluster)
@@ -216,6 +222,7 @@ def test_a_lowered_cap_is_reached_through_a_takeover(start_cluster, connect):
     assert total(ps, "t", "rows") == 10
 
 
+@pytest.mark.extended
 def test_a_drop_that_a_takeover_cuts_short_frees_the_rows(start_cluster, connect, tmp_path):
     cluster = start_cluster(1, backups=1, checkpoint_dir=tmp_path)
     ps, saver, other = join(connect(cluster), {}, mode="async"), connect(cluster), connect(cluster)
@@ -289,6 +296,7 @@ def test_each_task_is_done_once_through_takeovers(start_cluster, connect):
     assert not list(ps.tasks("files", 40))
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     "number, index",
     [

@@ -50,6 +50,7 @@ def test_lists_that_are_shuffled_partial_or_from_two_jobs(start_cluster, connect
             Client(address)
 
 
+@pytest.mark.extended
 def test_unlabelled_jobs_are_told_apart_by_their_models(start_cluster, connect):
     clusters = [start_cluster(2) for _ in range(2)]
     for cluster in clusters:

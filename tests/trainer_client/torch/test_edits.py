@@ -46,6 +46,7 @@ def test_edits_through_data_are_found_whenever_they_come(wrap):
     assert_same(run(wrap), run(unwrapped))
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_edit_leaves_the_other_values_to_the_other_trainers(wrap, dtype):
     models = [nn.ParameterList([torch.ones(300_000, dtype=dtype)]) for _ in range(2)]
@@ -161,6 +162,7 @@ def test_parameters_under_another_optimizer_are_warned_of(cluster, connect):
         wrapped[0].step()
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("is_released", [False, True], ids=["these shards", "0.1.0"])
 def test_frozen_weights_that_one_trainer_loads_reach_the_others(wrap, monkeypatch, is_released):
     if is_released:

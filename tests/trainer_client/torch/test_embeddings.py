@@ -17,6 +17,7 @@ from trainer_client.torch import DistributedOptimizer, Embedding, EmbeddingBag, 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("shards", "kind"), [(1, optim.SGD), (3, optim.Adagrad), (3, optim.Adam), (1, optim.SparseAdam)]
 )
@@ -50,6 +51,7 @@ def test_training_matches_torch_with_a_scheduler_and_accumulation(
     reference.assert_matches(model, client)
 
 
+@pytest.mark.extended
 def test_loss_scaling_and_clipping_cover_rows_and_dense_gradients(wrap):
     model, scaler = Ranker(remote=True), torch.amp.GradScaler("cpu", init_scale=1000.0)
     optimizer = wrap(model, optim.SGD(model.parameters(), lr=0.1))
@@ -79,6 +81,7 @@ def test_loss_scaling_and_clipping_cover_rows_and_dense_gradients(wrap):
     reference.assert_matches(model, optimizer.client)
 
 
+@pytest.mark.extended
 def test_a_compiled_training_step(wrap):
     model = nn.Sequential(Embedding("items", 2, init_std=0), nn.Tanh())
     optimizer = wrap(model, optim.SGD(model.parameters(), lr=0.5))
@@ -92,6 +95,7 @@ def test_a_compiled_training_step(wrap):
     assert optimizer.client.get_rows("items", [4, 9]).tolist() == [[-1, -1], [-0.5, -0.5]]
 
 
+@pytest.mark.extended
 def test_bags_follow_the_conventions_of_torch(wrap):
     """All modules share one table, so its rows get the sum of their gradients."""
     cases = list(itertools.product(["sum", "mean", "max"], [False, True], [None, PADDING]))

@@ -20,6 +20,7 @@ def accuracies(output):
     return [float(found) for found in re.findall(r"final held-out accuracy ([\d.]+)%", output)]
 
 
+@pytest.mark.extended
 def test_cnn_with_batch_norm(run_trainers, tmp_path, monkeypatch):
     output = run_trainers("examples/torch_cnn.py", "--steps=150", "--save", tmp_path / "cnn")
     assert [accuracy > 97 for accuracy in accuracies(output)] == [True, True]

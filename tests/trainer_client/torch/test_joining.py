@@ -33,6 +33,7 @@ def join_as(cluster, connect, monkeypatch):
     return join
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("options", [{"trainers": 2}, {"mode": "async"}], ids=["sync", "async"])
 def test_the_job_waits_for_the_weights_of_rank_0(join_as, cluster, connect, options):
     with ThreadPoolExecutor() as pool:
@@ -60,6 +61,7 @@ def test_an_async_job_gives_rank_0_up(join_as, monkeypatch):
         join_as(2, mode="async")
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1}], ids=["plain", "two phases"])
 def test_trainers_that_read_the_same_data_are_warned_once(wrap, options):
     models = [mlp(), mlp(), mlp()]

@@ -265,6 +265,7 @@ main()
 """
 
 
+@pytest.mark.extended
 def test_the_open_window_is_pushed_when_the_program_ends(cluster, connect):
     subprocess.run([sys.executable, "-c", _OPEN_WINDOW, cluster.address], cwd=ROOT, check=True)
     assert connect(cluster).get_params()["0"] == 7

@@ -93,6 +93,7 @@ def two_trainers(start_cluster, connect):
     return start
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("transport", "options"),
     [
@@ -136,6 +137,7 @@ def test_unusual_steps_are_redone_and_others_are_not(two_trainers, transport, op
         assert redone == [None] + [HABITS.get(habit, False) for habit in steps[1:]]
 
 
+@pytest.mark.extended
 def test_tables_beside_dense_weights(two_trainers):
     def run(overlap):
         pairs = two_trainers(lambda: Ranker(remote=True), overlap=overlap, max_grad_norm=0.3)
@@ -268,6 +270,7 @@ def die_in_backward(address):
     train(model, optimizer, [102])
 
 
+@pytest.mark.extended
 def test_a_trainer_that_dies_in_backward_leaves_nothing_behind(cluster, connect):
     code = f"from {__name__} import die_in_backward; die_in_backward({cluster.address!r})"
     model, reference = wide(), wide()
@@ -292,6 +295,7 @@ def test_overlap_is_only_for_sync_steps(options):
         DistributedOptimizer(model, optim.SGD(model.parameters(), 0.1), overlap=True, **options)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("options", [{}, {"overlap": True}, {"local_steps": 2}], ids=str)
 def test_a_late_trainer_gets_the_rounded_weights_of_the_rest(cluster, connect, options):
     def start():

@@ -49,6 +49,7 @@ def test_parts_take_turns_as_in_a_gan(wrap, options):
     assert_same({n: torch.tensor(w) for n, w in wrapped[0].client.get_params().items()}, model)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("options", [{}, {"local_steps": 3}], ids=["server", "local"])
 def test_the_whole_takes_all_parts_in_one_round(wrap, start_cluster, connect, options):
     reference, plain = (reference := mlp()), two_for(reference)

@@ -26,6 +26,7 @@ def loss(model, inputs, targets):
     return nn.functional.mse_loss(model(inputs), targets)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("use_cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_two_trainers_of_two_replicas_equal_one_process(wrap, use_cuda):
     if use_cuda and not torch.cuda.is_available():

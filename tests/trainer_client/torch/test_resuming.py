@@ -43,6 +43,7 @@ def test_nadam_takes_its_product_of_changing_betas_to_the_server_and_back(wrap):
     assert_same(state, expected, 1e-7)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("make", "order"),
     [(adam, "load, wrap"), (damped, "wrap, load"), (adam, "optimizer first"), (adam, "into inner")],
@@ -73,6 +74,7 @@ def test_from_plain_torch_to_the_server_and_back(wrap, make, order):
     assert_same(train(model, plain, range(14, STEPS)), reference)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -61,6 +61,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("kind", GROUPS, ids=lambda kind: kind.__name__)
 def test_groups_and_their_state(wrap, kind):
     def run(wrap):
@@ -96,6 +97,7 @@ SCHEDULERS = [
 ]
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(("kind", "built"), [(optim.SGD, "before"), (optim.Adam, "after")])
 def test_every_scheduler(wrap, kind, built):
     """They take turns on one job. OneCycleLR gives momentum to an SGD that began with none."""
@@ -262,6 +264,7 @@ def has_no_grpc_threads(worker):
     assert psutil.Process().num_threads() == 1
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_channels_last_with_batch_norm_and_loader_workers(wrap, cluster, connect, tmp_path, device):
     if device == "cuda" and not torch.cuda.is_available():

@@ -6,6 +6,7 @@ from tests.support.harness import in_threads
 from tests.trainer_client.torch.loops import STEPS, assert_same, batch, mlp
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     ("scenario", "trainers"),
     [

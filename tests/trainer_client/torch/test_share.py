@@ -49,6 +49,7 @@ def test_sync_trainers_get_rows_of_batches_and_a_filler_has_no_weight(team):
     assert counts(trainers[0].client) == pytest.approx([1 / 3] * 12 + [1] * 2)
 
 
+@pytest.mark.extended
 def test_a_shuffled_run_repeats_and_takes_the_first_trainers_seed(team, start_cluster):
     def run(where, seeds):
         def loader():

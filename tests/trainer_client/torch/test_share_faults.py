@@ -17,6 +17,7 @@ def at_once(*calls):
     return in_threads(lambda number: calls[number](), len(calls))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("mode", "workers"),
     [
@@ -151,6 +152,7 @@ def test_a_window_that_is_lost_after_its_epoch_goes_into_the_next(start_cluster,
     assert counts(first.client) == [2] * 4
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("shard", [0, 1])
 def test_an_evicted_trainer_repeats_the_batch_whose_push_was_dropped(start_cluster, connect, shard):
     trainer, seen = in_order(connect(start_cluster(2)), 4), []

@@ -98,6 +98,7 @@ def test_a_subclass_keeps_its_methods(cluster, connect):
     assert trainer.epoch() == [[0], [1]]
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize(
     "options",
     [{"overlap": True}, {"max_grad_norm": 9.0}, {"overlap": True, "max_grad_norm": 9.0}],

@@ -45,6 +45,7 @@ def test_a_dropped_table_stops_only_the_steps_that_use_it(wrap, monkeypatch):
         ps.send_grads({}, settings={"c": {"lr": 1}})
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("is_own", [True, False])
 def test_overlap_goes_on_after_a_drop(cluster, connect, is_own):
     model = torch.nn.ModuleList([tables := two_tables(), head := torch.nn.Linear(2, 1)])

@@ -133,6 +133,7 @@ LOOPS = [
 ]
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.filterwarnings("error::trainer_client.PServerWarning")
 @pytest.mark.parametrize("kind", ["modules", "collection"])
 def test_every_loop_gives_what_it_gives_locally(cluster, connect, kind):
@@ -250,6 +251,7 @@ def test_a_pulled_model_finds_the_first_rows_and_never_creates_any(cluster, conn
         pull(served, local, newer_than=0)
 
 
+@pytest.mark.mostly_extended
 @pytest.mark.parametrize("how", ["to_empty", "assign", "moved"])
 def test_a_model_that_was_on_the_meta_device_trains(wrap, how):
     with torch.device("cpu" if how == "moved" else "meta"):
@@ -268,6 +270,7 @@ def test_a_model_that_was_on_the_meta_device_trains(wrap, how):
     assert_same(model.rows(), reference.rows(), 1e-6)
 
 
+@pytest.mark.extended
 def test_a_copys_rows_are_never_taken_for_the_jobs(wrap, start_cluster, connect):
     model = like_local("collection")
     optimizer = wrap(model, optim.SGD(model.parameters(), 0.1))
