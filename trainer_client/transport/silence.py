@@ -44,7 +44,8 @@ class Silence:
         offer = self._ask(channel)
         if offer is None:
             self._idle_probes = 0
-            return self._replace_if_restarted(channel)
+            has_moved = channel is not link.channel  # which has already broken the lane
+            return not has_moved and self._replace_if_restarted(channel)
         if offer.shard.boot != link.lane_boot_id:
             return True
         assert link.lane
