@@ -145,6 +145,18 @@ def test_status_says_which_shard_has_lost_its_model(start_cluster, connect):
     wait_for(lambda: "Shard 1: it has LOST" in command("status", cluster.address).stdout, 60)
 
 
+@pytest.mark.extended
+def test_status_shows_a_spare_and_a_backup_that_waits_for_the_record(job, etcd, connect, stack):
+    daemons = {d.process.pid: d for d in ready(*(job.serve(shards=1, backups=1) for _ in range(3)))}
+    (shard,) = protected(connect(job))
+    wait_for(lambda: re.search(r"\nspare .*\n\nBACKUP OF", command("status", job.address).stdout))
+    freeze(etcd.process)
+    stack.callback(etcd.process.send_signal, signal.SIGCONT)
+    daemons[shard["pid"]].kill()
+    result = command("status", shard["backups"][0]["address"])
+    assert result.returncode == 1 and "its backup answers" in result.stdout, result.stdout
+
+
 def test_a_cluster_stops_although_a_replaced_primary_is_frozen(connect):
     with LocalCluster(1, backups=1, device="cpu") as cluster:
         ps = join_counting(connect(cluster))
