@@ -95,9 +95,9 @@ class Session:
             for message, payload in frames:
                 meter.received(len(payload))
                 reply, data = self.answer(message, payload, reply_buffer)
-                meter.answered()
+                meter.answered(len(data))
                 yield reply, data
-                meter.sent(len(data), reply)
+                meter.sent(reply)
                 if self._failed:
                     return
 

@@ -28,13 +28,14 @@ class Meter:
         if self._mark:
             self.receiving_seconds += perf_counter() - self._mark
 
-    def answered(self) -> None:
+    def answered(self, size: int) -> None:
+        """Count a reply before it leaves, so that a client that has it finds it in the status."""
+        self.sent_bytes += size
         self._mark = perf_counter()
 
-    def sent(self, size: int, reply: bytes) -> None:
+    def sent(self, reply: bytes) -> None:
         """A `reply` that is not empty ends the push or pull, so the lane becomes idle."""
         now = perf_counter()
-        self.sent_bytes += size
         self.sending_seconds += now - self._mark
         self._mark = 0.0 if reply else now
 

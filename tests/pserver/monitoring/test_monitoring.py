@@ -72,11 +72,8 @@ def test_status_metrics_and_logs_show_who_holds_a_round_up(start_cluster, connec
         assert "forged" in text and not re.search("\x1b|\u202e|^2026 ERROR", text, re.MULTILINE)
     wait_for(lambda: all(shard["updates_per_second"] for shard in reader.status()["shards"]))
 
-    def complete():  # a lane counts a reply just after sending it
-        both = [scrape(cluster.log(index)) for index in range(2)]
-        return sum(each["sent_bytes_total"] for each in both) == 15 * ONES["count"].nbytes and both
-
-    both = wait_for(complete)
+    both = [scrape(cluster.log(index)) for index in range(2)]
+    assert sum(each["sent_bytes_total"] for each in both) == 15 * ONES["count"].nbytes
     assert sum(each["received_bytes_total"] for each in both) == 16 * ONES["count"].nbytes
     large = max(both, key=lambda each: each["memory_bytes"])
     assert min(large[phase] for phase in ("receiving", "waiting", "updating", "sending")) > 0
