@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from pserver import flags
-from pserver.monitoring.terminal import OneLineFormatter, printable, status_text
+from pserver.monitoring.terminal import OneLineFormatter, inspection_text, printable, status_text
 from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
+from pserver_proto.files.locations import parse_location
 from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
-from pserver_proto.parsing import parse_path
 from pserver_proto.release import VERSION
 
 _CHECKPOINT_FLAGS = ("checkpoint_dir", "checkpoint_every", "keep", "restore")
@@ -90,6 +90,15 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "Write a checkpoint's weights as one safetensors file.", _export)
     export.add_argument("source", metavar="CHECKPOINT_DIR", help="or one checkpoint in it")
     export.add_argument("target", metavar="FILE")
+
+    inspect = command("inspect", "Show what checkpoints or a model file hold.", _inspect)
+    inspect.add_argument(
+        "path", metavar="PATH", help="a --checkpoint-dir, one checkpoint or a file"
+    )
+    inspect.add_argument(
+        "--verify", action="store_true", help="read all files; exit with 1 if one is damaged"
+    )
+    inspect.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
@@ -151,6 +160,15 @@ def _export(arguments: argparse.Namespace) -> int:
     from pserver.checkpoints.restore import export
     from pserver_proto.files.targets import file_to_write
 
-    folder, manifest = export(parse_path(arguments.source), file_to_write(arguments.target))
+    folder, manifest = export(parse_location(arguments.source), file_to_write(arguments.target))
     print(f"wrote {arguments.target} from {folder}, at version {manifest.version}")
     return 0
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from pserver.checkpoints.inspection import inspect
+
+    report = inspect(parse_location(arguments.path), verifies=arguments.verify)
+    text = inspection_text(report, is_verified=arguments.verify)
+    print(json.dumps(report, indent=2) if arguments.json else text)
+    return int(bool(report["damaged"]) and (arguments.verify or "model" in report))

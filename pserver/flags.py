@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.locations import Location, parse_location
 from pserver_proto.limits import MAX_BACKUPS, MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address, parse_etcd_url
 from pserver_proto.net.credentials import TLS, Credentials, read_secret
@@ -118,7 +119,12 @@ class Settings:
     lease: float = _flag(
         10.0, _duration(float, 0.5), "SECONDS", "how long a trainer may stay silent"
     )
-    checkpoint_dir: Path | None = _flag(None, _path, "DIR", "a folder that all shards share")
+    checkpoint_dir: Location | None = _flag(
+        None,
+        _as_flag_type(parse_location),
+        "DIR",
+        "a folder that all shards share, or a URL such as s3://bucket/job",
+    )
     checkpoint_every: float = _flag(
         60.0, _duration(float, 0), "SECONDS", "time between checkpoints; 0 for no regular ones"
     )
@@ -174,7 +180,7 @@ class Settings:
         if self.backups and not (self.etcd or self.records_folder):
             return (
                 "--backups needs a place for the record of which daemon is the primary: "
-                "--etcd, or a --checkpoint-dir that all daemons share"
+                "--etcd, or a --checkpoint-dir on a disk that all daemons share"
             )
         if self.backups and self.listen.is_wildcard and not (self.etcd or self.advertise):
             return f"--backups with --listen {self.listen} needs --advertise HOST"
@@ -191,7 +197,8 @@ class Settings:
 
     @property
     def records_folder(self) -> Path | None:
-        return self.records or (self.checkpoint_dir and self.checkpoint_dir / ".records")
+        folder = self.checkpoint_dir
+        return self.records or (folder / ".records" if isinstance(folder, Path) else None)
 
     def shared_flags(self, shards: int) -> dict[str, str]:
         """Those on which the copies of a shard must agree, as a user would read them."""

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +25,12 @@ from pserver_proto.errors import (
     unknown_parameter,
     unknown_table,
 )
+from pserver_proto.files.locations import Location, parse_location
 from pserver_proto.files.targets import FileError
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, Array
-from pserver_proto.parsing import parse_path
 from trainer_client import Client, Params, PServerWarning, adapters
 from trainer_client.arrays.arguments import Names, chosen_names, require_mapping
 from trainer_client.operations.model_files import open_model
@@ -90,14 +89,14 @@ class LocalCopy(adapters.Copy):
         self._version = 0
         self._stamps: Stamps = {}
         self._cursors: dict[str, str] = {}
-        self._unknown_first_values: dict[str, Path] = {}  # by table, until the warning
+        self._unknown_first_values: dict[str, Location] = {}  # by table, until the warning
         self._weights_lock, self._refresh_lock = threading.Lock(), threading.Lock()
         if isinstance(source, Client):
             self._allocate(adapters.held_specs(source))
             self.refresh()
             return
         try:
-            self._read_file(parse_path(source))
+            self._read_file(parse_location(source))
         except (FileError, InvalidArgumentError) as error:
             if not _may_mean_a_job(source):
                 raise
@@ -108,7 +107,7 @@ class LocalCopy(adapters.Copy):
         self._specs = specs
         self._flats = {name: np.empty(spec.size, spec.dtype) for name, spec in specs.items()}
 
-    def _read_file(self, path: Path) -> None:
+    def _read_file(self, path: Location) -> None:
         with open_model(path) as (file, specs, tables, unnoted):
             self._specs = specs
             self._flats = {name: file.read(name, 0, spec.size) for name, spec in specs.items()}
@@ -187,7 +186,7 @@ def _may_mean_a_job(source: object) -> bool:
     return not isinstance(source, os.PathLike)
 
 
-def _warn_of_zeros(path: Path) -> None:
+def _warn_of_zeros(path: Location) -> None:
     warnings.warn(
         f"{path} does not record its tables' seed and init_std, so ids that have no row read as "
         "zeros; to get their first values, load it into a job and save it again",

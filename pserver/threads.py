@@ -1,13 +1,17 @@
-"""Noticing the death of any thread in a daemon's process, gRPC's own too."""
+"""A daemon's threads: noticing the death of any, gRPC's own too, and not waiting for a slow one."""
 
 import logging
 import os
 import threading
-from typing import Self
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self, TypeVar
 
 from pserver_proto.errors import PServerError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class ThreadWatch:
@@ -32,3 +36,16 @@ class ThreadWatch:
             self._note(error)
         if self.death:
             os._exit(1)
+
+
+def call_within(seconds: float, function: Callable[[], T], otherwise: T) -> T:
+    """For a look at a disk or a store. `otherwise` if that fails or takes longer."""
+    results = [otherwise]
+
+    def call() -> None:
+        with suppress(OSError):
+            results.append(function())
+
+    (thread := threading.Thread(target=call, daemon=True)).start()
+    thread.join(seconds)
+    return results[-1]

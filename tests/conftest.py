@@ -9,6 +9,7 @@ from pserver.launch.processes import ProcessGroup
 from tests.support.daemons import EtcdJob
 from tests.support.etcd_server import EtcdServer
 from tests.support.harness import Cluster
+from tests.support.loopback import has_only_loopback
 from tests.support.remote import Remote
 from trainer_client import Client
 
@@ -26,6 +27,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if not has_only_loopback():  # test_in_namespace.py runs these
+        items[:] = [item for item in items if not item.get_closest_marker("s3")]
     seen = set()
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}

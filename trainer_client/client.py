@@ -13,6 +13,7 @@ from pserver_optimizers import Optimizer
 from pserver_proto import release
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import InvalidArgumentError, StateError, UnknownNameError
+from pserver_proto.files.locations import parse_location
 from pserver_proto.files.targets import file_to_write
 from pserver_proto.lanes.dialling import TRANSPORTS
 from pserver_proto.lanes.payload import Call
@@ -22,13 +23,14 @@ from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_k
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import Array
 from pserver_proto.net.credentials import TLS, Credentials
-from pserver_proto.parsing import parse_choice, parse_path
+from pserver_proto.parsing import parse_choice
+from pserver_proto.progress import showing
 from trainer_client.arrays import arguments
 from trainer_client.arrays.arguments import Names, chosen_names, whole_number
 from trainer_client.arrays.conversion import as_values
 from trainer_client.cluster import forks
 from trainer_client.cluster.shards import Shards
-from trainer_client.cluster.status import read_status
+from trainer_client.cluster.status import read_status, read_work
 from trainer_client.membership.script_end import ScriptEnd, is_clean_exit
 from trainer_client.membership.trainer import Trainer
 from trainer_client.operations import model_files
@@ -354,7 +356,7 @@ class Client:
             catch_up()
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Write all weights and rows to one safetensors file here, whole or not at all."""
+        """Write all weights and rows to one safetensors file, here or at a URL: all or nothing."""
         catalog, file = self._catalog(), file_to_write(path)
         self._prepare_save()
         with self._turn():
@@ -369,7 +371,7 @@ class Client:
         Without `strict`, it loads the names that match, and returns those `.missing` from the file
         and those `.unexpected` in it.
         """
-        file = parse_path(path)
+        file = parse_location(path)
         load = partial(model_files.load, self._tables, file, self._aliases, strict=strict)
         with self._changing():
             self._weight_changes += 1
@@ -390,7 +392,8 @@ class Client:
         self._catalog()
         self._prepare_save()
         request = pb.SaveRequest(name=name, addresses=self._shards.addresses)
-        reply = self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True)
+        with showing("saving a checkpoint", partial(read_work, self._shards)):
+            reply = self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True)
         self._shards.report_restarts()  # the checkpoint lacks what those lost
         return str(reply.name)
 

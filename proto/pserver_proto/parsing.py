@@ -22,7 +22,8 @@ _TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *([a-z]+) *")
 _NOT_PATHS = {
     r"""\s*["'“”‘’]""": "still has its quotes; remove them, since no shell has",
     r"\s*\$[\w{(]": "starts with a variable that was not expanded; write its value",
-    r"\s*[A-Za-z][\w+.:-]+:/": "is a URL, but only local paths work; mount the store as a folder",
+    r"\s*[A-Za-z][\w+.:-]+://": "is a URL, but only a local path works here",
+    r"\s*[A-Za-z][\w+.:-]+:/": "is a URL that has lost a slash, as in a Path; pass it as a string",
 }
 
 

@@ -308,7 +308,7 @@ class HoldResponse(_message.Message):
     def __init__(self, round: _Optional[int] = ..., changed: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ..., format: _Optional[int] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("hold", "round", "folder", "final", "acknowledged", "format")
+    __slots__ = ("hold", "round", "folder", "final", "acknowledged", "format", "base")
     class AcknowledgedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -322,13 +322,15 @@ class SnapshotRequest(_message.Message):
     FINAL_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     hold: str
     round: int
     folder: str
     final: bool
     acknowledged: _containers.ScalarMap[str, int]
     format: int
-    def __init__(self, hold: _Optional[str] = ..., round: _Optional[int] = ..., folder: _Optional[str] = ..., final: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ..., format: _Optional[int] = ...) -> None: ...
+    base: str
+    def __init__(self, hold: _Optional[str] = ..., round: _Optional[int] = ..., folder: _Optional[str] = ..., final: bool = ..., acknowledged: _Optional[_Mapping[str, int]] = ..., format: _Optional[int] = ..., base: _Optional[str] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("manifest",)

@@ -88,7 +88,7 @@ class Replay(TableReplay):
             slab.stamp = stamp
 
     def adopt_model(self, listing: Array) -> None:
-        self._shard.adopt(_parameters(listing), lambda _: None, "the primary's model")
+        self._shard.adopt(_parameters(listing), "the primary's model")
 
     # Slabs
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import secrets
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,14 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
 from pserver.checkpoints.calls import Caller, Calls
 from pserver.checkpoints.directory import CheckpointDir, FencedError, check_checkpoint_name
-from pserver.checkpoints.manifest import Manifest
-from pserver.checkpoints.participant import Participant, disk_errors
+from pserver.checkpoints.files import Checkpoint, storage_errors
+from pserver.checkpoints.manifest import FORMAT, DamagedError, Manifest
+from pserver.checkpoints.participant import Participant
 from pserver.discovery.peers import Peer
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
@@ -31,6 +31,24 @@ log = logging.getLogger(__name__)
 _HOLD_SECONDS, _RELEASE_SECONDS = 5.0, 1.0
 _FAILURES_TO_WARN = 2  # in a row; one is usual when a shard restarts
 _WRITE_SECONDS = 3600.0  # pings notice a dead shard long before
+_CHAIN_CHECKPOINTS = 16  # the most that build on one whole checkpoint, with that one
+
+
+class _Base(NamedTuple):
+    """A checkpoint that the next may build on."""
+
+    checkpoint: Checkpoint
+    hold: str
+    files: object  # as they were listed after the commit
+    length: int  # of its chain
+
+    def is_usable(self) -> bool:
+        try:
+            return (
+                self.length < _CHAIN_CHECKPOINTS and self.checkpoint.require_files() == self.files
+            )
+        except DamagedError:
+            return False
 
 
 class Checkpointer:
@@ -58,6 +76,7 @@ class Checkpointer:
         self._last_succeeded = shard.place.shards == 1
         self._failures_in_a_row = 0
         self._was_full = False  # a quota does not show as a lack of free space
+        self._base: _Base | None = None
 
     def check_request(self, name: str) -> None:
         check_checkpoint_name(name)
@@ -175,23 +194,46 @@ class Checkpointer:
 
     def _write(self, name: str, *, final: bool, skippable: bool) -> str:
         directory, started = self.participant.directory, time.monotonic()
-        with disk_errors(f"cannot write a checkpoint in {directory.root}"):
-            partial_folder = directory.begin(self._shard.boot_id)
+        stands_alone = bool(name) and not directory.folders.has_links
+        with storage_errors(f"cannot write a checkpoint in {directory.root}"):
+            folder = directory.begin(self._shard.boot_id, name)
+            base = (
+                self._base if self._base and not stands_alone and self._base.is_usable() else None
+            )
+            request = pb.SnapshotRequest(
+                hold=secrets.token_hex(8), folder=folder, final=final, base=base and base.hold
+            )
+            checkpoint = None
             try:
-                manifest = self._collect(partial_folder.name, final=final, skippable=skippable)
-                folder = directory.commit(partial_folder, manifest, name).name if manifest else ""
+                if manifest := self._collect(request, skippable=skippable):
+                    checkpoint = directory.commit(folder, manifest, name, base and base.checkpoint)
             finally:
-                shutil.rmtree(partial_folder, ignore_errors=True)
-            if manifest:
-                self.saves += 1
-                seconds = time.monotonic() - started
-                log.info("saved %s, at version %d, in %.2f s", folder, manifest.version, seconds)
-                directory.prune(self._keep)
-        return folder
+                if not checkpoint:
+                    with suppress(OSError):  # the next save does it
+                        directory.folders.abandon(folder)
+        if not checkpoint:
+            return ""
+        self.saves += 1
+        saved, version = checkpoint.folder.name, checkpoint.manifest.version
+        log.info("saved %s, at version %d, in %.2f s", saved, version, time.monotonic() - started)
+        try:
+            if not stands_alone:
+                self._build_on(checkpoint, request.hold, base)
+            directory.prune(self._keep)
+        except (OSError, DamagedError) as error:
+            log.warning("old checkpoints stay until the next is saved: %s", error)
+        return saved
 
-    def _collect(self, folder: str, *, final: bool, skippable: bool) -> Manifest | None:
-        """Have every shard write its file, from the same round."""
-        hold, job = secrets.token_hex(8), self._shard.job.report().job_id
+    def _build_on(self, checkpoint: Checkpoint, hold: str, base: _Base | None) -> None:
+        self._base, manifest = None, checkpoint.manifest
+        is_whole = not base or {*manifest.files()}.isdisjoint(base.checkpoint.manifest.files())
+        if manifest.format == FORMAT:
+            length = base.length + 1 if base and not is_whole else 1
+            self._base = _Base(checkpoint, hold, checkpoint.require_files(), length)
+
+    def _collect(self, snapshot: pb.SnapshotRequest, *, skippable: bool) -> Manifest | None:
+        """Have every shard write its files, from the same round."""
+        hold, job = snapshot.hold, self._shard.job.report().job_id
         with self._callers() as callers, ThreadPoolExecutor(len(callers)) as pool:
 
             def ask_all(method: str, request: Callable[[int], Message], wait: float) -> list[Any]:
@@ -203,22 +245,18 @@ class Checkpointer:
                 holds = ask_all("Hold", lambda index: asked(index=index), _HOLD_SECONDS)
                 if skippable and not any(held.changed for held in holds):
                     return None
-                if self._was_full or not self.participant.directory.has_room():
-                    self.participant.directory.make_room(self._keep)
-                snapshot = pb.SnapshotRequest(
-                    hold=hold,
-                    round=max(held.round for held in holds),
-                    folder=folder,
-                    final=final,
-                    acknowledged=_highest_rounds(holds),
-                    format=min(held.format or 1 for held in holds),
-                )
+                self.participant.directory.make_room(self._keep, was_full=self._was_full)
+                snapshot.round = max(held.round for held in holds)
+                snapshot.acknowledged.update(_highest_rounds(holds))
+                snapshot.format = min(held.format or 1 for held in holds)
+                if snapshot.format < FORMAT:
+                    snapshot.base = ""
                 replies = ask_all("Snapshot", lambda _: snapshot, _WRITE_SECONDS)
             finally:
                 with suppress(PServerError):
                     ask_all("Leave", lambda _: pb.LeaveRequest(trainer=hold), _HOLD_SECONDS)
         parts = [Manifest.from_json(json.loads(reply.manifest)) for reply in replies]
-        return replace(_merge(parts), format=snapshot.format)
+        return replace(_merge(parts), format=snapshot.format, time=time.time())
 
     @contextmanager
     def _callers(self) -> Iterator[list[Caller]]:

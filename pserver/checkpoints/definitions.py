@@ -2,44 +2,41 @@
 
 import hashlib
 import json
-import shutil
-from contextlib import suppress
-from pathlib import Path
 
-from pserver.checkpoints.manifest import MALFORMED, DamagedError, table_from_json, table_to_json
-from pserver.checkpoints.participant import disk_errors
-from pserver_proto.files.tensor_files import replace_durably, sync_folder
+from pserver.checkpoints.files import storage_errors
+from pserver.checkpoints.manifest import MALFORMED, table_from_json, table_to_json
+from pserver_proto.errors import PServerError
+from pserver_proto.files.locations import Location, list_files, write_small
 from pserver_proto.model.table_specs import TableSpec
 
 
 class DefinitionFiles:
     """Shard 0 writes them, and every shard reads them when it restores."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Location) -> None:
         self._folder = root / "tables"
 
     def write(self, job: str, spec: TableSpec) -> None:
         path = self._folder / f"{hashlib.sha256(spec.name.encode()).hexdigest()[:32]}.json"
-        with disk_errors(f"table {spec.name} is as it was, since the change cannot be recorded"):
-            with suppress(FileExistsError):
-                self._folder.mkdir()
-                sync_folder(self._folder.parent)
-            with replace_durably(path) as file:
-                file.write(json.dumps({"job": job, "table": table_to_json(spec)}).encode())
+        with storage_errors(f"table {spec.name} is as it was, since the change cannot be recorded"):
+            write_small(path, json.dumps({"job": job, "table": table_to_json(spec)}).encode())
+
+    def _paths(self) -> list[Location]:
+        return [self._folder / n for n in sorted(list_files(self._folder)) if n.endswith(".json")]
 
     def read(self, job: str) -> list[TableSpec]:
         specs = []
-        for path in sorted(self._folder.glob("*.json")):
+        for path in self._paths():
             try:
                 if (record := json.loads(path.read_bytes()))["job"] == job:
                     specs.append(table_from_json(record["table"]))
             except MALFORMED:
-                raise DamagedError(
+                raise PServerError(
                     f"{path} is damaged. Remove it, and then repeat any alter_table or drop_table "
                     "that came after the checkpoint"
                 ) from None
         return specs
 
     def clear(self) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self._folder)
+        for path in self._paths():
+            path.unlink(missing_ok=True)

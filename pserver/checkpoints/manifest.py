@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from google.protobuf import json_format
@@ -15,8 +15,8 @@ from pserver.logic.members import Cursor
 from pserver.logic.queues import NO_QUEUES, SavedQueues
 from pserver.logic.round import Windows
 from pserver_proto import model_pb2
-from pserver_proto.errors import PServerError
-from pserver_proto.files.tensor_files import replace_durably
+from pserver_proto.errors import PServerError, StateError
+from pserver_proto.files.locations import Location, is_lasting
 from pserver_proto.model.specs import ParameterSpec, Policy, in_order
 from pserver_proto.model.table_specs import Layout, TableSpec
 
@@ -26,35 +26,52 @@ _PLAIN_FILE_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
 
 
 class DamagedError(PServerError):
-    """A checkpoint cannot be used. The message names the file."""
+    """A checkpoint cannot be used. `file` is set if only reading that data file shows it."""
+
+    def __init__(self, message: str, file: str = "") -> None:
+        super().__init__(message)
+        self.file = file
+
+
+class DivergedError(StateError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} has NaN or infinity, which must not displace the last good checkpoint; "
+            "restart the shards to go back to that one"
+        )
 
 
 @dataclass(frozen=True)
 class FileRecord:
+    """It has one checksum: `sha256` in format 1, and `xxh3` since."""
+
     name: str
     bytes: int
-    sha256: str
+    sha256: str = ""
+    xxh3: str = ""
+    folder: str = field(default="", compare=False)  # beside the checkpoint's own, if it is there
 
     def __post_init__(self) -> None:
-        if not _PLAIN_FILE_NAME.fullmatch(self.name):
-            raise ValueError(f"{self.name!r} is not a plain file name")
+        as_count(self.bytes)
+        for name in [self.name, *filter(None, [self.folder])]:
+            if not _PLAIN_FILE_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} is not a plain file name")
+        if not all(isinstance(text, str) for text in (self.sha256, self.xxh3, self.folder)):
+            raise ValueError(f"the record of {self.name} is malformed")
 
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return cls(path.name, path.stat().st_size, digest)
 
-    def verify(self, folder: Path) -> None:
-        path = folder / self.name
-        try:
-            found = self.of(path)
-        except OSError as error:
-            raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
-        if found.bytes != self.bytes:
-            raise DamagedError(f"{path} has {found.bytes} bytes instead of {self.bytes}")
-        if found != self:
-            raise DamagedError(f"{path} does not match its checksum")
+Chain = tuple[FileRecord, ...]
+"""A whole file, and then those with its later changes."""
+
+
+def _chain_to_json(chain: Chain) -> Any:
+    records = [{key: value for key, value in asdict(r).items() if value != ""} for r in chain]
+    return records[0] if chain[0].sha256 else records
+
+
+def _chain_from_json(fields: Any) -> Chain:
+    records = fields if isinstance(fields, list) and fields else [fields]
+    return tuple(FileRecord(**record) for record in records)
 
 
 class Lineage(NamedTuple):
@@ -88,6 +105,7 @@ class TableEntry(NamedTuple):
     sizes: dict[str, int]
     states: tuple[str, ...]  # that follow each row's weights
     lineage: Lineage | None
+    first: int = 0  # the position in its shard's chain of the file that has all of it
 
     @classmethod
     def in_format_1(cls, spec: TableSpec, steps: int, sizes: dict[str, int]) -> Self:
@@ -100,7 +118,11 @@ class TableEntry(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         fields = {"table": table_to_json(self.spec), "steps": self.steps, "sizes": self.sizes}
         if self.lineage:
-            fields |= {"states": self.states, "history": self.lineage.to_json()}
+            fields |= {
+                "states": self.states,
+                "history": self.lineage.to_json(),
+                "first": self.first,
+            }
         return fields
 
     @classmethod
@@ -113,7 +135,8 @@ class TableEntry(NamedTuple):
         states = tuple(fields["states"])
         if not {*spec.stores["rows"].states} <= {*states} <= {*entry.states}:
             raise ValueError(f"table {spec.name} cannot have the state {states}")
-        return entry._replace(states=states, lineage=Lineage.from_json(fields["history"]))
+        lineage, first = Lineage.from_json(fields["history"]), as_count(fields["first"])
+        return entry._replace(states=states, lineage=lineage, first=first)
 
 
 @dataclass(frozen=True)
@@ -124,15 +147,18 @@ class ShardEntry:
     version: int
     lost: int  # in rollbacks before this checkpoint
     cursors: dict[str, Cursor]
-    dense: FileRecord
+    dense: Chain
     tables: tuple[TableEntry, ...] = ()
-    rows: FileRecord | None = None  # the file of its tables
+    rows: Chain = ()  # the files of its tables
     windows: Windows = field(default=Windows())
     queues: SavedQueues = NO_QUEUES  # only shard 0 has any
     dropped: tuple[TableSpec, ...] = ()
+    uptime: float = 0.0
 
-    def files(self) -> list[FileRecord]:
-        return [self.dense, self.rows] if self.rows else [self.dense]
+    def is_copy_of(self, other: "ShardEntry") -> bool:
+        """Release 0.1.0 may have passed it on, with only the fields that it knows."""
+        own, theirs = ((e.boot, e.version, e.dense, e.rows, e.queues) for e in (self, other))
+        return own == theirs
 
     def to_json(self) -> dict[str, Any]:
         fields = {
@@ -140,10 +166,11 @@ class ShardEntry:
             "version": self.version,
             "lost": self.lost,
             "cursors": self.cursors,
-            "dense": asdict(self.dense),
+            "dense": _chain_to_json(self.dense),
         }
         if self.rows:
-            fields |= {"tables": [t.to_json() for t in self.tables], "rows": asdict(self.rows)}
+            tables, rows = [table.to_json() for table in self.tables], _chain_to_json(self.rows)
+            fields |= {"tables": tables, "rows": rows, "uptime": self.uptime}
         if self.dropped:
             fields["dropped"] = [*map(table_to_json, self.dropped)]
         if self.windows.rounds:
@@ -159,16 +186,16 @@ class ShardEntry:
             for trainer, (round, rest) in fields["cursors"].items()
         }
         tables = tuple(map(TableEntry.from_json, fields.get("tables", ())))
-        dense, rows = (
-            FileRecord(**fields["dense"]),
-            FileRecord(**fields["rows"]) if tables else None,
-        )
+        dense = _chain_from_json(fields["dense"])
+        rows = _chain_from_json(fields["rows"]) if tables else ()
+        if any(table.first >= len(rows) for table in tables):
+            raise ValueError("a table's first file is not listed")
         version, lost = as_count(fields["version"]), as_count(fields["lost"])
         queues = queues_from_json(fields["queues"]) if "queues" in fields else NO_QUEUES
         windows = Windows(*map(as_count, fields.get("windows", ())))
         dropped = tuple(map(table_from_json, fields.get("dropped", ())))
-        boot = fields["boot"]
-        return cls(boot, version, lost, cursors, dense, tables, rows, windows, queues, dropped)
+        rest = windows, queues, dropped, _as_seconds(fields.get("uptime", 0))
+        return cls(fields["boot"], version, lost, cursors, dense, tables, rows, *rest)
 
 
 @dataclass(frozen=True)
@@ -179,10 +206,23 @@ class Manifest:
     parameters: dict[str, ParameterSpec]
     shards: list[ShardEntry]
     format: int = field(default=FORMAT, compare=False)
+    time: float = 0.0  # since 1970, or 0 if that is not known
 
     @property
     def version(self) -> int:
         return max(entry.version for entry in self.shards)
+
+    def files(self) -> list[FileRecord]:
+        return [record for entry in self.shards for record in (*entry.dense, *entry.rows)]
+
+    def placed(self, folders: Mapping[str, str]) -> Self:
+        """With the files of these names in other folders."""
+
+        def place(chain: Chain) -> Chain:
+            return tuple(replace(record, folder=folders.get(record.name, "")) for record in chain)
+
+        shards = [replace(e, dense=place(e.dense), rows=place(e.rows)) for e in self.shards]
+        return replace(self, shards=shards)
 
     def table_specs(self) -> list[TableSpec]:
         """Those of all shards, with the dropped ones. `newest` says which are in force."""
@@ -194,6 +234,7 @@ class Manifest:
             "job": self.job,
             "policy": asdict(self.policy),
             "final": self.final,
+            "time": self.time,
             "parameters": [_as_json(spec.to_proto()) for spec in self.parameters.values()],
             "shards": [entry.to_json() for entry in self.shards],
         }
@@ -210,19 +251,21 @@ class Manifest:
         specs: dict[tuple[str, int], TableSpec] = {}
         for spec in (table.spec for entry in shards for table in entry.tables):
             specs.setdefault((spec.name, spec.created), spec).require_same_rows(spec)
-        return cls(fields["job"], Policy(**fields["policy"]), fields["final"], parameters, shards)
+        policy, written = Policy(**fields["policy"]), _as_seconds(fields.get("time", 0))
+        return cls(fields["job"], policy, fields["final"], parameters, shards, time=written)
 
-    def write(self, folder: Path) -> None:
+    def encode(self) -> bytes:
         body = self.to_json()
         document = {"format": self.format, "sha256": checksum(body), "checkpoint": body}
-        with replace_durably(folder / MANIFEST) as file:
-            file.write(json.dumps(document, indent=1).encode())
+        return json.dumps(document, indent=1).encode()
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         path = folder / MANIFEST
         try:
             document = json.loads(path.read_bytes())
+            if "withdrawn" in document:
+                raise ValueError("its checkpoint was removed, or never finished")
             if (format := document["format"]) not in range(1, FORMAT + 1):
                 raise ValueError(
                     f"it has format {format!r}, and this pserver reads formats 1 to {FORMAT}"
@@ -231,6 +274,8 @@ class Manifest:
                 raise ValueError("it does not match its checksum")
             return replace(cls.from_json(document["checkpoint"]), format=format)
         except OSError as error:
+            if not is_lasting(error):
+                raise
             raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
         except MALFORMED as error:
             reason = error if isinstance(error, ValueError) else repr(error)
@@ -247,6 +292,12 @@ MALFORMED = (
     SystemError,  # protobuf's, for a lone surrogate
     json_format.ParseError,
 )
+
+
+def _as_seconds(value: Any) -> float:
+    if not 0 <= value < 1e12:
+        raise ValueError(f"{value!r} is not a time")
+    return float(value)
 
 
 def checksum(body: Any) -> str:

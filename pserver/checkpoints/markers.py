@@ -3,7 +3,7 @@
 Each daemon locks a file of its own, its marker, and removes it once it has saved and stopped.
 So a locked marker is a live daemon's, and any other shows that changes may have been lost.
 Markers hold no data, so that a daemon can restart on a full disk. A length of 1 says that rows were
-set before the job's first checkpoint.
+set before the job's first checkpoint. A store has no locks, so there all other daemons look ended.
 """
 
 import fcntl
@@ -15,11 +15,11 @@ import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from pserver.checkpoints.participant import disk_errors
+from pserver.checkpoints.files import storage_errors
 from pserver.shard.shard import Shard
 from pserver_proto.errors import StateError
 from pserver_proto.etcd.revisions import revision_of
-from pserver_proto.files.tensor_files import sync_folder
+from pserver_proto.files.locations import Location, list_files, size_of, sync_folder, write_small
 
 _FOLDER = ".daemons"
 _NAME = re.compile(r"(?P<index>\d+),(?P<shards>\d+),(?P<label>\w+),(?P<boot>[^,]+),(?P<process>.*)")
@@ -30,16 +30,19 @@ _POLL_SECONDS = 0.05
 class Marker:
     """This daemon's. `cleanup` unlocks it."""
 
-    def __init__(self, root: Path, shard: Shard, cleanup: ExitStack) -> None:
+    def __init__(self, root: Location, shard: Shard, cleanup: ExitStack) -> None:
         self._root, self._place, self._boot_id = root, shard.place, shard.boot_id
         self._label = f"{zlib.crc32(os.fsencode(shard.cluster)):08x}"
         process = f"{os.getpid()}@{platform.node()}"
         name = ",".join(map(str, [*shard.place, self._label, shard.boot_id, process]))
         self._path = root / _FOLDER / name
-        self._path.parent.mkdir(exist_ok=True)
         self.has_early_rows = False
-        file = self._file = cleanup.enter_context(self._path.open("x"))
-        with suppress(OSError):  # where there are no locks, all other daemons look ended
+        if not isinstance(self._path, Path):
+            write_small(self._path, b"")
+            return
+        self._path.parent.mkdir(exist_ok=True)
+        file = cleanup.enter_context(self._path.open("x"))
+        with suppress(OSError):  # some file systems have no locks either
             fcntl.flock(file, fcntl.LOCK_EX)
         sync_folder(self._path.parent)
 
@@ -69,7 +72,7 @@ class Marker:
             )
         return None
 
-    def predecessors(self) -> list[Path]:
+    def predecessors(self) -> list[Location]:
         """The markers of daemons that held this shard's values, and did not end by saving."""
         index, shards = self._place
         return [
@@ -78,14 +81,19 @@ class Marker:
             if int(other["index"]) == index or int(other["shards"]) != shards
         ]
 
-    def _others(self) -> dict[Path, re.Match[str]]:
-        paths = sorted(set(self._path.parent.iterdir()) - {self._path})
-        return {path: match for path in paths if (match := _NAME.fullmatch(path.name))}
+    def _others(self) -> dict[Location, re.Match[str]]:
+        folder = self._path.parent
+        names = sorted(list_files(folder).keys() - {self._path.name})
+        return {folder / name: match for name in names if (match := _NAME.fullmatch(name))}
 
     def note_early_rows(self) -> None:
-        with disk_errors(f"cannot write in {self._root}"):
-            os.ftruncate(self._file.fileno(), 1)
-            os.fsync(self._file.fileno())
+        with storage_errors(f"cannot write in {self._root}"):
+            if isinstance(self._path, Path):  # in place, since it has the lock
+                with self._path.open("r+") as file:
+                    file.truncate(1)
+                    os.fsync(file.fileno())
+            else:
+                write_small(self._path, b"\0")
         self.has_early_rows = True
 
     def remove(self) -> None:
@@ -93,13 +101,15 @@ class Marker:
             self._path.unlink()
 
 
-def had_early_rows(marker: Path) -> bool:
+def had_early_rows(marker: Location) -> bool:
     with suppress(FileNotFoundError):  # another shard has taken it over
-        return marker.stat().st_size > 0
+        return size_of(marker) > 0
     return False
 
 
-def _is_locked(path: Path) -> bool:
+def _is_locked(path: Location) -> bool:
+    if not isinstance(path, Path):
+        return False
     try:
         with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,34 +1,31 @@
 """What every shard does for a checkpoint: hold a round, copy its state, write it."""
 
-import errno
 import json
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+import secrets
+from contextlib import closing
 from typing import NamedTuple
 
-from pserver.checkpoints.dense import DenseCopy
+from pserver.checkpoints.dense import DenseCopy, SavedSlabs
 from pserver.checkpoints.directory import CheckpointDir
-from pserver.checkpoints.manifest import FORMAT, DamagedError, FileRecord, Manifest, ShardEntry
-from pserver.checkpoints.tables import TablesCopy
+from pserver.checkpoints.files import Writer, storage_errors
+from pserver.checkpoints.manifest import FORMAT, DamagedError, Manifest, ShardEntry
+from pserver.checkpoints.tables import SavedTables, TablesCopy
 from pserver.logic.job import Report
 from pserver.logic.queues import NO_QUEUES, SavedQueues
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import ExhaustedError, PServerError, StateError
+from pserver_proto.errors import ExhaustedError, StateError
+from pserver_proto.files.locations import Location, bytes_moved
 from pserver_proto.model.specs import require_same_job
 
 _ROUND_SECONDS = 300.0  # for rounds that have begun to end
 _REPORT_SECONDS = 2.0  # for trainers to report their batches, which they do right after a push
+_BASES = 8  # the copies that a later one may build on
 
 
-@contextmanager
-def disk_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        raise (ExhaustedError if full else PServerError)(f"{what}: {error}") from None
+class _Base(NamedTuple):
+    dense: SavedSlabs | None = None
+    tables: SavedTables | None = None
 
 
 class _Instant(NamedTuple):
@@ -46,6 +43,7 @@ class Participant:
         self._frozen = False
         self._queues = NO_QUEUES  # at the hold, so all shards' copies have the work that is done
         self._last: tuple[_Instant, ShardEntry] | None = None
+        self._bases: dict[str, _Base] = {}  # by their holds
 
     @property
     def directory(self) -> CheckpointDir:
@@ -79,46 +77,62 @@ class Participant:
         return self._last[0].queues if self._last else self._job.restored_queues
 
     def snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotResponse:
-        shard = self._shard
+        shard, base = self._shard, self._base(request.base)
         self._job.extend_hold(request.hold, request.round)
-        with closing(TablesCopy(request.format or 1)) as tables:
+        with closing(TablesCopy(request.format or 1, base.tables)) as tables:
             try:
-                folder = self.directory.partial(request.folder)
-                dense = DenseCopy(shard.model, shard.place)
+                folder = self.directory.folders.begun(request.folder)
+                dense = DenseCopy(shard.model, shard.place, base.dense)
                 instant = self._take(dense, tables, request)
             except MemoryError:
                 raise ExhaustedError(f"{shard.place} has no memory for a snapshot") from None
             finally:
                 self._job.leave(request.hold)
             shard.confirm()  # or an ousted primary could save changes that the job never had
-            entry = self._write(folder, instant, dense, tables)
+            entry = self._write(folder, request, instant, dense, tables)
         self._last, job = (instant, entry), instant.job
         part = Manifest(job.job_id, job.policy, request.final, shard.model.specs, [entry])
         return pb.SnapshotResponse(manifest=json.dumps(part.to_json()))
 
+    def _base(self, hold: str) -> _Base:
+        """Shard 0 never goes back to an earlier one."""
+        if hold not in self._bases:
+            return _Base()
+        self._bases = {hold: self._bases[hold]}
+        return self._bases[hold]
+
     def _write(
-        self, folder: Path, instant: _Instant, dense: DenseCopy, tables: TablesCopy
+        self,
+        folder: Location,
+        request: pb.SnapshotRequest,
+        instant: _Instant,
+        dense: DenseCopy,
+        tables: TablesCopy,
     ) -> ShardEntry:
         shard, job = self._shard, instant.job
-        # The boot keeps a daemon that has been replaced from writing over its successor's files.
-        ending = f"{shard.place.shard}-{shard.boot_id}.safetensors"
-        dense_path, rows_path = folder / f"shard-{ending}", folder / f"rows-{ending}"
-        with disk_errors(f"{shard.place} cannot write its checkpoint"):
-            if tables.entries:  # first, since they slow training until they are out
-                tables.write(rows_path)
-            dense.write(dense_path)
-            return ShardEntry(
-                shard.boot_id,
-                job.version,
-                job.lost,
-                job.cursors,
-                FileRecord.of(dense_path),
-                tuple(tables.entries),
-                FileRecord.of(rows_path) if tables.entries else None,
-                job.windows,
-                instant.queues,
-                tables.dropped,
-            )
+        # No two files have one name, so a chain's can share a folder, and none is written over.
+        ending = f"{shard.place.shard}-{shard.boot_id}-{secrets.token_hex(4)}"
+        writer = Writer(folder, ending, request.format or 1, shard.work)
+        with (
+            storage_errors(f"{shard.place} cannot write its checkpoint"),
+            shard.work.doing(bytes_moved(folder, tables.size + dense.size)),
+        ):
+            rows = tables.write(writer)  # first, since they slow training until they are out
+            slabs = dense.write(writer)
+        self._bases = dict([*self._bases.items(), (request.hold, _Base(slabs, rows))][-_BASES:])
+        return ShardEntry(
+            shard.boot_id,
+            job.version,
+            job.lost,
+            job.cursors,
+            slabs.chain,
+            tuple(rows.entries.values()),
+            rows.chain,
+            job.windows,
+            instant.queues,
+            tables.dropped,
+            tables.uptime,
+        )
 
     def _take(self, dense: DenseCopy, tables: TablesCopy, request: pb.SnapshotRequest) -> _Instant:
         job = self._job
@@ -131,7 +145,7 @@ class Participant:
         try:
             instant = _Instant(job.report(), self._shard.journal.count, job.writes, queues)
             dense.take()
-            tables.take(self._shard.tables)
+            tables.take(self._shard.tables, self._shard.uptime())
             self._frozen = request.final and job.stopping
         finally:
             if not self._frozen:
@@ -166,7 +180,7 @@ class Participant:
         if (
             not manifest
             or not self._last
-            or self._last[1].dense not in (entry.dense for entry in manifest.shards)
+            or not any(map(self._last[1].is_copy_of, manifest.shards))
         ):
             return False
         instant = self._last[0]

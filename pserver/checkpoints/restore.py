@@ -1,82 +1,26 @@
-"""Starting a shard from a checkpoint, and exporting a checkpoint's weights."""
+"""Reading a checkpoint: into a shard, or into a model file."""
 
 import logging
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 
 from pserver.checkpoints.definitions import DefinitionFiles
-from pserver.checkpoints.dense import DenseReader
-from pserver.checkpoints.directory import Checkpoint, CheckpointDir, verified
-from pserver.checkpoints.manifest import MANIFEST
-from pserver.checkpoints.markers import Marker, had_early_rows
-from pserver.checkpoints.tables import TablesReader
+from pserver.checkpoints.dense import read_blocks
+from pserver.checkpoints.directory import CheckpointDir, is_checkpoint
+from pserver.checkpoints.files import Checkpoint
+from pserver.checkpoints.manifest import Manifest
+from pserver.checkpoints.saved_rows import SavedRows
 from pserver.shard.shard import Shard
+from pserver.storage.tables.filling import Filling
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.locations import Location, bytes_moved
 from pserver_proto.files.model_files import write_model
-from pserver_proto.model.placement import Place
+from pserver_proto.model.placement import Place, shard_of
 from pserver_proto.model.specs import WEIGHTS
 from pserver_proto.model.table_specs import STAMP_BYTES, TableSpec, newest
+from pserver_proto.progress import Work, showing
 
 log = logging.getLogger(__name__)
-
-_EVERYWHERE = Place(0, 1)
-
-
-def start_from(
-    directory: CheckpointDir, name: str | None, shard: Shard, stack: ExitStack
-) -> Marker:
-    """Take this shard's place in the folder, and restore the checkpoint `name`, or the newest."""
-    marker, definitions = Marker(directory.root, shard, stack), DefinitionFiles(directory.root)
-    try:
-        marker.require_no_conflict()
-        directory.take_over(shard.place.shard, shard.boot_id)
-        directory.sweep(shard.place.shard, shard.boot_id)
-        checkpoint = directory.choose(name)
-        unsaved, latest = marker.predecessors(), directory.newest()
-        has_skipped = not name and checkpoint and latest and checkpoint.folder.name != latest[0]
-        if checkpoint:
-            later = [] if name else definitions.read(checkpoint.manifest.job)
-            restore(shard, checkpoint, later, is_lossless=not (name or unsaved or has_skipped))
-            if name and shard.place.shard == 0:
-                definitions.clear()
-                directory.make_newest(checkpoint)
-    except BaseException:
-        marker.remove()
-        raise
-    record_definitions(directory, shard)
-    if unsaved or has_skipped:
-        log.warning("no usable checkpoint has this shard's latest changes, so any are lost")
-        if checkpoint:
-            shard.note_loss(shard.job.report().lost)
-            with suppress(OSError):  # a full disk must not stop a restart
-                directory.note_rollback(checkpoint)
-    if not checkpoint:
-        shard.on_early_rows = marker.note_early_rows
-        if any(map(had_early_rows, unsaved)):
-            marker.note_early_rows()
-            shard.warn_of_early_rows("it restarted")
-    for path in unsaved:  # this daemon's marker now stands for them
-        path.unlink(missing_ok=True)
-    return marker
-
-
-def go_on_in(directory: CheckpointDir, shard: Shard, stack: ExitStack) -> Marker:
-    """`start_from` after a takeover, which restores nothing and has lost nothing."""
-    marker = Marker(directory.root, shard, stack)
-    directory.take_over(shard.place.shard, shard.boot_id)
-    shard.on_early_rows, earlier = marker.note_early_rows, marker.predecessors()
-    if any(map(had_early_rows, earlier)):
-        marker.note_early_rows()
-    for path in earlier:
-        path.unlink(missing_ok=True)
-    return marker
-
-
-def record_definitions(directory: CheckpointDir, shard: Shard) -> None:
-    if shard.place.shard == 0:
-        files = DefinitionFiles(directory.root)
-        shard.definitions.record = lambda spec: files.write(shard.job.id, spec)
 
 
 def restore(
@@ -86,13 +30,35 @@ def restore(
     *,
     is_lossless: bool = False,
 ) -> None:
-    """`later` are definitions of tables that may be newer than the checkpoint's."""
-    manifest, place = checkpoint.manifest, shard.place
-    with ExitStack() as files:
-        reader = DenseReader(checkpoint, files)
-        shard.adopt(manifest.parameters.values(), reader.fill, "the checkpoint")
+    """`later` are definitions of tables that may be newer than the checkpoint's. If it raises, the
+    shard is still empty."""
+    manifest, place, work = checkpoint.manifest, shard.place, Work()
     own = manifest.shards[place.shard] if len(manifest.shards) == place.shards else None
-    _restore_tables(shard, checkpoint, later, is_lossless=is_lossless)
+    sources = [place.shard] if own else range(len(manifest.shards))
+    records = [record for index in sources for record in manifest.shards[index].dense]
+    records += [r for i in place.row_sources(len(manifest.shards)) for r in manifest.shards[i].rows]
+    work.begin(bytes_moved(checkpoint.folder, sum(record.bytes for record in records)))
+    tables = newest([*manifest.table_specs(), *later]).values()
+    with showing(f"restoring {checkpoint.folder.name}", work.read), ExitStack() as undo:
+        shard.adopt(manifest.parameters.values(), "the checkpoint")
+        undo.callback(shard.forget_parameters)
+        model = shard.parameter_stores[1]
+        assert model
+        for block, slot, values in read_blocks(checkpoint, sources, work):
+            if shard_of(block.spec.name, block.number, place.shards) == place.shard:
+                model.write(block, slot, values)
+        fillings = {s.name: Filling(shard.tables.build(s)) for s in tables if not s.is_dropped}
+        for filling in fillings.values():
+            undo.callback(filling.discard)
+        allowance = _allowance(manifest, place)
+        shard.budget.count(-allowance)
+        try:
+            SavedRows(checkpoint, tables, work).fill(fillings, place, keeps_history=is_lossless)
+        finally:
+            shard.budget.count(allowance)
+        undo.pop_all()
+    for spec in tables:
+        shard.tables.put(spec, None if spec.is_dropped else fillings[spec.name].table)
     version = own.version if own else manifest.version
     lost = own.lost if own else max(entry.lost for entry in manifest.shards)
     if place.shard == 0:
@@ -102,42 +68,33 @@ def restore(
     log.info("restored %s, at version %d", checkpoint.folder.name, version)
 
 
-def _restore_tables(
-    shard: Shard, checkpoint: Checkpoint, later: Iterable[TableSpec], *, is_lossless: bool
-) -> None:
-    tables = newest([*checkpoint.manifest.table_specs(), *later]).values()
-    with ExitStack() as files:
-        reader = TablesReader(checkpoint, files)
-        # Release 0.1.0 kept no stamps, and what filled a shard then must still open on it.
-        entries = [table for entry in checkpoint.manifest.shards for table in entry.tables]
-        saved_rows = sum(sum(entry.sizes.values()) for entry in entries)
-        allowance = STAMP_BYTES * saved_rows // shard.place.shards * 9 // 8
-        shard.budget.count(-allowance)
-        for spec in tables:
-            table = None if spec.is_dropped else shard.tables.build(spec)
-            shard.tables.put(spec, table)
-            if table:
-                reader.fill(table, keeps_history=is_lossless)
-        shard.budget.count(allowance)
+def _allowance(manifest: Manifest, place: Place) -> int:
+    """Release 0.1.0 kept no stamps, and what filled a shard then must still open on it."""
+    rows = sum(sum(table.sizes.values()) for entry in manifest.shards for table in entry.tables)
+    return STAMP_BYTES * rows // place.shards * 9 // 8
 
 
-def export(source: Path, target: Path) -> Checkpoint:
+def export(source: Location, target: Location) -> Checkpoint:
     """`source` is one checkpoint's folder, or a --checkpoint-dir, whose newest is taken.
 
     Tables dropped since are left out of the latter, as at a restart. The former is exported as it
     was saved, as --restore would restore it.
     """
-    is_checkpoint = (source / MANIFEST).exists()
-    checkpoint = verified(source) if is_checkpoint else CheckpointDir(source).choose()
-    if checkpoint is None:
+    if is_checkpoint(source):
+        _export(checkpoint := Checkpoint.read(source), [], target)
+        return checkpoint
+
+    def use(newer: Checkpoint) -> None:
+        _export(newer, DefinitionFiles(source).read(newer.manifest.job), target)
+
+    if not (chosen := CheckpointDir(source).choose(use=use)):
         raise InvalidArgumentError(f"{source} holds no checkpoint")
-    specs = checkpoint.manifest.parameters.values()
-    with ExitStack() as files:
-        dense, tables = DenseReader(checkpoint, files), TablesReader(checkpoint, files)
-        later = [] if is_checkpoint else DefinitionFiles(source).read(checkpoint.manifest.job)
-        held = newest([*checkpoint.manifest.table_specs(), *later]).values()
-        rows = {table: tables.count(table) for table in held if not table.is_dropped}
-        blocks = (block for spec in specs for block in _EVERYWHERE.blocks(spec))
-        pieces = ((block.spec.name, block.start, dense.read(block, WEIGHTS)) for block in blocks)
-        write_model(target, specs, pieces, rows, tables.weights)
-    return checkpoint
+    return chosen
+
+
+def _export(checkpoint: Checkpoint, later: Iterable[TableSpec], target: Location) -> None:
+    manifest = checkpoint.manifest
+    rows = SavedRows(checkpoint, newest([*manifest.table_specs(), *later]).values())
+    blocks = read_blocks(checkpoint, range(len(manifest.shards)))
+    pieces = ((b.spec.name, b.start, values) for b, slot, values in blocks if slot == WEIGHTS)
+    write_model(target, manifest.parameters.values(), pieces, rows.counts(), rows.weights())

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pserver.discovery.records import Copy, Record, Records
 from pserver_proto.errors import UnavailableError
-from pserver_proto.files.tensor_files import sync_folder
+from pserver_proto.files.locations import sync_folder
 
 _MARGIN = 1.25  # on a lease, for clocks that run at different speeds
 

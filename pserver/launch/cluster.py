@@ -13,6 +13,7 @@ from pserver.launch.daemons import UNSET, ShardProcess
 from pserver.launch.processes import ProcessGroup
 from pserver.launch.supervisor import Supervisor
 from pserver_proto.errors import DeadlineError, InvalidArgumentError, PServerError
+from pserver_proto.files.locations import parse_location
 from pserver_proto.limits import MAX_BACKUPS
 from pserver_proto.net.deadline import logging_long_wait
 
@@ -49,7 +50,7 @@ class LocalCluster:
             )
         self._flags = flags | {
             "device": device,
-            "checkpoint_dir": checkpoint_dir and os.fspath(checkpoint_dir),
+            "checkpoint_dir": checkpoint_dir and str(parse_location(checkpoint_dir)),
             "shards": shards,
             "backups": int(self._backups) or None,
             "cluster": secrets.token_hex(4),

@@ -5,12 +5,12 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pserver.checkpoints.directory import CheckpointDir
 from pserver.monitoring.traffic import Traffic
 from pserver.shard.shard import Shard
+from pserver.threads import call_within
 from pserver_proto.release import THIS_RELEASE
 from pserver_proto.status_pb2 import (
     CheckpointStatus,
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pserver.storage.tables.table import Table
 
 _RATE_SECONDS = 5.0
+_LISTING_SECONDS = 1.0
 
 
 class Reporter:
@@ -38,6 +39,7 @@ class Reporter:
         self._shard, self._directory = shard, directory
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._rate = 0.0
+        self._newest: tuple[str, float] | None = None  # stands while the folder is slow or away
         self._updates_before = self._applied()
 
     def _applied(self) -> int:
@@ -63,10 +65,12 @@ class Reporter:
         specs = shard.parameters() or ()
         tables = {table.spec.name: _table_status(shard, table) for table in shard.tables}
         slowest, now = min((member.round for member in job.trainers), default=0), time.monotonic()
-        protection = self._protection()
+        protection, (done, total) = self._protection(), shard.work.read()
         return ShardStatus(
             pid=os.getpid(),
             protection=protection,
+            work_done=done,
+            work_total=total,
             index=shard.place.shard,
             release=THIS_RELEASE,
             device=shard.device.name,
@@ -103,10 +107,12 @@ class Reporter:
         )
 
     def _newest_checkpoint(self) -> CheckpointStatus | None:
-        with suppress(OSError):
-            if newest := self._directory and self._directory.newest():
-                return CheckpointStatus(name=newest[0], age_seconds=max(0, time.time() - newest[1]))
-        return None
+        if self._directory:
+            self._newest = call_within(_LISTING_SECONDS, self._directory.newest, self._newest)
+        if not self._newest:
+            return None
+        name, written = self._newest
+        return CheckpointStatus(name=name, age_seconds=max(0, time.time() - written))
 
 
 def _lack_of_backups(protection: Protection | None) -> list[str]:

@@ -1,6 +1,7 @@
-"""Formatting of the status tables and the log. Both escape control characters in names."""
+"""Formatting of reports and the log. All escape control characters in names."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +106,45 @@ def _table_totals(table: str, shards: Sequence[dict[str, Any]]) -> list[str]:
         sum(part[key] for part in parts) for key in ("bytes", "admissions", "evictions", "expiries")
     )
     return [_size(size), *(f"{count:,}" for count in counts), parts[0]["label"]]
+
+
+def inspection_text(report: dict[str, Any], *, is_verified: bool) -> str:
+    """`report` is what `pserver inspect --json` prints. Contents are those of the newest."""
+    model: dict[str, Any] = report.get("model", {})
+    if model:
+        lines = [f"Model file of {_size(model['bytes'])}, written {_ago(model['age_seconds'])}"]
+        verdict = "Its header and length are sound. A model file has no checksum."
+    else:
+        headings = "CHECKPOINT", "WRITTEN", "VERSION", "SHARDS", "SIZE", "PARAMETERS", "TABLES", ""
+        lines = _table(headings, [*map(_checkpoint_row, report["checkpoints"])])
+        model = next((each for each in report["checkpoints"] if "tables" in each), {})
+        lines += ["", f"{model['folder']} holds:"] if model else []
+        verdict = "All files match their checksums."
+    if parameters := model.get("parameters"):
+        rows = [(name, each["dtype"], tuple(each["shape"])) for name, each in parameters.items()]
+        lines += ["", *_table(("PARAMETER", "TYPE", "SHAPE"), rows)]
+    if tables := model.get("tables"):
+        rows = [(name, f"{each['rows']:,}", each["dim"]) for name, each in tables.items()]
+        lines += ["", *_table(("TABLE", "ROWS", "DIM"), rows)]
+    notes = [f"Damaged: {problem}" for problem in report["damaged"]] or [verdict] * is_verified
+    return "\n".join(map(printable, [*lines, "", *notes])).rstrip()
+
+
+def _checkpoint_row(checkpoint: dict[str, Any]) -> tuple[object, ...]:
+    state = "DAMAGED" if checkpoint["damaged"] else ""
+    if "tables" not in checkpoint:
+        return checkpoint["folder"], *"------", state
+    parameters, tables = checkpoint["parameters"].values(), checkpoint["tables"].values()
+    return (
+        checkpoint["folder"],
+        _ago(checkpoint["age_seconds"]),
+        checkpoint["version"],
+        checkpoint["shards"],
+        _size(checkpoint["bytes"]),
+        f"{len(parameters)} ({sum(math.prod(each['shape']) for each in parameters):,} values)",
+        f"{len(tables)} ({sum(each['rows'] for each in tables):,} rows)",
+        state,
+    )
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

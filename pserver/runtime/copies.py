@@ -11,7 +11,7 @@ from pserver.backups.backup import Backup
 from pserver.backups.primary import Primary
 from pserver.backups.spare import Spare
 from pserver.backups.standing import Standing
-from pserver.checkpoints.participant import disk_errors
+from pserver.checkpoints.files import storage_errors
 from pserver.discovery.file_records import FileRecords
 from pserver.discovery.records import Copy, Records
 from pserver.rpc.copies import BackupService, Locator, PrimaryService
@@ -43,7 +43,7 @@ class Copies:
             return EtcdRecords(settings, self._process.recorded_revision)
         folder = settings.records_folder
         assert folder
-        with disk_errors(f"cannot keep the shards' records in {folder}"):
+        with storage_errors(f"cannot keep the shards' records in {folder}"):
             return FileRecords(folder, settings.shards or 1, settings.etcd_lease)
 
     def run(self) -> int:

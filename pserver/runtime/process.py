@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from pserver.checkpoints.directory import CheckpointDir
-from pserver.checkpoints.participant import disk_errors
+from pserver.checkpoints.files import storage_errors
 from pserver.flags import Settings
 from pserver.lanes.direct import LaneServer
 from pserver.rpc.server import RpcServer
@@ -17,7 +17,8 @@ from pserver.shard.shard import Shard
 from pserver.storage.memory import Budget, default_limit
 from pserver.threads import ThreadWatch
 from pserver_optimizers.devices import open_device
-from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.errors import InvalidArgumentError, UnavailableError
+from pserver_proto.files.stores import StoreError
 from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address, listen_tcp
 
@@ -56,7 +57,7 @@ class Process:
         self.directory: CheckpointDir | None = None
         if settings.checkpoint_dir:
             self.directory = CheckpointDir(settings.checkpoint_dir)
-            with disk_errors(f"cannot use {self.directory.root} for checkpoints"):
+            with storage_errors(f"cannot use {self.directory.root} for checkpoints"):
                 self.directory.create()
         elif settings.checkpoint_every not in (0, Settings.checkpoint_every):
             log.warning("--checkpoint-every has no effect without --checkpoint-dir")
@@ -73,7 +74,10 @@ class Process:
         return Shard(place, self._device, budget, boot_id=boot_id, lease=lease, cluster=cluster)
 
     def recorded_revision(self, index: int) -> int:
-        return self.directory.latest_revision(index) if self.directory else 0
+        try:
+            return self.directory.latest_revision(index) if self.directory else 0
+        except StoreError as error:
+            raise UnavailableError(str(error)) from None
 
     def announce(self, role: object) -> None:
         print(f"{role} is listening on {self.server.address}", flush=True)  # launchers read it

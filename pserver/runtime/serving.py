@@ -5,9 +5,10 @@ import threading
 from contextlib import ExitStack, suppress
 
 from pserver.checkpoints.coordinator import Checkpointer
+from pserver.checkpoints.damage import DamageNotes
+from pserver.checkpoints.files import storage_errors
 from pserver.checkpoints.markers import Marker
-from pserver.checkpoints.participant import disk_errors
-from pserver.checkpoints.restore import go_on_in, record_definitions, start_from
+from pserver.checkpoints.startup import go_on_in, record_definitions, start_from
 from pserver.exit_when_done import ExitWhenDone, tell_of_the_end
 from pserver.lanes.session import Sessions
 from pserver.monitoring.status import Reporter
@@ -38,8 +39,9 @@ class Serving:
             if name and was_spare:
                 log.warning("a spare goes on from the newest checkpoint, and not from %r", name)
                 name = None
-            with disk_errors(f"cannot use {directory.root} for checkpoints"):
-                self._marker = start_from(directory, name, self._shard, self._cleanup)
+            with storage_errors(f"cannot use {directory.root} for checkpoints"):
+                notes = DamageNotes(directory.root)
+                self._marker = start_from(directory, name, self._shard, notes, self._cleanup)
 
     def take_over(self) -> None:
         """In place of `restore`, for a shard that was a backup's."""

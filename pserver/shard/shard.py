@@ -18,7 +18,6 @@ from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
 from pserver.storage.model import Model, Staging, stored_bytes
 from pserver.storage.overflows import Overflows
-from pserver.storage.slab import Slab
 from pserver.storage.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_optimizers.weights import prepare
@@ -28,6 +27,7 @@ from pserver_proto.etcd.revisions import state_id_of
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import ParameterSpec, Policy, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
+from pserver_proto.progress import Work
 from pserver_proto.release import THIS_RELEASE
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Shard:
         self.overflows = Overflows(self.warnings)
         self._loss: tuple[int, int] | None = None  # `note_loss`, with the journal's count then
         self.peers = AddressBook(place)
-        self.uptime = Uptime()
+        self.uptime, self.work = Uptime(), Work()
         self.tables = Tables(place, budget, self.overflows, self.uptime)
         self.definitions = Definitions(place, self.tables, self.job, self._parameter_names)
         self.loads = Loads(self.job, self.journal, budget, self.uptime)
@@ -216,15 +216,13 @@ class Shard:
                 raise
         log.info("initialised %d parameters in mode %s", len(model.specs), policy)
 
-    def adopt(
-        self, specs: Collection[ParameterSpec], fill: Callable[[Slab], None], what: str
-    ) -> None:
-        """Start from a checkpoint's model or a primary's, as `what` says, before serving."""
+    def adopt(self, specs: Collection[ParameterSpec], what: str) -> None:
+        """Make room for a checkpoint's model or a primary's, as `what` says, before serving."""
         self.budget.claim(sum(stored_bytes(spec, self.place) for spec in specs), what)
         for spec in specs:
             prepare(self.device, spec.dtype, spec.optimizer)
         try:
-            self._model = Model(specs, self.place, self.device, self.budget, self.overflows, fill)
+            self._model = Model(specs, self.place, self.device, self.budget, self.overflows)
         except MemoryError:
             raise ExhaustedError(f"{what} does not fit {self.device.name}") from None
 

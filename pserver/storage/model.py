@@ -57,7 +57,7 @@ class Model:
         device: Device,
         budget: Budget,
         overflows: Overflows,
-        fill: Callable[[Slab], None],
+        fill: Callable[[Slab], None] = lambda _: None,
     ) -> None:
         self.specs = in_order(specs)
         self.stored_bytes = sum(stored_bytes(spec, place) for spec in self.specs.values())
@@ -68,6 +68,12 @@ class Model:
             self.slabs.append(Slab(number, blocks, device, budget, overflows))
             fill(self.slabs[-1])
             self.slabs[-1].writes = [0] * len(blocks)
+
+    def write(self, block: Block, slot: str, values: Array) -> None:
+        """Before the model is served."""
+        number, position = self.home(block)
+        self.slabs[number].write([(position, position + 1)], values, slot)
+        self.slabs[number].writes[position] = 0
 
     def count_writes(self) -> dict[str, int]:
         """ShardInfo.writes."""

@@ -65,6 +65,7 @@ class Slab:
         self.offsets = [0, *itertools.accumulate(block.size for block in blocks)]
         self.whole: list[Span] = [(0, len(blocks))]
         self.writes = [0] * len(blocks)  # of each block's weights
+        self.changes = 0  # to weights or state
         self._counts = [0] * len(blocks)
         self._weights = Weights(device, self.spec.dtype, self.spec.optimizer, self.offsets[-1])
         self._budget, self._overflows = budget, overflows
@@ -166,7 +167,7 @@ class Slab:
                     self._weights.read(at, values)
 
     def write(self, spans: Sequence[Span], values: Array, slot: str = WEIGHTS) -> None:
-        self._kept = None
+        self._kept, self.changes = None, self.changes + 1
         if _state_name(slot) is None:
             self.stamp = next(_stamps)
             if self.rounded:
@@ -209,6 +210,7 @@ class Slab:
         self.stamp = kept.stamp if kept and kept.update == update else next(_stamps)
 
     def _update(self, shares: Shares, factor: float) -> None:
+        self.changes += 1
         scale, heaviest, others = by_heaviest(shares, factor if self._averages else 1.0)
         offsets, echo, optimizers = self.offsets, heaviest.echo, shares[0][1].optimizers
         for number, (first, end) in enumerate(heaviest.spans):
@@ -252,6 +254,11 @@ class Slab:
             copies[slot] = np.empty(self.size(self.whole[0], slot), kinds[slot])
             self._read(self.whole, copies[slot], slot)
         return copies
+
+    def release(self) -> None:
+        """Free its values now, whoever still refers to the slab."""
+        del self._weights
+        self._mean = self.rounded = self._kept = None
 
     def _shares(self, update: Update) -> Shares:
         return alike_shares(update, self.offsets, self._weights.dtype, mean=self._averages)

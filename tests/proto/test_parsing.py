@@ -4,6 +4,7 @@ import codecs
 import os
 import stat
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import trainer_client
 from pserver import cli, flags
 from pserver_optimizers import SGD
 from pserver_proto.etcd.client import Access, Etcd
+from pserver_proto.files.locations import parse_location
 from pserver_proto.net.credentials import read_secret
 from tests.support.certificates import Authority
 from tests.support.harness import join
@@ -57,13 +59,12 @@ def test_durations_take_units(capsys):
         ('"/data/run 1"', "quotes"),
         ("'run'/a", "quotes"),
         ("“run”", "quotes"),
-        ("s3://bucket/job", "URL"),
         ("dbfs:/job", "URL"),
         ("${HOME}/run", "variable"),
         ("~nobody-has-this-name/run", "home folder"),
     ],
 )
-def test_what_is_no_local_path_is_refused_with_the_cause(path, cause, home, monkeypatch, capsys):
+def test_what_is_no_path_is_refused_with_the_cause(path, cause, home, monkeypatch, capsys):
     for flag in PATH_FLAGS:
         with pytest.raises(SystemExit):
             parsed(f"--{flag}={path}")
@@ -170,3 +171,13 @@ def test_every_error_that_a_client_raises_is_exported():
         if kind.__module__.startswith(("trainer_client.", "pserver_proto.")):
             assert kind.__name__ in trainer_client.__all__
             assert getattr(trainer_client, kind.__name__) is kind
+
+
+def test_only_the_checkpoint_folder_may_be_a_url(capsys):
+    for flag in set(PATH_FLAGS) - {"checkpoint-dir"}:
+        with pytest.raises(SystemExit):
+            parsed(f"--{flag}=s3://bucket/job")
+        assert "URL" in capsys.readouterr().err
+    for text in ("s3://bucket/job", " S3://bucket/job/ "):
+        assert str(parse_location(text)) == "s3://bucket/job"
+    assert parse_location("file:///data/job") == Path("/data/job")

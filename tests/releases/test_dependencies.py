@@ -13,8 +13,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support import conda
-from tests.support.etcd_server import TOOLS, missing
 from tests.support.harness import ROOT
+from tests.support.tools import TOOLS, missing
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(2400)]
 

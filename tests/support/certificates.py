@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from tests.support.etcd_server import missing
+from tests.support.tools import missing
 from trainer_client import TLS
 
 

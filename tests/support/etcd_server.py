@@ -4,7 +4,6 @@ $PSERVER_TEST_ETCD names another program, such as a later release.
 """
 
 import base64
-import fcntl
 import functools
 import http.client
 import json
@@ -12,24 +11,12 @@ import os
 import shutil
 import subprocess
 import tempfile
-import warnings
 from contextlib import closing, suppress
 from pathlib import Path
 
-import pytest
-
-from tests.support import conda
-from tests.support.harness import ROOT, reserve_port, wait_for
-
-TOOLS = ROOT / ".tools"
-
-
-def missing(what):
-    """Fail in CI. Elsewhere, skip loudly."""
-    if os.environ.get("CI"):
-        pytest.fail(what)
-    warnings.warn(f"TESTS WERE SKIPPED: {what}", stacklevel=2)
-    pytest.skip(what)
+from tests.support import conda, tools
+from tests.support.harness import reserve_port, wait_for
+from tests.support.tools import TOOLS, missing
 
 
 def _from_debian(folder):
@@ -43,16 +30,7 @@ def _from_conda_forge(folder):
 
 
 def fetch(folder, sources=(_from_debian, _from_conda_forge)):
-    """The program within `folder`, or None if it cannot be had."""
-    find = functools.partial(shutil.which, "etcd", path=f"{folder}/usr/bin:{folder}/bin")
-    folder.parent.mkdir(exist_ok=True)
-    with open(folder.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
-        for source in sources:
-            if not find():
-                with suppress(OSError, subprocess.SubprocessError):
-                    source(folder)
-    return find()
+    return tools.fetch("etcd", folder, sources)
 
 
 @functools.cache

@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 
-from tests.support.etcd_server import missing
 from tests.support.harness import wait_for
+from tests.support.tools import missing
 
 
 class Host:

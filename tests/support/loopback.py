@@ -1,5 +1,11 @@
 """Keeps programs that look names up, or listen on every interface, off the network."""
 
+import socket
+
+
+def has_only_loopback():
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
+
 
 def only_loopback():
     """The start of a command that runs the rest in a network namespace of its own."""

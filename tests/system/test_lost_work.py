@@ -329,12 +329,17 @@ def mount_small_disk(stack, folder, checkpoints):
 def test_a_disk_with_room_for_just_those_kept(start_cluster, connect, stack, tmp_path, keep):
     mount_small_disk(stack, tmp_path, keep)
     ps = join_counting(connect(start_cluster(2, checkpoint_dir=tmp_path, keep=keep)))
+
+    def save_a_change():
+        ps.send_grads(ONES)
+        return ps.save_checkpoint()
+
     if keep == 1:  # the only one is never given up
         with pytest.raises(PServerError, match="No space"):
-            ps.save_checkpoint()
+            save_a_change()
         assert checkpoints(tmp_path) == ["checkpoint-000001"]
     else:
-        assert [ps.save_checkpoint() for _ in range(4)][-2:] == checkpoints(tmp_path)
+        assert [save_a_change() for _ in range(4)][-2:] == checkpoints(tmp_path)
 
 
 def test_work_after_a_restore_on_a_full_disk_is_the_newest(start_cluster, connect, stack, tmp_path):

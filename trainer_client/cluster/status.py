@@ -44,6 +44,12 @@ def read_status(shards: Shards) -> dict[str, Any]:
     return _gather([(link.index, link.channel) for link in shards.links], spares)
 
 
+def read_work(shards: Shards) -> tuple[int, int]:
+    """How much of their checkpoint or resize the shards have done, and how much there is."""
+    reports = [a for link in shards.links if isinstance(a := _ask(link.channel), ShardStatus)]
+    return sum(each.work_done for each in reports), sum(each.work_total for each in reports)
+
+
 def survey(address: str, credentials: Credentials) -> dict[str, Any]:
     """The same with no Client, which would need every shard in order to connect."""
     with ExitStack() as stack:

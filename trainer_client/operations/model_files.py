@@ -2,15 +2,14 @@
 
 import itertools
 import re
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnknownNameError
+from pserver_proto.files.locations import Location, scratch_file
 from pserver_proto.files.model_files import (
     model_shapes,
     noted_first_values,
@@ -38,7 +37,7 @@ Run = Callable[[list[list[Call]]], object]
 
 
 @contextmanager
-def _file_errors(verb: str, path: Path) -> Iterator[None]:
+def _file_errors(verb: str, path: Location) -> Iterator[None]:
     try:
         yield
     except PServerError:
@@ -56,11 +55,11 @@ def _batches(plan: Plan, fetch: Fetch) -> Iterator[list[list[Call]]]:
         ]
 
 
-def save(catalog: Catalog, tables: Tables, path: Path, pull: Run) -> None:
-    with _file_errors("write", path), tempfile.TemporaryFile(dir=path.parent) as scratch:
+def save(catalog: Catalog, tables: Tables, path: Location, pull: Run) -> None:
+    with _file_errors("write", path), scratch_file(path) as scratch:
         spool = IdSpool(tables, scratch)
         pieces = _pulled_pieces(catalog, pull)
-        write_model(path, catalog.specs.values(), pieces, spool.row_counts, spool.rows_of)
+        write_model(path, catalog.specs.values(), pieces, spool.row_counts, spool.rows())
 
 
 def _pulled_pieces(catalog: Catalog, pull: Run) -> Iterator[tuple[str, int, Array]]:
@@ -95,7 +94,7 @@ class Mismatch(NamedTuple):
 
 def load(
     tables: Tables,
-    path: Path,
+    path: Location,
     aliases: Aliases,
     specs: Mapping[str, ParameterSpec],
     upload: Callable[[Collection[str], Fetch], None],
@@ -107,7 +106,7 @@ def load(
     table_specs = [table.spec for table in tables.listed()]
     model_shapes(specs.values(), dict.fromkeys(table_specs, 0))  # refuses names that collide
     weights = {table: names[0] for table, names in aliases.weights.items()}
-    with _file_errors("read", path), open_saved_model(path) as saved:
+    with _file_errors("read", path), open_saved_model(path, passes=2) as saved:
         ties = [*aliases.ties, *aliases.weights.values()]
         file = saved.under_names({*specs, *weights.values()}, ties)
 
@@ -135,7 +134,9 @@ def load(
     return Mismatch([*missing, *lacking], [*unexpected])
 
 
-def _find(spec: TableSpec, file: SavedModel, path: Path, weight: str | None) -> SavedTable | None:
+def _find(
+    spec: TableSpec, file: SavedModel, path: Location, weight: str | None
+) -> SavedTable | None:
     ids, values = table_tensors(spec.name)
     if table_of(ids, file.entries):
         return SavedTable(spec, file, path, ids, values)
@@ -146,7 +147,7 @@ def _require_match(
     missing: list[str],
     missing_tables: list[str],
     spare: Collection[str],
-    path: Path,
+    path: Location,
     *,
     knows_model: bool,
 ) -> None:
@@ -204,7 +205,7 @@ class OpenModel(NamedTuple):
 
 
 @contextmanager
-def open_model(path: Path) -> Iterator[OpenModel]:
+def open_model(path: Location) -> Iterator[OpenModel]:
     with _file_errors("read", path), open_saved_model(path) as file:
         noted, parameters, tables = noted_first_values(file.metadata, path), {}, {}
         for name, (dtype, shape, _) in file.entries.items():

@@ -1,12 +1,12 @@
 """Tables in a model's safetensors file, a few megabytes at a time."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.locations import Location
 from pserver_proto.files.saved_models import SavedModel
 from pserver_proto.model.placement import shards_of_rows
 from pserver_proto.model.table_specs import TableSpec
@@ -33,11 +33,12 @@ class IdSpool:
             self.row_counts[table.spec] = size // INT64.itemsize
         scratch.seek(0)
 
-    def rows_of(self, spec: TableSpec) -> Iterator[tuple[Array, Array]]:
-        """Batches of ids and rows. Tables must be read in the order of `row_counts`."""
-        for start, stop in _batches(spec, self.row_counts[spec]):
-            ids = np.frombuffer(self._scratch.read((stop - start) * INT64.itemsize), INT64)
-            yield ids, self._tables.read({spec.name: ids}, create=False)[spec.name]
+    def rows(self) -> Iterator[tuple[TableSpec, Array, Array]]:
+        """Batches of ids and rows."""
+        for spec, count in self.row_counts.items():
+            for start, stop in _batches(spec, count):
+                ids = np.frombuffer(self._scratch.read((stop - start) * INT64.itemsize), INT64)
+                yield spec, ids, self._tables.read({spec.name: ids}, create=False)[spec.name]
 
 
 class SavedTable(NamedTuple):
@@ -45,7 +46,7 @@ class SavedTable(NamedTuple):
 
     spec: TableSpec
     file: SavedModel
-    path: Path
+    path: Location
     ids: str | None
     values: str
 

@@ -1,15 +1,17 @@
 """A model file: every parameter under its own name, and two tensors for each table."""
 
 import json
-from collections.abc import Callable, Container, Iterable, Mapping
-from pathlib import Path
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.locations import Location, bytes_moved
 from pserver_proto.files.tensor_files import Shapes, create_tensor_file
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import FLOAT32, INT64, Array
+from pserver_proto.progress import Work, showing
 
 _TABLES = "pserver.tables"  # a key of the metadata
 
@@ -21,7 +23,7 @@ class FirstValues(NamedTuple):
     init_std: float
 
 
-def noted_first_values(metadata: Mapping[str, str], path: Path) -> dict[str, FirstValues]:
+def noted_first_values(metadata: Mapping[str, str], path: Location) -> dict[str, FirstValues]:
     """By table. A file of release 0.1.0 has none."""
     try:
         noted = json.loads(metadata.get(_TABLES, "{}"))
@@ -57,22 +59,26 @@ def model_shapes(parameters: Iterable[ParameterSpec], rows: Mapping[TableSpec, i
 
 
 def write_model(
-    path: Path,
+    path: Location,
     parameters: Iterable[ParameterSpec],
     pieces: Iterable[tuple[str, int, Array]],
     row_counts: Mapping[TableSpec, int],
-    rows_of: Callable[[TableSpec], Iterable[tuple[Array, Array]]],
+    rows: Iterable[tuple[TableSpec, Array, Array]],
 ) -> None:
-    """Each piece is a parameter's name, a flat offset, and values. `rows_of` gives batches of a
-    table's ids and rows, and is called in the order of `row_counts`."""
+    """Each piece is a parameter's name, a flat offset, and values. `rows` has batches of a table's
+    ids and rows, and is read after the pieces."""
     noted = {table.name: FirstValues(table.seed, table.init_std)._asdict() for table in row_counts}
     metadata = {_TABLES: json.dumps(noted)} if noted else None
-    with create_tensor_file(path, model_shapes(parameters, row_counts), metadata) as file:
-        for piece in pieces:
-            file.write(*piece)
-        for table in row_counts:
-            (ids_name, values_name), written = table_tensors(table.name), 0
-            for ids, values in rows_of(table):
-                file.write(ids_name, written, ids)
-                file.write(values_name, written * table.dim, values)
-                written += len(ids)
+    shapes, written, work = model_shapes(parameters, row_counts), Counter[str](), Work()
+    with (
+        showing(f"saving {path.name}", work.read),
+        create_tensor_file(path, shapes, metadata, work) as file,
+    ):
+        work.begin(bytes_moved(path, file.header.file_size))
+        for name, start, values in pieces:
+            file.write(name, start, values)
+        for table, ids, values in rows:
+            ids_name, values_name = table_tensors(table.name)
+            file.write(ids_name, written[table.name], ids)
+            file.write(values_name, written[table.name] * table.dim, values)
+            written[table.name] += len(ids)

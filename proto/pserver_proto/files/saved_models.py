@@ -4,11 +4,12 @@ weights under only some of their names."""
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.locations import Location, bytes_moved, read_start, size_of
 from pserver_proto.files.tensor_files import NO_PICKLES, TensorFile, open_tensor_file
 from pserver_proto.model.tensors import Array
+from pserver_proto.progress import Work, showing
 
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
@@ -21,7 +22,7 @@ Ties = Iterable[Collection[str]]
 class SavedModel:
     """The tensors of one or more open files, addressed as flat arrays."""
 
-    def __init__(self, path: Path, places: Mapping[str, tuple[TensorFile, str]]) -> None:
+    def __init__(self, path: Location, places: Mapping[str, tuple[TensorFile, str]]) -> None:
         """`places` has each tensor's file, and its name there."""
         self._path, self._places = path, places
         self.entries = {name: file.entries[stored] for name, (file, stored) in places.items()}
@@ -79,46 +80,53 @@ def _joined(ties: Ties) -> list[set[str]]:
 
 
 @contextmanager
-def open_saved_model(path: Path) -> Iterator[SavedModel]:
-    """`path` is a safetensors file, the JSON index of several, or a folder with either."""
-    source = _find_in(path) if path.is_dir() else path
-    with ExitStack() as stack:
+def open_saved_model(path: Location, passes: int = 1) -> Iterator[SavedModel]:
+    """`path` is a safetensors file, the JSON index of several, or a folder with either. For the
+    progress shown, the caller reads each tensor `passes` times."""
+    source, work = _find_in(path) if path.is_dir() else path, Work()
+    with showing(f"loading {path.name}", work.read), ExitStack() as stack:
         places: dict[str, tuple[TensorFile, str]] = {}
-        for part, listed in _read_index(source).items() if _is_index(source) else [(source, [])]:
-            file = stack.enter_context(open_tensor_file(part))
+        parts = _read_index(source) if _is_index(source) else {source: []}
+        size = sum(map(size_of, parts))
+        work.begin(bytes_moved(source, size) + (passes - 1) * size)
+        for part, listed in parts.items():
+            file = stack.enter_context(open_tensor_file(part, work))
             if missing := [name for name in listed if name not in file.entries]:
                 raise InvalidArgumentError(f"{source} puts {missing[0]} in {part}, which lacks it")
             places |= {name: (file, name) for name in listed or file.entries}
         yield SavedModel(source, places)
 
 
-def _find_in(folder: Path) -> Path:
+def _matches(folder: Location, pattern: str) -> list[Location]:
+    return [folder / name for name in sorted(path.name for path in folder.glob(pattern))]
+
+
+def _find_in(folder: Location) -> Location:
     """As in transformers, a whole file goes before an index."""
     usual = [folder / name for name in _USUAL_NAMES if (folder / name).exists()][:1]
-    indexes = sorted(folder.glob("*.safetensors.index*.json"))
-    found = usual or indexes or sorted(folder.glob("*.safetensors"))
+    found = usual or _matches(folder, "*.safetensors.index*.json")
+    found = found or _matches(folder, "*.safetensors")
     if len(found) == 1:
         return found[0]
     if found:
         names = ", ".join(path.name for path in found)
         raise InvalidArgumentError(f"{folder} has {names}; give the path of one, or of an index")
     problem = f"{folder} is a directory with no safetensors file"
-    if pickles := sorted(path for path in folder.iterdir() if path.suffix in _PICKLE_SUFFIXES):
+    if pickles := [path for path in _matches(folder, "*") if path.suffix in _PICKLE_SUFFIXES]:
         problem += f"; {pickles[0].name} is a pickle, so {NO_PICKLES}"
     raise InvalidArgumentError(problem)
 
 
-def _is_index(path: Path) -> bool:
+def _is_index(path: Location) -> bool:
     """A model file may have any name. Its eighth byte is 0, which no JSON text has."""
     if path.suffix != ".json":
         return False
-    with path.open("rb") as file:
-        return b"\0" not in file.read(8)
+    return b"\0" not in read_start(path, 8)
 
 
-def _read_index(index: Path) -> dict[Path, list[str]]:
+def _read_index(index: Location) -> dict[Location, list[str]]:
     """The tensors that it lists in each file."""
-    parts: dict[Path, list[str]] = {}
+    parts: dict[Location, list[str]] = {}
     try:
         for name, part in json.loads(index.read_bytes())["weight_map"].items():
             parts.setdefault(index.parent / part, []).append(name)

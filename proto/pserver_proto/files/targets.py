@@ -5,20 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from pserver_proto.errors import PServerError
-from pserver_proto.parsing import parse_path
+from pserver_proto.files.locations import Location, parse_location
 
 
 class FileError(PServerError, OSError):
     """A model file cannot be read or written."""
 
 
-def file_to_write(value: Any) -> Path:
+def file_to_write(value: Any) -> Location:
     """The file that `value` names or links to, once it is known that one can be put there."""
-    path = parse_path(value)
-    if os.path.islink(path):
+    path = parse_location(value)
+    if isinstance(path, Path) and os.path.islink(path):
         path = Path(os.path.realpath(path))
-    if os.path.isdir(path) or os.fspath(value).endswith(os.sep):
+    if str(value).endswith(os.sep) or _is_directory(path):
         problem = f"it names a directory; add a file's name, as in {path / 'model.safetensors'}"
+    elif not isinstance(path, Path):
+        return path
     elif os.path.lexists(path) and not os.path.isfile(path):
         problem = "it is not a regular file"
     elif not os.path.isdir(path.parent):
@@ -28,3 +30,10 @@ def file_to_write(value: Any) -> Path:
     else:
         return path
     raise FileError(f"cannot write {value}: {problem}")
+
+
+def _is_directory(path: Location) -> bool:
+    try:
+        return os.path.isdir(path) if isinstance(path, Path) else path.is_dir()
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None

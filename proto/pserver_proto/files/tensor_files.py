@@ -6,18 +6,17 @@ The safetensors library needs every tensor in memory to write a file, and does n
 import json
 import math
 import os
-import secrets
-import stat
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.files.locations import Location, open_to_read, read_start, replace_durably
 from pserver_proto.model.tensors import BFLOAT16, BYTE, DTYPES, Array, DType
+from pserver_proto.progress import Work
 
 NO_PICKLES = "load it into the model with torch, or save it as safetensors"
 
@@ -40,17 +39,31 @@ class Entry(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
-class TensorFile:
-    """An open file whose tensors are addressed as flat arrays."""
 
-    def __init__(self, file: BinaryIO, header: Any, base: int, file_size: int) -> None:
-        """The header's offsets count from `base`."""
-        self._file = file
-        self.entries = _entries(header, base, file_size)
-        noted = dict(header).get("__metadata__")
+class Header:
+    """What a file says of its tensors. `start` is all of the file up to the first of them."""
+
+    def __init__(self, start: bytes, file_size: int) -> None:
+        fields = dict(json.loads(start[_LENGTH.size :]))
+        self.start, self.file_size = start, file_size
+        self.entries = _entries(fields, len(start), file_size)
+        noted = fields.get("__metadata__")
         pairs = noted.items() if isinstance(noted, dict) else ()
         self.metadata = {key: value for key, value in pairs if isinstance(value, str)}
+
+
+class TensorFile:
+    """An open file whose tensors are addressed as flat arrays. `work` counts their bytes."""
+
+    def __init__(
+        self, path: Location, file: IO[bytes], header: Header, work: Work | None = None
+    ) -> None:
+        self.path, self.file, self.header, self._work = path, file, header, work or Work()
+        self.entries, self.metadata = header.entries, header.metadata
 
     @property
     def shapes(self) -> Shapes:
@@ -59,64 +72,31 @@ class TensorFile:
     def read(self, name: str, start: int, stop: int) -> Array:
         values = np.empty(stop - start, self.entries[name].dtype)
         self._seek(name, start, stop)
-        if self._file.readinto(values.view(BYTE).data) != values.nbytes:  # type: ignore[attr-defined]
-            raise InvalidArgumentError(f"{self._file.name} ends within tensor {name}")
+        if self.file.readinto(values.view(BYTE).data) != values.nbytes:  # type: ignore[attr-defined]
+            raise InvalidArgumentError(f"{self.path} ends within tensor {name}")
         return values
 
     def write(self, name: str, start: int, values: Array) -> None:
         flat = np.ascontiguousarray(values, self.entries[name].dtype).reshape(-1)
         self._seek(name, start, start + flat.size)
-        self._file.write(flat.view(BYTE).data)
+        self.file.write(flat.view(BYTE).data)
 
     def _seek(self, name: str, start: int, stop: int) -> None:
         entry = self.entries[name]
         if not 0 <= start <= stop <= entry.size:
             raise InvalidArgumentError(
-                f"tensor {name} in {self._file.name} has {entry.size} values, not {start}:{stop}"
+                f"tensor {name} in {self.path} has {entry.size} values, not {start}:{stop}"
             )
-        self._file.seek(entry.offset + start * entry.dtype.itemsize)
-
-
-@contextmanager
-def replace_durably(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` whole and fsynced, or not at all. It keeps the
-    mode of a file that it replaces and, where that is permitted, the group and the owner."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            _copy_access(path, file.fileno())
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
-
-
-def _copy_access(source: Path, descriptor: int) -> None:
-    try:
-        old = source.stat()
-    except FileNotFoundError:
-        return
-    with suppress(OSError):
-        os.fchown(descriptor, -1, old.st_gid)
-        os.fchown(descriptor, old.st_uid, -1)
-    with suppress(OSError):  # some file systems have no modes
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        self.file.seek(entry.offset + start * entry.dtype.itemsize)
+        self._work.add((stop - start) * entry.dtype.itemsize)
 
 
 @contextmanager
 def create_tensor_file(
-    path: Path, shapes: Shapes, metadata: Mapping[str, str] | None = None
+    path: Location,
+    shapes: Shapes,
+    metadata: Mapping[str, str] | None = None,
+    work: Work | None = None,
 ) -> Iterator[TensorFile]:
     """Tensors may be written in any order. The file appears when the block ends without error."""
     # transformers refuses a file whose metadata names no format.
@@ -128,36 +108,54 @@ def create_tensor_file(
         header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    base = _LENGTH.size + len(text)
-    with replace_durably(path) as file:
-        file.write(_LENGTH.pack(len(text)) + text)
-        file.truncate(base + end)
-        yield TensorFile(file, json.loads(text), base, base + end)
+    opening = _LENGTH.pack(len(text)) + text
+    with replace_durably(path, work) as file:
+        file.write(opening)
+        file.truncate(len(opening) + end)
+        yield TensorFile(path, file, Header(opening, len(opening) + end), work)
 
 
 @contextmanager
-def open_tensor_file(path: Path) -> Iterator[TensorFile]:
-    with path.open("rb") as file:
-        file_size = os.fstat(file.fileno()).st_size
-        try:
-            (length,) = _LENGTH.unpack(start := file.read(_LENGTH.size))
-            if length > min(_MAX_HEADER_BYTES, file_size):
-                if start.startswith(_TORCH_SAVE_MAGIC):
-                    raise ValueError(f"it seems to come from torch.save, so {NO_PICKLES}")
-                raise ValueError(f"its header claims {length} bytes")
-            opened = TensorFile(
-                file, json.loads(file.read(length)), _LENGTH.size + length, file_size
-            )
-        except (struct.error, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise InvalidArgumentError(
-                f"{path} is not a usable safetensors file: {error}"
-            ) from None
-        yield opened
+def open_tensor_file(path: Location, work: Work | None = None) -> Iterator[TensorFile]:
+    with open_to_read(path, work) as file:
+        yield TensorFile(path, file, header_of(path, file), work)
 
 
-def _entries(header: Any, base: int, file_size: int) -> dict[str, Entry]:
+def header_of(path: Location, file: IO[bytes]) -> Header:
+    """`file` is at its start."""
+    size = os.fstat(file.fileno()).st_size
+    with _naming_errors(path):
+        start = file.read(_LENGTH.size)
+        return Header(start + file.read(_header_length(start, size)), size)
+
+
+def read_header(path: Location, size: int) -> Header:
+    """Without the rest of the file, whose `size` is known."""
+    with _naming_errors(path):
+        length = _header_length(read_start(path, _LENGTH.size), size)
+        return Header(read_start(path, _LENGTH.size + length), size)
+
+
+def _header_length(start: bytes, file_size: int) -> int:
+    (length,) = _LENGTH.unpack(start)
+    if length > min(_MAX_HEADER_BYTES, file_size):
+        if start.startswith(_TORCH_SAVE_MAGIC):
+            raise ValueError(f"it seems to come from torch.save, so {NO_PICKLES}")
+        raise ValueError(f"its header claims {length} bytes")
+    return int(length)
+
+
+@contextmanager
+def _naming_errors(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except (struct.error, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InvalidArgumentError(f"{path} is not a usable safetensors file: {error}") from None
+
+
+def _entries(header: dict[str, Any], base: int, file_size: int) -> dict[str, Entry]:
     entries = {}
-    for name, fields in dict(header).items():
+    for name, fields in header.items():
         if name == "__metadata__":
             continue
         shape, (start, end) = tuple(fields["shape"]), fields["data_offsets"]
@@ -166,6 +164,6 @@ def _entries(header: Any, base: int, file_size: int) -> dict[str, Entry]:
         if fields["dtype"] not in _TYPES:
             raise ValueError(f"tensor {name} has the unsupported type {fields['dtype']}")
         entry = entries[name] = Entry(_TYPES[fields["dtype"]], shape, base + start)
-        if end - start != entry.size * entry.dtype.itemsize or base + end > file_size:
+        if end - start != entry.bytes or base + end > file_size:
             raise ValueError(f"tensor {name} does not fit the file, which may be truncated")
     return entries

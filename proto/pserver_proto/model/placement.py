@@ -82,6 +82,11 @@ class Place(NamedTuple):
         """Where a block starts, when the parameter's blocks that live here lie end to end."""
         return block.number // self.shards * BLOCK_VALUES
 
+    def row_sources(self, shards: int) -> range:
+        """Which of so many shards have rows that live here. Each has one range of hashes."""
+        first, end = self.shard * shards, (self.shard + 1) * shards
+        return range(first // self.shards, -(-end // self.shards))
+
     def slabs(self, specs: Iterable[ParameterSpec]) -> list[list[Block]]:
         """This shard's blocks, packed so that one frame and one kernel call serve many."""
         groups: dict[object, list[Block]] = {}

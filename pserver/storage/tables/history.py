@@ -28,6 +28,7 @@ class History:
         self._ends: dict[int, int] = {}
         self._logged = 0
         self._ring = _NO_IDS
+        self._unbounded: list[Array] | None = None
 
     @classmethod
     def continuing(cls, saved: SavedHistory) -> Self:
@@ -49,7 +50,13 @@ class History:
         ends = self._ends | {self.id: stamp}
         return SavedHistory(ends, self.removals, self._latest(self._logged))
 
+    def log_all(self, is_on: bool) -> None:
+        """While it is on, `removed_after` reaches back to this call, however many rows go."""
+        self._unbounded = [] if is_on else None
+
     def note_removals(self, ids: Array) -> None:
+        if self._unbounded is not None:
+            self._unbounded.append(ids)
         if len(ids) and not len(self._ring):
             self._ring = np.empty(LOGGED_REMOVALS, INT64)
         self.removals += len(ids)
@@ -61,8 +68,13 @@ class History:
         """None if that is not known, or if the reader may have seen changes that are lost."""
         if position.history != self.id and position.seen > self._ends.get(position.history, -1):
             return None
-        count = self.removals - position.removals
-        return self._latest(count) if 0 <= count <= self._logged else None
+        return self.removed_after(position.removals)
+
+    def removed_after(self, removals: int) -> Array | None:
+        if 0 <= (count := self.removals - removals) <= self._logged:
+            return self._latest(count)
+        ids = np.concatenate([_NO_IDS, *(self._unbounded or ())])
+        return ids[-count:] if 0 < count <= len(ids) else None
 
     def _latest(self, count: int) -> Array:
         ids: Array = self._ring[self._places(count)]

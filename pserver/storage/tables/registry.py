@@ -23,7 +23,8 @@ class Tables:
     def __init__(
         self, place: Place, budget: Budget, overflows: Overflows, uptime: Callable[[], float]
     ) -> None:
-        self._context = place, budget, overflows, uptime
+        self.place, self._context = place, (overflows, uptime)
+        self._budget = budget
         self._tables: dict[str, Table] = {}
         self.dropped: dict[str, TableSpec] = {}
         self.removals = 0  # while it stands still, a name stays with its Table
@@ -46,13 +47,13 @@ class Tables:
     def row_counts(self) -> dict[str, int]:
         return {table.spec.name: len(table.rows) for table in self}
 
-    def build(self, spec: TableSpec) -> "Table":
+    def build(self, spec: TableSpec, place: Place | None = None) -> "Table":
         """An empty table to pass to `put`. The first call takes seconds to load the kernels."""
         from pserver.storage.tables.table import Table
 
         if spec.name not in self._tables and len(self._tables) >= MAX_TABLES:
             raise ExhaustedError(f"table {spec.name} is past the limit of {MAX_TABLES}")
-        return Table(spec, *self._context)
+        return Table(spec, place or self.place, self._budget, *self._context)
 
     def changing(self, action: str) -> threading.Lock:
         return self._lock

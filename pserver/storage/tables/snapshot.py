@@ -22,6 +22,29 @@ class Chunk(NamedTuple):
     idle: Array | None  # seconds since that use
     slots: Array | None = None
 
+    def select(self, rows: Array) -> "Chunk":
+        return Chunk._make(None if column is None else column[rows] for column in self)
+
+
+class StoreMark(NamedTuple):
+    """Where a store stood at one instant."""
+
+    history: int
+    stamp: int
+    clock: int
+    removals: int
+
+
+class Delta(NamedTuple):
+    """How a store differs from an earlier StoreMark. Apply the removals first."""
+
+    unchanged: Array  # by slot: the row has been neither changed nor used
+    removed: Array  # ids
+
+    @property
+    def rows(self) -> int:
+        return len(self.unchanged) - int(np.count_nonzero(self.unchanged))
+
 
 def rows_in_a_chunk(shape: tuple[int, int]) -> int:
     return max(1, _CHUNK_BYTES // (FLOAT32.itemsize * math.prod(shape) + 2 * INT64.itemsize))
@@ -34,10 +57,12 @@ class Snapshot:
     the copy waits in a backlog. So the cost in memory is the backlog and a byte a row.
     """
 
-    def __init__(self, rows: int, shape: tuple[int, int], copy: Callable[[Array], Chunk]) -> None:
-        self.rows = rows
-        self._copy = copy
-        self._copied = np.zeros(rows, bool)
+    def __init__(
+        self, skipped: Array, shape: tuple[int, int], copy: Callable[[Array], Chunk]
+    ) -> None:
+        """`skipped` says for each of the store's slots whether to leave it out, and is used up."""
+        self.rows = len(skipped) - int(np.count_nonzero(skipped))
+        self._copy, self._copied = copy, skipped
         self._swept = 0
         self._chunk_rows = rows_in_a_chunk(shape)
         self._backlog: list[Chunk] = []
@@ -50,7 +75,7 @@ class Snapshot:
 
     def preserve(self, slots: Array) -> None:
         """Call it before the rows change, move or go. Slots may repeat, be negative or be new."""
-        slots = slots[(slots >= self._swept) & (slots < self.rows)]
+        slots = slots[(slots >= self._swept) & (slots < len(self._copied))]
         slots = np.unique(slots[~self._copied[slots]])
         if len(slots):
             self._copied[slots] = True
@@ -61,8 +86,8 @@ class Snapshot:
     def take(self) -> list[Chunk]:
         """The next rows. The list is empty once all have been given out."""
         chunks, self._backlog, self._backlog_bytes = self._backlog, [], 0
-        if self._swept < self.rows:
-            start, stop = self._swept, min(self._swept + self._chunk_rows, self.rows)
+        if self._swept < len(self._copied):
+            start, stop = self._swept, min(self._swept + self._chunk_rows, len(self._copied))
             chunks.append(self._copy(start + np.flatnonzero(~self._copied[start:stop])))
             self._swept = stop
         return chunks

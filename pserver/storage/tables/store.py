@@ -1,7 +1,7 @@
 """Records of float32 under 64-bit ids, in memory that grows smoothly or stays under a limit."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from pserver.storage.memory import Budget
 from pserver.storage.tables import kernels
 from pserver.storage.tables.growing import Growing
 from pserver.storage.tables.history import History
-from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
+from pserver.storage.tables.snapshot import Chunk, Delta, Snapshot, StoreMark, rows_in_a_chunk
 from pserver_proto.errors import ExhaustedError
 from pserver_proto.limits import MAX_SHARD_ROWS
 from pserver_proto.model.table_specs import Layout
@@ -253,60 +253,80 @@ class RowStore:
             slots,
         )
 
-    def load(
-        self, chunks: Iterable[Chunk], last_uses: Array | None, stamp: int, now: float
-    ) -> None:
-        """Fill an empty store with copies. Past the limit, it keeps the most recently used.
+    def mark(self) -> StoreMark:
+        return StoreMark(self.history.id, self.stamp, self.clock, self.history.removals)
 
-        `last_uses` is the `used` of all chunks end to end, if the store is ordered.
-        """
-        cutoff = 0
-        if last_uses is not None and self.limit is not None and len(last_uses) > self.limit:
-            cutoff = np.partition(last_uses, -self.limit - 1)[-self.limit - 1]
-        for ids, values, stamps, used, idle, _ in chunks:
-            kept = slice(None) if used is None else used > cutoff
-            slots = self.add(ids[kept], 0, now)
-            self.records[slots], self._stamps.array[slots] = values[kept], stamps[kept]
-            if self._times and idle is not None:
-                self._times.array[slots] = now - idle[kept]
-        self._fields[kernels.STAMP], self.tally = stamp, Tally()
-        if last_uses is not None and len(self):
-            clocks = last_uses[last_uses > cutoff]
-            times = [self._times.array[: len(self)]] if self._times else []
-            self._put_in_order(np.lexsort([clocks, *times]), clocks)
+    def since(self, mark: StoreMark) -> Delta | None:
+        """None if that is not known."""
+        removed, rows = self.history.removed_after(mark.removals), len(self)
+        if removed is None or mark.history != self.history.id:
+            return None
+        unchanged = self._stamps.array[:rows] <= mark.stamp
+        if self._order:
+            unchanged &= self.last_uses() <= mark.clock
+        return Delta(unchanged, removed)
 
-    def _put_in_order(self, slots: Array, clocks: Array) -> None:
-        """Clocks from several shards may repeat or go against the order, so some are raised."""
+    def drain(self, now: float) -> Iterator[Chunk]:
+        """All rows, whose memory is freed as they go. The store takes no call afterwards."""
+        size, arrays = rows_in_a_chunk(self.layout.record), self.layout.record[0]
+        for start in reversed(range(0, len(self), size)):
+            yield self.copy(np.arange(start, min(start + size, len(self))), arrays, now)
+            for array, length in self._arrays(start):
+                array.release(length)
+
+    # Taking copies of rows. Until `end_filling`, the store takes no other call but `remove`.
+
+    def merge(self, chunk: Chunk, now: float, *, are_new: bool) -> None:
+        """Add or replace rows with distinct ids, whatever the limit."""
+        slots = np.full(len(chunk.ids), -1) if are_new else self.find(chunk.ids)
+        absent = np.flatnonzero(slots < 0)
+        self._make_room(len(absent))
+        slots[absent] = np.arange(len(self), len(self) + len(absent))
+        kernels.add(self.address, chunk.ids[absent], slots[absent], len(absent), now)
+        self._set(chunk, slots, now)
+
+    def _set(self, chunk: Chunk, slots: Array, now: float) -> None:
+        self.records[slots], self._stamps.array[slots] = chunk.values, chunk.stamps
+        if self._order and chunk.used is not None:  # 0 would mean that the row is not in the list
+            self._order.array[slots + 1, kernels.USED] = np.maximum(chunk.used, 1)
+        if self._times and chunk.idle is not None:
+            self._times.array[slots] = now - chunk.idle
+
+    def last_uses(self) -> Array:
+        """By slot, of an ordered store. It is a view."""
         assert self._order
-        times = self._times.array[: len(self)].copy() if self._times else None
-        ranks = np.arange(len(self))
+        return self._order.array[1 : len(self) + 1, kernels.USED]
+
+    def end_filling(self, stamp: int, clocks: Array | None = None) -> None:
+        """Put the rows in their order of use, or in that of another store's `last_uses`.
+
+        Clocks from several shards may repeat or go against the times, so some are raised.
+        """
+        self._fields[kernels.STAMP], rows = stamp, len(self)
+        if not self._order or not rows:
+            return
+        times = self._times.array[:rows].copy() if self._times else None
+        own = self.last_uses().copy() if clocks is None else clocks
+        keys = [own] if times is None or clocks is not None else [own, times]
+        slots, ranks = np.lexsort(keys), np.arange(rows)
         self._touch(slots, 0)
-        rising = np.maximum.accumulate(clocks[slots] - ranks) + ranks
+        rising = np.maximum.accumulate(own[slots] - ranks) + ranks
         self._order.array[slots + 1, kernels.USED], self._fields[kernels.CLOCK] = rising, rising[-1]
         if self._times:
-            self._times.array[: len(self)] = times
+            self._times.array[:rows] = times
 
     def place(self, chunk: Chunk, rows: int, now: float) -> None:
-        """Put some of another store's `rows` at the slots that they have there.
-
-        The store takes no other call until all are there, and `end_placing` has followed.
-        """
-        ids, values, stamps, used, idle, slots = chunk
-        assert slots is not None
+        """In place of `merge`: put some of another store's `rows` at the slots that they have
+        there. Once all are there, `end_placing` follows."""
+        assert chunk.slots is not None
         self._reserve(rows)
-        self._budget.count(len(ids) * self.layout.row_bytes)
-        kernels.add(self.address, ids, slots, len(ids), now)
-        self.records[slots], self._stamps.array[slots] = values, stamps
-        if self._order:
-            self._order.array[slots + 1, kernels.USED] = used
-        if self._times and idle is not None:
-            self._times.array[slots] = now - idle
+        self._budget.count(len(chunk.ids) * self.layout.row_bytes)
+        kernels.add(self.address, chunk.ids, chunk.slots, len(chunk.ids), now)
+        self._set(chunk, chunk.slots, now)
 
     def end_placing(self, stamp: int, clock: int) -> None:
-        if self._order and len(self):
-            clocks = self._order.array[1 : len(self) + 1, kernels.USED].copy()
-            self._put_in_order(np.argsort(clocks), clocks)
-        self._fields[kernels.STAMP], self._fields[kernels.CLOCK] = stamp, clock
+        self.end_filling(stamp, self.last_uses().copy() if self._order else None)
+        self._fields[kernels.CLOCK] = clock
 
 
 class StoreGroup:

@@ -3,7 +3,7 @@
 import functools
 import statistics
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from pserver.storage.memory import Budget
 from pserver.storage.overflows import Overflows
 from pserver.storage.tables import admission, kernels
-from pserver.storage.tables.snapshot import Chunk, Snapshot, rows_in_a_chunk
+from pserver.storage.tables.snapshot import Chunk, Delta, Snapshot, StoreMark, rows_in_a_chunk
 from pserver.storage.tables.store import RowStore, StoreGroup, whole
 from pserver.storage.tables.vacancy import VacantError
 from pserver_optimizers.rows import prepare_rows
@@ -34,6 +34,14 @@ class Changes(NamedTuple):
     weights: Array
     end: int  # the slot at which the search has ended
     stamp: int  # the table's latest
+
+
+class Mark(NamedTuple):
+    """Where a table stood at one instant."""
+
+    spec: TableSpec
+    states: tuple[str, ...]
+    stores: dict[str, StoreMark]
 
 
 @functools.cache
@@ -230,23 +238,33 @@ class Table:
             StoreGroup([rows], whole(slots)).read(ids, slots, [], weights)
             return Changes(ids, weights, end, rows.stamp)
 
-    # Checkpoints
+    # Copying
 
-    def load(self, key: str, chunks: Iterable[Chunk], last_uses: Array | None, stamp: int) -> None:
-        """Fill one of a new table's stores. Load them in the order of `stores`."""
-        if self.counts is not None:
-            admission.fit_counts(self.counts, self.rows)
-        self.stores[key].load(chunks, last_uses, stamp, self.uptime())
+    def mark(self) -> Mark:
+        stores = {key: store.mark() for key, store in self.stores.items()}
+        return Mark(self.spec, self.rows.layout.states, stores)
+
+    def since(self, mark: Mark | None) -> dict[str, Delta] | None:
+        """By store. None if only a whole copy will do."""
+        if not mark or (mark.spec, mark.states) != (self.spec, self.rows.layout.states):
+            return None
+        deltas = {key: store.since(mark.stores[key]) for key, store in self.stores.items()}
+        known = {key: delta for key, delta in deltas.items() if delta}
+        return known if len(known) == len(deltas) else None
 
     @contextmanager
-    def snapshots(self) -> Iterator[dict[str, Snapshot]]:
-        """A snapshot of each store. Keep calling `take`, or changes to the table will block."""
+    def snapshots(self, deltas: Mapping[str, Delta] | None = None) -> Iterator[dict[str, Snapshot]]:
+        """A snapshot of each store, or of its changes if none has come since `deltas`.
+
+        Keep calling `take`, or changes to the table will block.
+        """
         with self.lock:
             stores, opened, now = self.stores, {}, self.uptime()
             for key, store in stores.items():
                 record = store.layout.record
                 copy = functools.partial(store.copy, arrays=record[0], now=now)
-                opened[key] = Snapshot(len(store), record, copy)
+                skipped = deltas[key].unchanged if deltas else np.zeros(len(store), bool)
+                opened[key] = Snapshot(skipped, record, copy)
                 store.snapshots.append(opened[key])
         try:
             yield opened

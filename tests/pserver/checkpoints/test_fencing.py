@@ -14,7 +14,7 @@ from trainer_client import PServerError
 
 
 def manifest(*boots):
-    entries = [ShardEntry(boot, 0, 0, {}, FileRecord("file", 0, "")) for boot in boots]
+    entries = [ShardEntry(boot, 0, 0, {}, (FileRecord("file", 0, xxh3="0"),)) for boot in boots]
     return Manifest("job", Policy(), False, {}, entries)
 
 
@@ -39,7 +39,7 @@ def test_no_checkpoint_takes_a_replaced_daemons_file(tmp_path, index):
         with pytest.raises(FencedError):
             late()
     assert store.newest()[0] == "checkpoint-000001-before"
-    assert store.commit(later, manifest(*current), "").name == "checkpoint-000002"
+    assert store.commit(later, manifest(*current), "").folder.name == "checkpoint-000002"
     store.commit(store.begin("f00"), manifest("f00", "ba5"), "")  # the job goes on without etcd
 
 

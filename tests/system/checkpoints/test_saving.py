@@ -1,14 +1,11 @@
 """Checkpoints: what they hold, and what is left after crashes, damage and full disks."""
 
 import json
-import random
 import resource
 import shutil
 import subprocess
 import sys
 import threading
-import time
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -17,14 +14,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from pserver.checkpoints.restore import export
 from pserver_optimizers import SGD, Adam, Sum
 from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
-from pserver_proto.service_pb2 import OpenLaneRequest, SaveRequest
+from pserver_proto.service_pb2 import OpenLaneRequest
 from tests.support.harness import Cluster, join, random_arrays, shard_status, wait_for
 from tests.support.systems import linux_only
+from tests.system.checkpoints.saved import exported, flip_a_bit
 from trainer_client import PServerError, PServerWarning
 
 SHAPES = {"big": (700_001,), "rare/重み": (3, 5), "scalar": (), "empty": (0, 2), "half": (200_000,)}
@@ -34,11 +31,6 @@ ONE = {"count": np.ones(600_000, np.int64)}
 
 def folders(root):
     return sorted(path.name for path in root.iterdir() if path.name != ".daemons")
-
-
-def exported(source, tmp_path):
-    export(source, tmp_path / "exported.safetensors")
-    return load_file(tmp_path / "exported.safetensors")
 
 
 def train(ps, steps):
@@ -204,12 +196,6 @@ def test_a_full_disk_fails_the_save_and_nothing_else(start_cluster, connect, tmp
     assert folders(tmp_path) == ["checkpoint-000001"]
 
 
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
 def edit_the_version(path):
     document = json.loads(path.read_text())
     document["checkpoint"]["shards"][0]["version"] += 1
@@ -248,38 +234,3 @@ def test_shards_that_do_not_share_their_folder_say_so(start_cluster, connect, tm
     cluster.restart(1, checkpoint_dir=tmp_path / "b")
     with pytest.raises(PServerError, match="must share --checkpoint-dir"):
         join(connect(cluster), COUNT, Sum()).save_checkpoint()
-
-
-@pytest.mark.extended
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("kills", [12, pytest.param(50, marks=pytest.mark.extended)])
-def test_kills_during_saves_always_leave_a_checkpoint(start_cluster, connect, tmp_path, kills):
-    root, rng = tmp_path / "saved", random.Random(0)
-    cluster = start_cluster(2, checkpoint_dir=root, keep=1)
-    with connect(cluster) as ps:
-        join(ps, {"w": np.zeros(1_000_000)}, mode="async")
-        duration = min(timeit.repeat(ps.save_checkpoint, number=1, repeat=3))
-    saved = interrupted = 0
-    for value in range(1, kills + 1):
-        with ThreadPoolExecutor() as pool, connect(cluster, timeout=20) as ps:
-            ps.set_params({"w": np.full(1_000_000, value)})
-            request = ps._shards.links[0].channel.call, "Save", _save_request(cluster), 20
-            saving = pool.submit(*request)
-            time.sleep(rng.random() * duration)
-            victims = rng.choice([[0], [0], [1], [0, 1]])
-            for index in victims:
-                cluster.kill(index)
-            failed = saving.exception() is not None
-        for index in victims:
-            cluster.restart(index)
-            assert "restored checkpoint-" in cluster.log(index) and "skipping" not in cluster.log(
-                index
-            )
-        (found,) = np.unique(exported(root, tmp_path)["w"])
-        assert found == value or (failed and found == saved)
-        saved, interrupted = found, interrupted + failed
-    assert interrupted >= kills // 10
-
-
-def _save_request(cluster):
-    return SaveRequest(addresses=cluster.address.split(","))
