@@ -29,7 +29,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.steps
 
 bench-all: bench
-	for name in adapter backups capped_link scaling recovery memory kernels tables executor; do \
+	for name in adapter backups checkpoints capped_link scaling recovery memory kernels tables executor; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 
 lint: $(VENV)/.dev

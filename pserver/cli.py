@@ -14,7 +14,7 @@ from pserver.monitoring.terminal import OneLineFormatter, inspection_text, print
 from pserver_proto.errors import InvalidArgumentError, PServerError, StateError, UnavailableError
 from pserver_proto.files.locations import parse_location
 from pserver_proto.limits import MAX_SHARDS, MAX_TRAINERS
-from pserver_proto.net.addresses import parse_address
+from pserver_proto.net.addresses import is_etcd_url, parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.release import VERSION
@@ -36,7 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(OneLineFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.basicConfig(handlers=[handler])
+    for package in ("pserver", "pserver_optimizers", "pserver_proto", "trainer_client"):
+        logging.getLogger(package).setLevel(logging.INFO)
     try:
         return int(arguments.action(arguments))
     except BrokenPipeError:  # as with `| head`
@@ -86,6 +88,10 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_flags(run, _RUN_FLAGS)
     run.add_argument("script", help="a Python script, or a program")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to it")
+
+    resize = command("resize", "Change a running job's number of shards.", _resize)
+    resize.add_argument("address", nargs="?", help="etcd://… (default: $PSERVER_ADDRESS)")
+    resize.add_argument("--shards", type=shard_count, required=True, metavar="N")
 
     export = command("export", "Write a checkpoint's weights as one safetensors file.", _export)
     export.add_argument("source", metavar="CHECKPOINT_DIR", help="or one checkpoint in it")
@@ -156,6 +162,32 @@ def _run(arguments: argparse.Namespace) -> int:
     return run(command, **counts, flags=passed, as_torchrun=arguments.torchrun)
 
 
+def _resize(arguments: argparse.Namespace) -> int:
+    from trainer_client.cluster.resizing import resize
+
+    address = arguments.address or os.environ.get("PSERVER_ADDRESS", "")
+    if not is_etcd_url(address):
+        raise InvalidArgumentError(
+            "resize takes its daemons from etcd's spares, so it needs an address such as "
+            "etcd://HOST:2379/JOB. Without etcd, use LocalCluster.resize, or stop the shards and "
+            "start another number of them on the same --checkpoint-dir"
+        )
+    try:
+        outcome = resize(address, arguments.shards, Credentials.for_client(None, None))
+    except KeyboardInterrupt:
+        news = "the resize is cancelled unless it has committed; `pserver status` shows the size"
+        print(f"pserver: {news}", file=sys.stderr)
+        raise
+    saved = f", and is saved in {outcome.checkpoint}" if outcome.checkpoint else ""
+    print(f"the job has {arguments.shards} shard{'s' * (arguments.shards > 1)}{saved}")
+    if outcome.checkpoint_error:
+        print(
+            f"pserver: no checkpoint followed: {printable(outcome.checkpoint_error)}",
+            file=sys.stderr,
+        )
+    return 0
+
+
 def _export(arguments: argparse.Namespace) -> int:
     from pserver.checkpoints.restore import export
     from pserver_proto.files.targets import file_to_write
@@ -171,4 +203,4 @@ def _inspect(arguments: argparse.Namespace) -> int:
     report = inspect(parse_location(arguments.path), verifies=arguments.verify)
     text = inspection_text(report, is_verified=arguments.verify)
     print(json.dumps(report, indent=2) if arguments.json else text)
-    return int(bool(report["damaged"]) and (arguments.verify or "model" in report))
+    return int(bool(report["damaged"]))

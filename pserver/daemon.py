@@ -1,16 +1,17 @@
 """`pserver serve`: one daemon, from start to exit."""
 
+import itertools
 import logging
 import resource
 import secrets
 from contextlib import ExitStack, suppress
 
+from pserver.discovery.layouts import JobLayout
 from pserver.flags import Settings
 from pserver.runtime.process import Process
 from pserver.runtime.roles import Claimed, Fixed
-from pserver.runtime.serving import Serving
+from pserver.runtime.serving import GIVEN_UP, Serving
 from pserver.threads import ThreadWatch
-from pserver_proto.model.placement import Place
 
 log = logging.getLogger(__name__)
 
@@ -26,20 +27,37 @@ def serve(settings: Settings) -> int:
             from pserver.runtime.copies import Copies
 
             return Copies(process).run()
-        return (_serve_by_claim if settings.etcd else _serve_by_flags)(process, cleanup)
+        hold = _hold_by_claim if settings.etcd else _hold_by_flags
+        for has_served in itertools.chain([False], itertools.repeat(True)):
+            with ExitStack() as own:
+                status = hold(process, own, has_served=has_served)
+            if status != GIVEN_UP or process.reason_to_stop():
+                break
+            process.serve_nothing()
+            process.free_memory()
+        return 0 if status == GIVEN_UP else status
 
 
-def _serve_by_flags(process: Process, cleanup: ExitStack) -> int:
-    settings = process.settings
-    shard = process.new_shard(
-        Place(settings.index or 0, settings.shards or 1), secrets.token_hex(8)
-    )
-    serving = Serving(process, shard, cleanup)
-    serving.restore(was_spare=False)
+def _hold_by_flags(process: Process, cleanup: ExitStack, *, has_served: bool) -> int:
+    settings, index = process.settings, process.settings.index or 0
+    layout = JobLayout(settings.shards or 1)
+    if layouts := process.open_layouts(layout):
+        if index >= len(layouts.read().places):
+            process.server.start()
+            process.announce("a spare")
+            process.wait(lambda: index < len(layouts.read().places))
+        if process.reason_to_stop():
+            return _stop(process)
+        layout = layouts.latest or layout
+    shard = process.new_shard(index, secrets.token_hex(8), layout)
+    if not shard.joins:
+        shard.peers.learn([address for address, _ in layout.peers])
+    serving = Serving(process, shard, layout, cleanup)
+    serving.restore(was_spare=has_served)
     return serving.run(Fixed(shard, settings.credentials))
 
 
-def _serve_by_claim(process: Process, cleanup: ExitStack) -> int:
+def _hold_by_claim(process: Process, cleanup: ExitStack, *, has_served: bool) -> int:
     from pserver.discovery.registration import Registration
 
     process.server.start()
@@ -53,10 +71,14 @@ def _serve_by_claim(process: Process, cleanup: ExitStack) -> int:
         process.wait(lambda: registration.won)
     if registration.failure:
         raise registration.failure
-    if not registration.won or process.reason_to_stop():
-        log.info("stopping %s", process.reason_to_stop())
-        return 0
-    shard = process.new_shard(*registration.won)
-    serving = Serving(process, shard, cleanup)
-    serving.restore(was_spare=registration.was_spare)
+    if not (won := registration.won) or process.reason_to_stop():
+        return _stop(process)
+    shard = process.new_shard(*won)
+    serving = Serving(process, shard, won.layout, cleanup)
+    serving.restore(was_spare=has_served or registration.was_spare)
     return serving.run(Claimed(shard, process.settings.credentials, registration))
+
+
+def _stop(process: Process) -> int:
+    log.info("stopping %s", process.reason_to_stop())
+    return 0

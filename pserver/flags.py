@@ -173,7 +173,7 @@ class Settings:
     def _problem(self) -> str | None:
         if self.etcd and self.index is not None:
             return "--index cannot go with --etcd, which hands out the indices"
-        if (self.index or 0) >= (self.shards or 1):
+        if (self.index or 0) >= (self.shards or 1) and not self.records:  # or it awaits a resize
             return f"--index {self.index} must be below --shards {self.shards or 1}"
         if self.advertise and self.advertise.is_wildcard:
             return f"--advertise needs an address that others can reach, not {self.advertise.host}"

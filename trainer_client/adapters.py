@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pserver_optimizers import Optimizer
@@ -17,7 +18,7 @@ from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import Array
 from pserver_proto.service_pb2 import DescribeRequest, ShardInfo
 from trainer_client.arrays.arguments import compression_type
-from trainer_client.client import Client, SettingsByName
+from trainer_client.client import Client, SettingsByName, through_resizes
 from trainer_client.operations import edits, state
 from trainer_client.operations.forecast import Forecast
 from trainer_client.operations.initialiser import RestartedError
@@ -26,6 +27,8 @@ from trainer_client.operations.overlap import EarlyPush
 from trainer_client.operations.tasks import Queues
 from trainer_client.operations.weight_news import Stamps, WeightNews, read_weight_news
 from trainer_client.params import Destinations, Params
+from trainer_client.plans import Catalog
+from trainer_client.transport.link import ResizedError
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +65,8 @@ def held_specs(client: Source, *, wait: bool = True) -> Specs:
         return client._specs
     if not isinstance(client, Client):
         raise InvalidArgumentError(f"client must be a Client, not {type(client).__name__}")
-    return (client._catalog() if wait else client._shards.catalog(wait=False)).specs
+    read = client._catalog if wait else partial(client._shards.catalog, wait=False)
+    return client._shards.through_resizes(read).specs
 
 
 def weight_changes(client: Client) -> int:
@@ -75,17 +79,19 @@ def note_aliases(client: Client, aliases: Aliases) -> None:
     client._aliases = aliases
 
 
+@through_resizes
 def weight_news(client: Client, held: Stamps) -> WeightNews:
-    catalog = client._catalog()
-    client._shards.require(release.TABLES_IN_SERVICE, "LocalCopy")
-    with client._turn():
+    with client._reading() as catalog:
+        client._shards.require(release.TABLES_IN_SERVICE, "LocalCopy")
         return read_weight_news(catalog, held, client._run)
 
 
+@through_resizes
 def is_sync(client: Client) -> bool:
     return client._catalog().policy.mode == "sync"
 
 
+@through_resizes
 def share_of_mean(client: Client) -> float:
     """The factor with which one push from each present trainer adds up to their mean."""
     if is_sync(client):
@@ -132,16 +138,17 @@ def initialiser_rank(client: Client) -> int:
     return client._trainer.initialiser_rank if client._trainer else 0
 
 
+@through_resizes
 def describe(client: Client) -> ShardInfo:
     shards = client._shards
     info: ShardInfo = shards.links[0].call("Describe", DescribeRequest(), shards.deadline())
     return info
 
 
+@through_resizes
 def read_counts(client: Client, names: Iterable[str]) -> dict[str, int]:
     """How many updates each of these parameters has had."""
-    catalog = client._catalog()
-    with client._turn():
+    with client._reading() as catalog:
         counts = state.read(catalog, catalog.lookup(names), client._run, only_counts=True)
     return {name: slots[STEP] for name, slots in counts.items()}
 
@@ -150,6 +157,7 @@ def counts_writes(client: Client) -> bool:
     return client._shards.have(release.WRITE_COUNTS)
 
 
+@through_resizes
 def read_writes(client: Client) -> Counter[str]:
     """For each parameter, a number that changes when any client writes its weights."""
     shards, writes = client._shards, Counter[str]()
@@ -159,27 +167,31 @@ def read_writes(client: Client) -> Counter[str]:
     return writes
 
 
+@through_resizes
 def drop_next_push(client: Client) -> None:
     """As after an eviction."""
     with client._turn():
         client._as_trainer(client._catalog()).stale = True
 
 
+@through_resizes
 def edit_params(client: Client, changes: Mapping[str, edits.Edit]) -> bool:
     """Write the values that have changed. False if the trainer had been evicted."""
     masked = client._shards.have(release.MASKED_WRITES)
-    return _edit(client, edits.calls(client._catalog(), changes, masked=masked))
+    return _edit(client, lambda catalog: edits.calls(catalog, changes, masked=masked))
 
 
+@through_resizes
 def edit_state(client: Client, slots: state.State) -> bool:
     """`set_state`, of which a sync round takes one trainer's. False if it had been evicted."""
-    return _edit(client, state.write_calls(client._catalog(), slots))
+    return _edit(client, lambda catalog: state.write_calls(catalog, slots))
 
 
-def _edit(client: Client, calls: list[list[Call]]) -> bool:
-    with client._changing():
+def _edit(client: Client, calls_for: Callable[[Catalog], list[list[Call]]]) -> bool:
+    with client._reading() as catalog, client._changing():
+        calls = calls_for(catalog)
         client._weight_changes += 1
-        return client._as_trainer(client._catalog()).edit(calls)
+        return client._as_trainer(catalog).edit(calls)
 
 
 def queues(client: Client, feature: str) -> Queues:
@@ -192,11 +204,11 @@ def use_compression(client: Client, compression: str) -> None:
     client._steps.use_compression(compression_type(compression))
 
 
+@through_resizes
 def pull_trained(client: Client, out: Mapping[str, Any]) -> Params:
     """`get_params` for a trainer that joins: with int8, the rounded weights of the others."""
-    catalog = client._catalog()
-    pulled = Destinations(catalog.lookup(out), out)
-    with client._turn():
+    with client._reading() as catalog:
+        pulled = Destinations(catalog.lookup(out), out)
         return pulled.finish(client._steps.pull_trained(client._trainer, catalog, pulled), out)
 
 
@@ -225,7 +237,7 @@ def is_closed(client: Client) -> bool:
 
 
 def begin_early(client: Client, forecast: Forecast, settings: SettingsByName) -> None:
-    with client._turn():
+    with client._turn(), suppress(ResizedError):  # the step follows it
         if client._trainer:
             client._steps.begin_early(client._trainer, forecast, settings)
 
@@ -235,6 +247,7 @@ def offer_early(client: Client, early: EarlyPush, name: str, gradient: Any) -> N
         early.offer(name, gradient)
 
 
+@through_resizes
 def table_names(client: Client) -> list[str]:
     with client._turn():
         return [table.spec.name for table in client._tables.listed()]
@@ -244,7 +257,7 @@ def held_table(client: Source, name: str) -> TableSpec | None:
     if isinstance(client, Copy):
         return client._table_spec(name)
     with client._turn():
-        return client._tables.find(name)
+        return client._shards.through_resizes(partial(client._tables.find, name))
 
 
 def ensure_table(

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any, Self, TypeVar, cast
 
 from pserver_optimizers import Optimizer
 from pserver_proto import release
@@ -30,7 +30,7 @@ from trainer_client.arrays.arguments import Names, chosen_names, whole_number
 from trainer_client.arrays.conversion import as_values
 from trainer_client.cluster import forks
 from trainer_client.cluster.shards import Shards
-from trainer_client.cluster.status import read_status, read_work
+from trainer_client.cluster.status import read_latest_status, read_work
 from trainer_client.membership.script_end import ScriptEnd, is_clean_exit
 from trainer_client.membership.trainer import Trainer
 from trainer_client.operations import model_files
@@ -46,6 +46,23 @@ from trainer_client.operations.tables import Tables
 from trainer_client.operations.tasks import Queues
 from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey, calls_for
+from trainer_client.transport.link import ResizedError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def through_resizes(call: F) -> F:
+    """Repeat a client's call if it meets a resize. It must read the catalog under the lock."""
+
+    @wraps(call)
+    def repeating(client: "Client", /, *arguments: Any, **named: Any) -> Any:
+        while True:
+            try:
+                return call(client, *arguments, **named)
+            except ResizedError:
+                client._shards.follow_layout()
+
+    return cast(F, repeating)
 
 
 class Client:
@@ -82,7 +99,6 @@ class Client:
         self._name = check_name(arguments.default_name() if name is None else name)
         rounding = arguments.compression_type(compression)
         self._pid = os.getpid()
-        self._lock = threading.RLock()
         self._trainer: Trainer | None = None
         self._queues: Queues | None = None
         self._weight_changes = 0  # calls that may have changed weights, which outdate a copy
@@ -105,6 +121,7 @@ class Client:
             self.close()
             raise
 
+    @through_resizes
     def begin_init_params(
         self, *, mode: str = "sync", trainers: int | None = None, staleness: int | None = None
     ) -> bool:
@@ -139,8 +156,9 @@ class Client:
             self._initialiser.finish(self._trainer.policy if self._trainer else Policy())
             self._initialiser = Initialiser(self._shards)
             if self._trainer:
-                self._trainer.ensure_joined()
-            self._shards.report_warnings()  # of rows lost meanwhile; this may be its last call
+                self._shards.through_resizes(self._trainer.ensure_joined)
+            # Of rows lost meanwhile; this may be its last call.
+            self._shards.through_resizes(self._shards.report_warnings)
 
     def send_grads(
         self,
@@ -177,6 +195,7 @@ class Client:
         round trip. A sync step with `max_grad_norm` takes two."""
         return self._step(grads, out, weight, lr, settings, max_grad_norm, None)
 
+    @through_resizes
     def _step(
         self,
         grads: Mapping[str, Any],
@@ -218,6 +237,7 @@ class Client:
             self._trainer = Trainer(self._shards, self._name, Policy(), 1)
         return self._trainer
 
+    @through_resizes
     def get_params(
         self,
         names: Names = None,
@@ -234,9 +254,10 @@ class Client:
         catalog.lookup(out or ())  # a misspelt name would leave its array as it was
         if newer_than is not None and (version := whole_number(newer_than, "newer_than")) >= 0:
             self._shards.wait_for_version(version)
-        with self._turn():
+        with self._reading() as catalog:
             return pulled.finish(self._steps.pull(self._trainer, catalog, pulled), out)
 
+    @through_resizes
     def set_params(self, values: Mapping[str, Any]) -> None:
         """Replace weights, and leave optimizer state as it is. The last writer wins."""
         arguments.require_mapping(values, "values")
@@ -246,20 +267,22 @@ class Client:
             self._weight_changes += 1
             self._run(calls_for(catalog.plan(PlanKey(sent=tuple(flats))), flats, {}))
 
+    @through_resizes
     def get_state(self, names: Names = None) -> dict[str, dict[str, Any]]:
         """Optimizer state by parameter: "step", its count of updates, and arrays under torch's
         names, such as "exp_avg". A half type also has "master", its float32 weights."""
-        catalog = self._catalog()
-        specs = catalog.lookup(chosen_names(names, None, catalog.specs))
-        with self._turn():
+        with self._reading() as catalog:
+            specs = catalog.lookup(chosen_names(names, None, catalog.specs))
             return optimizer_state.read(catalog, specs, self._run)
 
+    @through_resizes
     def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace all or part of what `get_state` returns. The last writer wins."""
         with self._changing():
             self._weight_changes += 1  # "master" sets them
             self._run(optimizer_state.write_calls(self._shards.catalog(wait=False), state))
 
+    @through_resizes
     def init_table(
         self,
         name: str,
@@ -286,6 +309,7 @@ class Client:
             require_one_kind(name, spec.kind, self._initialiser.specs)
             self._tables.declare(spec)
 
+    @through_resizes
     def alter_table(self, name: str, **settings: Any) -> None:
         """Change `max_rows`, `min_count` or `ttl`, also during training. None lifts a limit."""
         if "ttl" in settings:
@@ -293,11 +317,13 @@ class Client:
         with self._changing():
             self._tables.alter(check_name(name), settings)
 
+    @through_resizes
     def drop_table(self, name: str) -> None:
         """Remove a table with all its rows. Only `init_table` brings the name back."""
         with self._changing():
             self._tables.drop(check_name(name))
 
+    @through_resizes
     def get_rows(self, name: str, ids: Any, *, create: bool = True) -> Array:
         """The rows of integer `ids` of any shape, as float32 of shape `ids.shape + (dim,)`.
 
@@ -307,22 +333,26 @@ class Client:
         with self._turn():
             return self._tables.read({name: ids}, create=create)[name]
 
+    @through_resizes
     def lookup(self, ids: Mapping[str, Any], *, create: bool = True) -> dict[str, Array]:
         """`get_rows` of many tables in one round trip. Ids and rows are by the tables' names."""
         arguments.require_mapping(ids, "ids")
         with self._turn():
             return self._tables.read(ids, create=create)
 
+    @through_resizes
     def set_rows(self, name: str, ids: Any, values: Any) -> None:
         """Create or replace rows, and leave optimizer state as it is. The last writer wins."""
         with self._changing():
             self._tables.write(name, ids, values)
 
+    @through_resizes
     def delete_rows(self, name: str, ids: Any) -> None:
         """Remove rows with their optimizer state. Their ids start again from their first values."""
         with self._changing():
             self._tables.delete(name, ids)
 
+    @through_resizes
     def scan_rows(self, name: str, *, since: str | None = None) -> Scan:
         """Iterate over a table in chunks, each with `.removed`, `.ids` and `.values`.
 
@@ -342,6 +372,7 @@ class Client:
         name, count = check_name(name), arguments.number_in(count, "count", 0, MAX_TASKS)
         return self._open_queues("Client.tasks").tasks(name, count)
 
+    @through_resizes
     def _open_queues(self, feature: str) -> Queues:
         with self._turn():
             self._shards.require(release.TASKS, feature)
@@ -355,14 +386,16 @@ class Client:
         if catch_up := self._catch_up():
             catch_up()
 
+    @through_resizes
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write all weights and rows to one safetensors file, here or at a URL: all or nothing."""
-        catalog, file = self._catalog(), file_to_write(path)
+        _, file = self._catalog(), file_to_write(path)
         self._prepare_save()
-        with self._turn():
+        with self._reading() as catalog:
             save = partial(model_files.save, catalog, self._tables, file, self._run)
             self._shards.between_restarts(save, str(file))
 
+    @through_resizes
     def load_model(self, path: str | os.PathLike[str], *, strict: bool = True) -> Mismatch:
         """Replace all weights and rows with those of a file such as `save_model` writes.
 
@@ -382,6 +415,7 @@ class Client:
             replace = partial(load, catalog.specs, partial(model_files.replace, catalog, self._run))
             return self._shards.between_restarts(replace, f"the load of {file}")
 
+    @through_resizes
     def save_checkpoint(self, name: str | None = None) -> str:
         """Have the shards write their whole state, and return its folder within --checkpoint-dir.
 
@@ -394,7 +428,7 @@ class Client:
         request = pb.SaveRequest(name=name, addresses=self._shards.addresses)
         with showing("saving a checkpoint", partial(read_work, self._shards)):
             reply = self._shards.links[0].call("Save", request, self._shards.deadline(), slow=True)
-        self._shards.report_restarts()  # the checkpoint lacks what those lost
+        self._shards.through_resizes(self._shards.report_restarts)  # it lacks what those lost
         return str(reply.name)
 
     def _prepare_save(self) -> None:
@@ -404,7 +438,7 @@ class Client:
     def status(self) -> dict[str, Any]:
         """What `pserver status --json` prints. It does not wait for a step in another thread."""
         self._turn()
-        return read_status(self._shards)
+        return read_latest_status(self._shards)
 
     def close(self) -> None:
         """Leave the job. It is safe to call twice, and ends other threads' waits."""
@@ -431,7 +465,7 @@ class Client:
     def _disconnect(self, *, finished: bool) -> None:
         self._shards.closed.set()
         atexit.unregister(self._close_at_exit)
-        with self._lock:
+        with self._shards.lock:
             if self._trainer:
                 self._trainer.leave(finished=finished)
             self._shards.close()
@@ -446,7 +480,7 @@ class Client:
             )
         if self._shards.closed.is_set():
             raise StateError("the client is closed")
-        return self._lock
+        return self._shards.lock
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -471,6 +505,13 @@ class Client:
         """Waits for initialisation without the lock, which the initialising thread may need."""
         self._turn()
         return self._shards.catalog(wait=True)
+
+    @contextmanager
+    def _reading(self) -> Iterator[Catalog]:
+        """`_turn`, once the job is initialised."""
+        self._catalog()
+        with self._turn():
+            yield self._shards.catalog(wait=False)
 
     def _run(self, calls: Sequence[list[Call]]) -> int:
         """Reads and writes. A trainer's come after its last round, and before its next."""

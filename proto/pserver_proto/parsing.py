@@ -23,7 +23,7 @@ _NOT_PATHS = {
     r"""\s*["'“”‘’]""": "still has its quotes; remove them, since no shell has",
     r"\s*\$[\w{(]": "starts with a variable that was not expanded; write its value",
     r"\s*[A-Za-z][\w+.:-]+://": "is a URL, but only a local path works here",
-    r"\s*[A-Za-z][\w+.:-]+:/": "is a URL that has lost a slash, as in a Path; pass it as a string",
+    r"\s*[A-Za-z][\w+.:-]+:/": "is a URL that has lost a slash, as in a Path; write it with two",
 }
 
 

@@ -20,12 +20,14 @@ WRITE_COUNTS = "write_counts"
 TASKS = "tasks"
 TABLES_IN_SERVICE = "tables_in_service"
 BACKUPS = "backups"
+RESIZING = "resizing"
 
 THIS_RELEASE = Release(
     version=VERSION,
     capabilities=[
         *RULE_CAPABILITIES.values(),
-        *(INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS, TABLES_IN_SERVICE, BACKUPS),
+        *(INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS, TABLES_IN_SERVICE),
+        *(BACKUPS, RESIZING),
     ],
     lane_version=1,
 )

@@ -1,6 +1,7 @@
 from pserver_proto import lane_pb2 as _lane_pb2
 from pserver_proto import model_pb2 as _model_pb2
 from pserver_proto import optimizer_pb2 as _optimizer_pb2
+from pserver_proto import resize_pb2 as _resize_pb2
 from pserver_proto import status_pb2 as _status_pb2
 from pserver_proto import tasks_pb2 as _tasks_pb2
 from google.protobuf.internal import containers as _containers
@@ -114,7 +115,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., newer_than: _Optional[int] = ..., list_parameters: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps", "writes", "copies")
+    __slots__ = ("index", "shards", "cluster", "boot", "job", "initialized", "policy", "version", "parameters", "release", "provisional", "lost_before_restart", "windows", "local_steps", "writes", "copies", "layout")
     class WritesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +139,7 @@ class ShardInfo(_message.Message):
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     cluster: str
@@ -154,7 +156,8 @@ class ShardInfo(_message.Message):
     local_steps: int
     writes: _containers.ScalarMap[str, int]
     copies: Copies
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ..., writes: _Optional[_Mapping[str, int]] = ..., copies: _Optional[_Union[Copies, _Mapping]] = ...) -> None: ...
+    layout: int
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., boot: _Optional[str] = ..., job: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_model_pb2.Parameter, _Mapping]]] = ..., release: _Optional[_Union[_status_pb2.Release, _Mapping]] = ..., provisional: bool = ..., lost_before_restart: _Optional[int] = ..., windows: _Optional[int] = ..., local_steps: _Optional[int] = ..., writes: _Optional[_Mapping[str, int]] = ..., copies: _Optional[_Union[Copies, _Mapping]] = ..., layout: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("trainer", "client", "name", "policy", "trainers", "addresses", "boot", "seat", "rank")

@@ -3,6 +3,7 @@
 import grpc
 
 from pserver_proto import lane_pb2 as pserver__proto_dot_lane__pb2
+from pserver_proto import resize_pb2 as pserver__proto_dot_resize__pb2
 from pserver_proto import service_pb2 as pserver__proto_dot_service__pb2
 from pserver_proto import status_pb2 as pserver__proto_dot_status__pb2
 from pserver_proto import tasks_pb2 as pserver__proto_dot_tasks__pb2
@@ -116,6 +117,21 @@ class ParameterServerStub(object):
                 '/pserver.v1.ParameterServer/End',
                 request_serializer=pserver__proto_dot_service__pb2.EndRequest.SerializeToString,
                 response_deserializer=pserver__proto_dot_service__pb2.EndResponse.FromString,
+                )
+        self.Resize = channel.unary_unary(
+                '/pserver.v1.ParameterServer/Resize',
+                request_serializer=pserver__proto_dot_resize__pb2.ResizeRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_resize__pb2.ResizeResponse.FromString,
+                )
+        self.GetLayout = channel.unary_unary(
+                '/pserver.v1.ParameterServer/GetLayout',
+                request_serializer=pserver__proto_dot_resize__pb2.LayoutRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_resize__pb2.Layout.FromString,
+                )
+        self.Move = channel.unary_unary(
+                '/pserver.v1.ParameterServer/Move',
+                request_serializer=pserver__proto_dot_resize__pb2.MoveRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_resize__pb2.MoveResponse.FromString,
                 )
 
 
@@ -269,6 +285,27 @@ class ParameterServerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Resize(self, request, context):
+        """To shard 0: change the number of shards. resize.proto explains these three.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLayout(self, request, context):
+        """To shard 0: which shards does the job have now?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Move(self, request, context):
+        """Between shards during Resize.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ParameterServerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -371,6 +408,21 @@ def add_ParameterServerServicer_to_server(servicer, server):
                     servicer.End,
                     request_deserializer=pserver__proto_dot_service__pb2.EndRequest.FromString,
                     response_serializer=pserver__proto_dot_service__pb2.EndResponse.SerializeToString,
+            ),
+            'Resize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resize,
+                    request_deserializer=pserver__proto_dot_resize__pb2.ResizeRequest.FromString,
+                    response_serializer=pserver__proto_dot_resize__pb2.ResizeResponse.SerializeToString,
+            ),
+            'GetLayout': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLayout,
+                    request_deserializer=pserver__proto_dot_resize__pb2.LayoutRequest.FromString,
+                    response_serializer=pserver__proto_dot_resize__pb2.Layout.SerializeToString,
+            ),
+            'Move': grpc.unary_unary_rpc_method_handler(
+                    servicer.Move,
+                    request_deserializer=pserver__proto_dot_resize__pb2.MoveRequest.FromString,
+                    response_serializer=pserver__proto_dot_resize__pb2.MoveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -719,5 +771,56 @@ class ParameterServer(object):
         return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/End',
             pserver__proto_dot_service__pb2.EndRequest.SerializeToString,
             pserver__proto_dot_service__pb2.EndResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Resize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Resize',
+            pserver__proto_dot_resize__pb2.ResizeRequest.SerializeToString,
+            pserver__proto_dot_resize__pb2.ResizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetLayout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/GetLayout',
+            pserver__proto_dot_resize__pb2.LayoutRequest.SerializeToString,
+            pserver__proto_dot_resize__pb2.Layout.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Move(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.ParameterServer/Move',
+            pserver__proto_dot_resize__pb2.MoveRequest.SerializeToString,
+            pserver__proto_dot_resize__pb2.MoveResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

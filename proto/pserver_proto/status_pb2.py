@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from pserver_proto import model_pb2 as pserver__proto_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apserver_proto/status.proto\x12\npserver.v1\x1a\x19pserver_proto/model.proto\"\x0f\n\rStatusRequest\"\xbd\x06\n\x0bShardStatus\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0binitialized\x18\x03 \x01(\x08\x12\"\n\x06policy\x18\x04 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x0c\n\x04lost\x18\x06 \x01(\x04\x12\x17\n\x0fparameter_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x08 \x01(\x04\x12+\n\x08trainers\x18\t \x03(\x0b\x32\x19.pserver.v1.TrainerStatus\x12\x13\n\x0bwaiting_for\x18\n \x03(\t\x12\x1a\n\x12memory_limit_bytes\x18\x0b \x01(\x04\x12\x1a\n\x12updates_per_second\x18\x0c \x01(\x01\x12\x30\n\ncheckpoint\x18\r \x01(\x0b\x32\x1c.pserver.v1.CheckpointStatus\x12-\n\x0cstep_seconds\x18\x0e \x01(\x0b\x32\x17.pserver.v1.StepSeconds\x12\x16\n\x0ereceived_bytes\x18\x0f \x01(\x04\x12\x12\n\nsent_bytes\x18\x10 \x01(\x04\x12:\n\ntable_rows\x18\x11 \x03(\x0b\x32&.pserver.v1.ShardStatus.TableRowsEntry\x12$\n\x07release\x18\x12 \x01(\x0b\x32\x13.pserver.v1.Release\x12\x10\n\x08warnings\x18\x13 \x03(\t\x12\x33\n\x06tables\x18\x14 \x03(\x0b\x32#.pserver.v1.ShardStatus.TablesEntry\x12\x0b\n\x03pid\x18\x15 \x01(\x04\x12*\n\nprotection\x18\x16 \x01(\x0b\x32\x16.pserver.v1.Protection\x12\x11\n\twork_done\x18\x17 \x01(\x04\x12\x12\n\nwork_total\x18\x18 \x01(\x04\x1a\x30\n\x0eTableRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x46\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.pserver.v1.TableStatus:\x02\x38\x01\"w\n\nProtection\x12\x0e\n\x06wanted\x18\x01 \x01(\r\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07primary\x18\x04 \x01(\t\x12)\n\x07\x62\x61\x63kups\x18\x05 \x03(\x0b\x32\x18.pserver.v1.BackupStatus\"R\n\x0c\x42\x61\x63kupStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x04\x12\x0f\n\x07in_sync\x18\x03 \x01(\x08\x12\x13\n\x0blag_seconds\x18\x04 \x01(\x01\"r\n\x0bTableStatus\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x12\n\nadmissions\x18\x03 \x01(\x04\x12\x11\n\tevictions\x18\x04 \x01(\x04\x12\x10\n\x08\x65xpiries\x18\x05 \x01(\x04\x12\r\n\x05label\x18\x06 \x01(\t\"F\n\x07Release\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x14\n\x0clane_version\x18\x03 \x01(\r\"5\n\x10\x43heckpointStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\"T\n\x0bStepSeconds\x12\x11\n\treceiving\x18\x01 \x01(\x01\x12\x0f\n\x07waiting\x18\x02 \x01(\x01\x12\x10\n\x08updating\x18\x03 \x01(\x01\x12\x0f\n\x07sending\x18\x04 \x01(\x01\"[\n\rTrainerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x11\n\tstaleness\x18\x03 \x01(\x04\x12\x1a\n\x12seconds_since_seen\x18\x04 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apserver_proto/status.proto\x12\npserver.v1\x1a\x19pserver_proto/model.proto\"\x0f\n\rStatusRequest\"\xcf\x06\n\x0bShardStatus\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0binitialized\x18\x03 \x01(\x08\x12\"\n\x06policy\x18\x04 \x01(\x0b\x32\x12.pserver.v1.Policy\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x0c\n\x04lost\x18\x06 \x01(\x04\x12\x17\n\x0fparameter_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x08 \x01(\x04\x12+\n\x08trainers\x18\t \x03(\x0b\x32\x19.pserver.v1.TrainerStatus\x12\x13\n\x0bwaiting_for\x18\n \x03(\t\x12\x1a\n\x12memory_limit_bytes\x18\x0b \x01(\x04\x12\x1a\n\x12updates_per_second\x18\x0c \x01(\x01\x12\x30\n\ncheckpoint\x18\r \x01(\x0b\x32\x1c.pserver.v1.CheckpointStatus\x12-\n\x0cstep_seconds\x18\x0e \x01(\x0b\x32\x17.pserver.v1.StepSeconds\x12\x16\n\x0ereceived_bytes\x18\x0f \x01(\x04\x12\x12\n\nsent_bytes\x18\x10 \x01(\x04\x12:\n\ntable_rows\x18\x11 \x03(\x0b\x32&.pserver.v1.ShardStatus.TableRowsEntry\x12$\n\x07release\x18\x12 \x01(\x0b\x32\x13.pserver.v1.Release\x12\x10\n\x08warnings\x18\x13 \x03(\t\x12\x33\n\x06tables\x18\x14 \x03(\x0b\x32#.pserver.v1.ShardStatus.TablesEntry\x12\x0b\n\x03pid\x18\x15 \x01(\x04\x12*\n\nprotection\x18\x16 \x01(\x0b\x32\x16.pserver.v1.Protection\x12\x11\n\twork_done\x18\x17 \x01(\x04\x12\x12\n\nwork_total\x18\x18 \x01(\x04\x12\x10\n\x08resizing\x18\x19 \x01(\x08\x1a\x30\n\x0eTableRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x46\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.pserver.v1.TableStatus:\x02\x38\x01\"w\n\nProtection\x12\x0e\n\x06wanted\x18\x01 \x01(\r\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07primary\x18\x04 \x01(\t\x12)\n\x07\x62\x61\x63kups\x18\x05 \x03(\x0b\x32\x18.pserver.v1.BackupStatus\"R\n\x0c\x42\x61\x63kupStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x04\x12\x0f\n\x07in_sync\x18\x03 \x01(\x08\x12\x13\n\x0blag_seconds\x18\x04 \x01(\x01\"r\n\x0bTableStatus\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x12\n\nadmissions\x18\x03 \x01(\x04\x12\x11\n\tevictions\x18\x04 \x01(\x04\x12\x10\n\x08\x65xpiries\x18\x05 \x01(\x04\x12\r\n\x05label\x18\x06 \x01(\t\"F\n\x07Release\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x14\n\x0clane_version\x18\x03 \x01(\r\"5\n\x10\x43heckpointStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\"T\n\x0bStepSeconds\x12\x11\n\treceiving\x18\x01 \x01(\x01\x12\x0f\n\x07waiting\x18\x02 \x01(\x01\x12\x10\n\x08updating\x18\x03 \x01(\x01\x12\x0f\n\x07sending\x18\x04 \x01(\x01\"[\n\rTrainerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x11\n\tstaleness\x18\x03 \x01(\x04\x12\x1a\n\x12seconds_since_seen\x18\x04 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,23 +29,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STATUSREQUEST']._serialized_start=69
   _globals['_STATUSREQUEST']._serialized_end=84
   _globals['_SHARDSTATUS']._serialized_start=87
-  _globals['_SHARDSTATUS']._serialized_end=916
-  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_start=796
-  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_end=844
-  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_start=846
-  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_end=916
-  _globals['_PROTECTION']._serialized_start=918
-  _globals['_PROTECTION']._serialized_end=1037
-  _globals['_BACKUPSTATUS']._serialized_start=1039
-  _globals['_BACKUPSTATUS']._serialized_end=1121
-  _globals['_TABLESTATUS']._serialized_start=1123
-  _globals['_TABLESTATUS']._serialized_end=1237
-  _globals['_RELEASE']._serialized_start=1239
-  _globals['_RELEASE']._serialized_end=1309
-  _globals['_CHECKPOINTSTATUS']._serialized_start=1311
-  _globals['_CHECKPOINTSTATUS']._serialized_end=1364
-  _globals['_STEPSECONDS']._serialized_start=1366
-  _globals['_STEPSECONDS']._serialized_end=1450
-  _globals['_TRAINERSTATUS']._serialized_start=1452
-  _globals['_TRAINERSTATUS']._serialized_end=1543
+  _globals['_SHARDSTATUS']._serialized_end=934
+  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_start=814
+  _globals['_SHARDSTATUS_TABLEROWSENTRY']._serialized_end=862
+  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_start=864
+  _globals['_SHARDSTATUS_TABLESENTRY']._serialized_end=934
+  _globals['_PROTECTION']._serialized_start=936
+  _globals['_PROTECTION']._serialized_end=1055
+  _globals['_BACKUPSTATUS']._serialized_start=1057
+  _globals['_BACKUPSTATUS']._serialized_end=1139
+  _globals['_TABLESTATUS']._serialized_start=1141
+  _globals['_TABLESTATUS']._serialized_end=1255
+  _globals['_RELEASE']._serialized_start=1257
+  _globals['_RELEASE']._serialized_end=1327
+  _globals['_CHECKPOINTSTATUS']._serialized_start=1329
+  _globals['_CHECKPOINTSTATUS']._serialized_end=1382
+  _globals['_STEPSECONDS']._serialized_start=1384
+  _globals['_STEPSECONDS']._serialized_end=1468
+  _globals['_TRAINERSTATUS']._serialized_start=1470
+  _globals['_TRAINERSTATUS']._serialized_end=1561
 # @@protoc_insertion_point(module_scope)

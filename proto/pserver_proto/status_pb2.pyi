@@ -11,7 +11,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows", "release", "warnings", "tables", "pid", "protection", "work_done", "work_total")
+    __slots__ = ("index", "device", "initialized", "policy", "version", "lost", "parameter_bytes", "memory_bytes", "trainers", "waiting_for", "memory_limit_bytes", "updates_per_second", "checkpoint", "step_seconds", "received_bytes", "sent_bytes", "table_rows", "release", "warnings", "tables", "pid", "protection", "work_done", "work_total", "resizing")
     class TableRowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class ShardStatus(_message.Message):
     PROTECTION_FIELD_NUMBER: _ClassVar[int]
     WORK_DONE_FIELD_NUMBER: _ClassVar[int]
     WORK_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    RESIZING_FIELD_NUMBER: _ClassVar[int]
     index: int
     device: str
     initialized: bool
@@ -74,7 +75,8 @@ class ShardStatus(_message.Message):
     protection: Protection
     work_done: int
     work_total: int
-    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., pid: _Optional[int] = ..., protection: _Optional[_Union[Protection, _Mapping]] = ..., work_done: _Optional[int] = ..., work_total: _Optional[int] = ...) -> None: ...
+    resizing: bool
+    def __init__(self, index: _Optional[int] = ..., device: _Optional[str] = ..., initialized: bool = ..., policy: _Optional[_Union[_model_pb2.Policy, _Mapping]] = ..., version: _Optional[int] = ..., lost: _Optional[int] = ..., parameter_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., waiting_for: _Optional[_Iterable[str]] = ..., memory_limit_bytes: _Optional[int] = ..., updates_per_second: _Optional[float] = ..., checkpoint: _Optional[_Union[CheckpointStatus, _Mapping]] = ..., step_seconds: _Optional[_Union[StepSeconds, _Mapping]] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., pid: _Optional[int] = ..., protection: _Optional[_Union[Protection, _Mapping]] = ..., work_done: _Optional[int] = ..., work_total: _Optional[int] = ..., resizing: bool = ...) -> None: ...
 
 class Protection(_message.Message):
     __slots__ = ("wanted", "shards", "epoch", "primary", "backups")

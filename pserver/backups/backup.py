@@ -14,6 +14,7 @@ from pserver.discovery.records import Record
 from pserver.flags import Settings
 from pserver.lanes.session import Frame
 from pserver.monitoring.traffic import Meter
+from pserver.resizing.move import Move
 from pserver.shard.shard import Shard
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError, for_caller
@@ -33,7 +34,7 @@ class Backup:
 
     def __init__(self, shard: Shard, standing: Standing, settings: Settings) -> None:
         assert standing.record
-        self.shard, self.meter = shard, Meter()
+        self.meter = Meter()
         self.is_in_sync = False  # as the primary last said
         self.has_ended = self.has_taken_over = False
         self._standing, self._settings, self._followed = standing, settings, standing.record
@@ -43,6 +44,14 @@ class Backup:
         self._heard = self._began = shard.uptime()
         self._closed = threading.Event()
         threading.Thread(target=self._call_primary, name="follow", daemon=True).start()
+
+    @property
+    def shard(self) -> Shard:
+        return self._replay.shard
+
+    @property
+    def move(self) -> Move | None:
+        return self._replay.move
 
     @property
     def _record(self) -> Record:
@@ -104,6 +113,7 @@ class Backup:
     def tick(self) -> bool:
         """Call it several times a second. Returns `has_ended`."""
         self.shard.uptime.tick()
+        self._standing.place = self.shard.place  # which a resize changes
         is_silent = self.shard.uptime() - self._heard > timing.SILENT_PRIMARY
         reason = self._alarm or ("it has gone silent" if is_silent else None)
         if reason or self._is_damaged or self._record.boot_id != self._followed.boot_id:
@@ -122,8 +132,9 @@ class Backup:
             standing.swap(self.shard.place, self._record.taken_over_by(standing.copy))
 
     def _end(self, reason: str | None) -> None:
-        standing, place = self._standing, self.shard.place
         self.close()
+        standing, place = self._standing, self.shard.place
+        standing.place = place
         self.has_ended = True
         self.has_taken_over = self._record.primary == standing.copy and not self._is_damaged
         if self.has_taken_over:

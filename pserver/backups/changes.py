@@ -8,9 +8,12 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from google.protobuf.message import Message
 
 from pserver.backups.entries import Borrowed, Command, as_array, command
+from pserver.logic.members import Image
 from pserver.logic.round import Mean, Update
+from pserver.resizing.move import Move
 from pserver.shard.journal import Change
 from pserver.shard.loads import Load
 from pserver.shard.shard import Shard
@@ -180,6 +183,20 @@ def _load(load: Load, action: str, *arguments: Any) -> Steps:
     return command("end_load", **named)
 
 
+def _move(move: Move, action: str, *message: Message) -> Steps:
+    _, has_failed = yield
+    if has_failed:
+        return command("fail", reason="a step of a resize has failed on the primary")
+    return command(action, *map(as_array, [move.plan] if action == "begin_move" else message))
+
+
+def end_switch(shard: Shard, images: dict[str, Image]) -> Command:
+    """What a backup cannot know of the successor that it has made."""
+    tables = [(table.spec.name, id(table), table.rows.history.id) for table in shard.tables]
+    stamps = [slab.stamp for slab in shard.model.slabs]
+    return command("end_switch", images=images, stamps=stamps, tables=tables)
+
+
 def _group(group: "TableGroup", action: str, *arguments: Any) -> Steps:
     tables, stamps = group.tables, [table.rows.stamp for table in group.tables]
     if action == "apply":
@@ -228,4 +245,5 @@ _BY_KIND: dict[str, Callable[..., Steps]] = {
     "table": _table,
     "load": _load,
     "group": _group,
+    "move": _move,
 }

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from pserver.backups import changes
 from pserver.backups.entries import Command, as_array, command
-from pserver.backups.stream import Follower, Stream
+from pserver.backups.stream import RESIZING, Follower, Stream
 from pserver.shard.shard import Shard
 from pserver.storage.slab import Slab
 from pserver.storage.tables.snapshot import Snapshot
+from pserver_proto.errors import UnavailableError
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import BYTE, Array
 from pserver_proto.service_pb2 import ShardInfo
@@ -68,6 +69,8 @@ class FirstCopy:
             staging, model = shard.parameter_stores
             with ExitStack() as snapshots:
                 with shard.definitions.lock, shard.job.paused():
+                    if shard.is_resizing:
+                        raise UnavailableError(RESIZING)
                     if any(load.rows is not None for load in shard.loads):
                         return False
                     self._follower.held, self._follower.slabs = [], 0 if model else math.inf

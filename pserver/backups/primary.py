@@ -10,7 +10,7 @@ from pserver.backups import entries, timing
 from pserver.backups.copying import FirstCopy
 from pserver.backups.feed import Feed
 from pserver.backups.standing import Standing
-from pserver.backups.stream import Follower, Stream
+from pserver.backups.stream import RESIZING, Follower, Stream
 from pserver.discovery.peers import Peer
 from pserver.discovery.records import Copy, Record
 from pserver.flags import Settings, flag_name
@@ -42,7 +42,7 @@ class Primary:
         self._stream = Stream(shard, self._is_current)
         self._listed: set[Follower] = set()  # by the record, or by a write whose outcome is unknown
         self._is_unsure = False  # of that outcome
-        self._is_handing_over = self._is_closed = False
+        self._is_handing_over = self._is_withdrawing = self._is_closed = False
         self._admitting = threading.Lock()
         self._was_at_risk = False
         shard.copies, standing.on_read = standing.describe, self._wake
@@ -112,6 +112,13 @@ class Primary:
 
     def _admit(self, request: pb.FollowRequest) -> bool:
         candidate, shard, stream = request.candidate, self._shard, self._stream
+        has_other_size = candidate.flags.get("shards") != str(shard.place.shards)
+        if (
+            shard.is_resizing
+            or self._is_withdrawing
+            or (has_other_size and shard.layout is not None)
+        ):
+            raise UnavailableError(RESIZING)
         self._require_same(candidate.flags)
         if parse_address(candidate.address) == self._standing.copy.address:
             raise InvalidArgumentError(
@@ -189,9 +196,12 @@ class Primary:
 
     def _fault_of(self, follower: Follower) -> str | None:
         feed, now = follower.feed, self._shard.uptime()
+        if self._is_withdrawing:
+            return "this daemon gives the shard up"
         if feed.ended and self._is_stopping() and now - feed.moved < _GRACE_SECONDS:
             return None  # if only its lane has broken, the backup is about to take over
-        stall = timing.STALLED_BACKUP if follower.is_awaited else timing.STALLED_COPY
+        is_quick = follower.is_awaited and feed.applied >= follower.slow_count
+        stall = timing.STALLED_BACKUP if is_quick else timing.STALLED_COPY
         if now - feed.heard > timing.SILENT_BACKUP:
             return feed.ended or "it has gone silent"
         if feed.applied < feed.count and now - feed.moved > stall:
@@ -199,12 +209,14 @@ class Primary:
         return feed.ended
 
     def _remove(self, follower: Follower, reason: str) -> None:
-        level = logging.INFO if self._is_stopping() else logging.WARNING
+        level = logging.INFO if self._is_stopping() or self._is_withdrawing else logging.WARNING
         log.log(level, "gave up the backup at %s: %s", follower.feed.copy.address, reason)
         self._stream.remove(follower, reason)
 
     def _log_protection(self) -> None:
-        is_at_risk = self._shard.job.has_model and not self._record.backups
+        is_at_risk = self._shard.job.has_model and not (
+            self._record.backups or self._is_withdrawing
+        )
         if is_at_risk and not self._was_at_risk and not self._is_stopping():
             log.warning("%s is UNPROTECTED: it has no backup in sync", self._shard.place)
         self._was_at_risk = is_at_risk
@@ -225,10 +237,24 @@ class Primary:
         self._is_handing_over = False
         return self.is_replaced
 
+    def withdraw(self) -> None:
+        """Let the backups go, so that none takes over."""
+        with self._admitting:
+            self._is_withdrawing = True
+        end = time.monotonic() + timing.TAKEOVER
+        while self._stream.followers and not self.is_replaced and time.monotonic() < end:
+            time.sleep(_TICK_SECONDS)
+
+    def switch(self, make: Callable[[], Shard]) -> Shard:
+        shard = self._stream.switch(make)
+        self._standing.place, shard.copies = shard.place, self._standing.describe
+        self._shard = shard
+        return shard
+
     # The job's other daemons
 
-    def _records(self) -> list[Record]:
-        indices = range(self._shard.place.shards)
+    def _records(self, count: int) -> list[Record]:
+        indices = range(count or self._shard.place.shards)
         records = self._standing.read(indices)
         if missing := [str(index) for index in indices if index not in records]:
             why = (
@@ -237,8 +263,17 @@ class Primary:
             raise UnavailableError(f"{why} shard {', '.join(missing)}")
         return [records[index] for index in indices]
 
-    def peers(self) -> list[Peer]:
-        return [Peer(r.primary.address, r.boot_id, r.is_replaceable) for r in self._records()]
+    def peers(self, count: int = 0) -> list[Peer]:
+        return [
+            Peer(
+                r.primary.address, r.boot_id, r.is_replaceable, tuple(b.address for b in r.backups)
+            )
+            for r in self._records(count)
+        ]
+
+    def count_spares(self) -> int | None:
+        self._standing.read([])
+        return len(self._standing.spares) if self._settings.etcd else None
 
     def others(self) -> list[Address]:
         records = self._standing.read(range(self._shard.place.shards)).values()

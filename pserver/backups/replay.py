@@ -10,12 +10,13 @@ from pserver.backups.table_replay import TableReplay, row_updates
 from pserver.logic.members import Image
 from pserver.logic.pacing import ALL
 from pserver.logic.round import Applied, Mean, Unfinished, Unit, Update
+from pserver.resizing.move import Move
 from pserver.shard.shard import Shard
 from pserver.storage.gradients import Gradient, Shares
 from pserver.storage.slab import Slab
 from pserver_optimizers import Optimizer
 from pserver_optimizers.weights import prepare
-from pserver_proto import model_pb2
+from pserver_proto import model_pb2, resize_pb2
 from pserver_proto.errors import StateError
 from pserver_proto.model.specs import ParameterSpec, optimizer_for_push
 from pserver_proto.model.tensors import Array
@@ -34,6 +35,7 @@ class Replay(TableReplay):
         self.applied: dict[str, Applied] = {}  # of each owner's latest round
         self._trial = -1, 0  # the latest one's round and attempt
         self._means: dict[Unit, Mean] = {}
+        self.move: Move | None = None
 
     def unfinished(self) -> Unfinished:
         return Unfinished(self.applied, {self._trial: self._means})
@@ -69,31 +71,31 @@ class Replay(TableReplay):
 
     def compile_for_parameters(self, listing: Array) -> None:
         for spec in _parameters(listing):
-            prepare(self._shard.device, spec.dtype, spec.optimizer)
+            prepare(self.shard.device, spec.dtype, spec.optimizer)
 
     def declare_parameter(self, spec: Array) -> None:
-        self._change(self._shard.parameter_stores[0].declare, _parameter(spec))
+        self._change(self.shard.parameter_stores[0].declare, _parameter(spec))
 
     def fill_parameter(self, spec: Array, content: Array, block: int | None) -> None:
-        self._change(self._shard.parameter_stores[0].fill, _parameter(spec), block, content)
+        self._change(self.shard.parameter_stores[0].fill, _parameter(spec), block, content)
 
     def discard_parameter(self, name: str) -> None:
-        self._change(self._shard.parameter_stores[0].discard, name)
+        self._change(self.shard.parameter_stores[0].discard, name)
 
     def forget_parameters(self) -> None:
-        self._change(self._shard.forget_parameters)
+        self._change(self.shard.forget_parameters)
 
     def build_model(self, stamps: list[int]) -> None:
-        for slab, stamp in zip(self._change(self._shard.build_model).slabs, stamps, strict=True):
+        for slab, stamp in zip(self._change(self.shard.build_model).slabs, stamps, strict=True):
             slab.stamp = stamp
 
     def adopt_model(self, listing: Array) -> None:
-        self._shard.adopt(_parameters(listing), "the primary's model")
+        self.shard.adopt(_parameters(listing), "the primary's model")
 
     # Slabs
 
     def _slab(self, number: int) -> Slab:
-        _, model = self._shard.parameter_stores
+        _, model = self.shard.parameter_stores
         assert model
         return model.slabs[number]
 
@@ -153,6 +155,41 @@ class Replay(TableReplay):
 
     def commit_mean(self, slab: int, **named: Any) -> None:
         self._update(slab, self._means[slab].update.gradients, **named)
+
+    # Resizes
+
+    def begin_move(self, plan: Array) -> None:
+        self.move = Move(self.shard, resize_pb2.MovePlan.FromString(plan.tobytes()))
+        self._change(self.move.begin_move)
+
+    def arrive(self, arrival: Array) -> None:
+        if self.move:
+            self._change(self.move.arrive, resize_pb2.Arrival.FromString(arrival.tobytes()))
+
+    def prepare_move(self, ending: Array) -> None:
+        if self.move:
+            self._change(self.move.prepare_move, resize_pb2.MoveEnding.FromString(ending.tobytes()))
+
+    def end_move(self) -> None:
+        if self.move:
+            self._change(self.move.end_move)
+        self.move = None
+
+    def switch(self) -> None:
+        assert self.move
+        images = self.move.job_images(self.images)
+        self.shard, self.move = self.move.switch(), None
+        self.images = images | {self.shard.kind: self.shard.image()}
+        self.applied, self._trial, self._means, self._tables = {}, (-1, 0), {}, {}
+
+    def end_switch(self, images: dict[str, Image], stamps: list[int], tables: Any) -> None:
+        self.images = images
+        for number, stamp in enumerate(stamps):
+            self._slab(number).stamp = stamp
+        for name, table, history in tables:
+            own = self.shard.tables.get(name)
+            assert own
+            self._tables[table], own.rows.history.id = own, history
 
 
 def _gradients(slab: Slab, shares: Any, parts: Sequence[Array]) -> Shares:

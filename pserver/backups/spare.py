@@ -7,6 +7,7 @@ from contextlib import closing
 
 from pserver.backups import entries
 from pserver.backups.standing import Standing
+from pserver.discovery.layouts import JobLayout
 from pserver.discovery.records import Copy, Record
 from pserver.flags import Settings
 from pserver.logic import hosts
@@ -35,6 +36,7 @@ class Spare:
         recorded_epoch: Callable[[int], int],
     ) -> None:
         self.is_surplus = False  # no shard has had a place for it
+        self.layout = JobLayout(0)  # in which it has found its place
         self._standing, self._settings, self._copy = standing, settings, standing.copy
         self._memory, self._recorded_epoch = memory, recorded_epoch
         self._replaced: Record | None = None  # by this daemon's own record
@@ -47,12 +49,14 @@ class Spare:
         standing.refresh()
         if not standing.place:
             with standing.using_store() as store:
-                if (shards := store.shards()) is None:
+                if (layout := store.layout()) is None:
                     return False
-                index = self._settings.index or 0
-                indices = range(shards) if self._settings.etcd else [index]
-                records = store.read(indices)
-            places = {Place(index, shards): records.get(index) for index in indices}
+                index, self.layout = self._settings.index or 0, layout
+                open_to_it = (
+                    layout.places if self._settings.etcd else layout.places[index : index + 1]
+                )
+                records = store.read([place.shard for place in open_to_it])
+            places = {place: records.get(place.shard) for place in open_to_it}
             if not self._claim(places):
                 self._follow(places)
         with standing.using_store() as store:
@@ -76,7 +80,7 @@ class Spare:
                 boot_id, self._replaced = claimed_boot_id(epoch + 1, self._copy.id), record
                 own = Record(boot_id, self._copy, version=record.version if record else 0)
                 if self._standing.swap(place, own):
-                    if record:
+                    if record and not self.layout.is_joining(place.shard):
                         log.warning(
                             "no copy of %s is left, so it starts from a checkpoint, if any", place
                         )

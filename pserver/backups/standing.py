@@ -99,7 +99,7 @@ class Standing:
                 version=0, is_lost=False
             )
             if is_in_force:
-                self.place, self.has_lapsed = place, False
+                self.place, self.has_lapsed = self.place or place, False
             if self.place:
                 self._note(found, started)
             return is_in_force

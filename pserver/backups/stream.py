@@ -16,6 +16,7 @@ from pserver.shard.monitor import Monitor
 from pserver.shard.shard import Shard
 from pserver_proto.errors import UnavailableError
 
+RESIZING = "no copy is made during a resize"
 _OF_TABLES = ("tables", "table", "group", "load")  # kinds of targets
 # Changes wait at so many bytes for a backup in sync, and for one that is not. The first is small so
 # that entries are still in the processor's cache when they are sent.
@@ -36,6 +37,7 @@ class Follower:
     is_awaited: bool = False  # no reply leaves before it has applied what came before
     is_complete: bool = False  # it has every acknowledged change, so the record may list it
     means: dict[Unit, object] = field(default_factory=dict)  # the gradients of each that it keeps
+    slow_count: int = 0  # of the entries, up to the latest that may take long to apply
 
     def lacks(self, target: Any) -> bool:
         return bool(target.kind == "slab" and target.number >= self.slabs)
@@ -51,14 +53,17 @@ class Stream:
     def __init__(self, shard: Shard, is_current: Callable[[], bool]) -> None:
         self.monitor = Monitor()
         self.followers: tuple[Follower, ...] = ()
-        self._shard, self._is_current = shard, is_current
+        self._is_current = is_current
         self._is_closed = False
         self._images: dict[str, Image] = {}  # as last sent, less those of queues
         self._edits = -1
         self._imaging = threading.Lock()
         shard.journal.readers.append(self._read)
-        shard.journal.prepare, shard.confirm = self._prepare, self._confirm
-        shard.job.on_mean = self._send_mean
+        shard.journal.prepare = self._prepare
+        self._follow(shard)
+
+    def _follow(self, shard: Shard) -> None:
+        self._shard, shard.await_backups, shard.job.on_mean = shard, self._confirm, self._send_mean
 
     def add(self, follower: Follower) -> None:
         with self.monitor.lock:
@@ -83,9 +88,7 @@ class Stream:
         """Send it the job as it stands, and every change from now on. No change may be running."""
         with self._imaging:
             self._send_images()
-            self._edits, images, queues = self._shard.job.images(None)
-            assert images
-            images[self._shard.kind] = self._shard.image()
+            images, queues = self._all_images()
             self._send_difference(images, queues)
             follower.feed.put(command("note_images", changed=images | queues, gone=[]).encode())
             follower.is_attached = True
@@ -93,6 +96,25 @@ class Stream:
             follower.feed.put(
                 command("nothing", applied=(owner, round, [*units], [*failed])).encode()
             )
+
+    def _all_images(self) -> tuple[dict[str, Image], dict[str, Image]]:
+        self._edits, images, queues = self._shard.job.images(None)
+        assert images
+        return images | {self._shard.kind: self._shard.image()}, queues
+
+    def switch(self, make: Callable[[], Shard]) -> Shard:
+        """Go on with the shard's successor in a resize. The backups make theirs meanwhile."""
+        with self._imaging:
+            self._send_images()
+            for follower in self._attached():
+                follower.feed.put(command("switch").encode())
+                follower.slow_count, follower.means = follower.feed.count, {}
+            self._follow(shard := make())
+            self._images, queues = self._all_images()
+            entry = changes.end_switch(shard, self._images | queues).encode()
+            for follower in self._attached():
+                follower.feed.put(entry)
+        return shard
 
     def _attached(self) -> list[Follower]:
         return [follower for follower in self.followers if follower.is_attached]
@@ -127,6 +149,9 @@ class Stream:
     def _read(self, change: Change) -> Sequel | None:
         if not (followers := self._attached()):
             return None
+        for follower in followers if change.target.kind == "move" else ():
+            if not follower.is_complete:
+                follower.feed.end(RESIZING)
         wanting = [follower for follower in followers if not follower.lacks(change.target)]
 
         def send(described: Command | None, error: Exception | None = None) -> None:

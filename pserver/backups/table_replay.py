@@ -29,14 +29,14 @@ class TableReplay:
     """A command for a table that has been dropped has changed nothing on the primary either."""
 
     def __init__(self, shard: Shard) -> None:
-        self._shard, self._change = shard, shard.journal.apply
+        self.shard, self._change = shard, shard.journal.apply
         self._tables: dict[int, Table] = {}  # by their ids in the primary
         self._loads: dict[int, Load] = {}  # likewise
         self._prepared: dict[int, Table] = {}  # likewise
         self._begun = 0.0  # the uptime from which the idle times of arriving rows count
 
     def prepare_table(self, spec: Array, table: int, rows: int) -> None:
-        built = self._prepared[table] = self._shard.tables.build(_spec(spec))
+        built = self._prepared[table] = self.shard.tables.build(_spec(spec))
         built.rows.expect(rows)
 
     def end_tables(self) -> None:
@@ -47,17 +47,17 @@ class TableReplay:
         if table is not None:
             built = self._prepared.pop(table, None)
             if not built or built.spec.message != parsed.message:
-                built = self._shard.tables.build(parsed)
+                built = self.shard.tables.build(parsed)
             self._tables[table], built.rows.history.id = built, history
-        self._change(self._shard.tables.put, parsed, built)
+        self._change(self.shard.tables.put, parsed, built)
 
     def remove_table(self, name: str) -> None:
-        self._change(self._shard.tables.remove, name)
+        self._change(self.shard.tables.remove, name)
 
     def finish_drops(self) -> None:
         """For a takeover. A table loses its name in one change, and its rows in a later one."""
         for table in self._tables.values():
-            if self._shard.tables.get(table.spec.name) is not table:
+            if self.shard.tables.get(table.spec.name) is not table:
                 self._change(table.alter, table.spec.dropped())
 
     # Changes to one table
@@ -89,7 +89,7 @@ class TableReplay:
 
     def begin_load(self, table: int, load: int, size: int) -> None:
         if own := self._tables.get(table):
-            opened = self._loads[table] = self._shard.loads.take_turn(own, load)
+            opened = self._loads[table] = self.shard.loads.take_turn(own, load)
             self._change(opened.begin_rows, size)
 
     def add_to_load(self, ids: Array, values: Array, table: int, load: int) -> None:
@@ -98,7 +98,7 @@ class TableReplay:
 
     def end_load(self, table: int, load: int) -> None:
         if opened := self._loads.pop(table, None):
-            self._shard.loads.discard(opened)
+            self.shard.loads.discard(opened)
 
     # Changes to a group
 
@@ -130,7 +130,7 @@ class TableReplay:
             store.move_to(Budget(size))
         yield
         for store in stores:
-            store.move_to(self._shard.budget)
+            store.move_to(self.shard.budget)
 
     def use_rows(self, bounds: Array, ids: Array, **named: Any) -> None:
         from pserver.storage.tables.group import Batch
@@ -166,7 +166,7 @@ class TableReplay:
         removals: int,
     ) -> None:
         own = self._tables[table]
-        own.steps, own.is_vacant, self._begun = steps, is_vacant, self._shard.uptime()
+        own.steps, own.is_vacant, self._begun = steps, is_vacant, self.shard.uptime()
         vars(own.rows.tally).update(tally)
         own.rows.history = History.same_as(SavedHistory(dict(ends), removals, removed))
         if tuple(states) != own.rows.layout.states:

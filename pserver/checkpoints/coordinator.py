@@ -78,6 +78,10 @@ class Checkpointer:
         self._was_full = False  # a quota does not show as a lack of free space
         self._base: _Base | None = None
 
+    def exclusive(self) -> threading.RLock:
+        """No checkpoint is taken while it is held."""
+        return self._lock
+
     def check_request(self, name: str) -> None:
         check_checkpoint_name(name)
         _ = self.participant.directory
@@ -87,15 +91,21 @@ class Checkpointer:
         try:
             if self._leads:
                 with self._lock:
+                    self._shard.require_open()
                     return self._lead(name, final=final, if_changed=if_changed)
             request = pb.SaveRequest(name=name, final=final, if_changed=if_changed)
-            return self._calls.through_takeovers(partial(self._ask_shard_0, request))
+            return self._persist(partial(self._ask_shard_0, request))
         except UnavailableError as error:  # as a StateError, or the caller would retry in silence
             raise StateError(f"the checkpoint needs every shard, and {error}") from None
         except FencedError as error:
             if self.fenced:  # the caller should ask this daemon's successor
                 raise UnavailableError(str(error)) from None
             raise
+
+    def _persist(self, attempt: Callable[[], str]) -> str:
+        if self._shard.has_seen_a_resize:
+            return self._calls.through_switches(attempt)
+        return self._calls.through_takeovers(attempt)
 
     def _ask_shard_0(self, request: pb.SaveRequest) -> str:
         peers = self._peers()
@@ -147,8 +157,9 @@ class Checkpointer:
         try:
             self.save(if_changed=if_changed)
         except Exception as error:
-            is_bug = not isinstance(error, PServerError)
-            log.error("checkpoint failed, and training goes on: %s", error, exc_info=is_bug)
+            if not self._shard.is_closed:
+                is_bug = not isinstance(error, PServerError)
+                log.error("checkpoint failed, and training goes on: %s", error, exc_info=is_bug)
 
     def save_last(self) -> bool:
         """Before shutting down. Whether a checkpoint holds all that this shard acknowledged."""
@@ -172,9 +183,7 @@ class Checkpointer:
         skippable = if_changed and self._last_succeeded
         try:
             write = partial(self._write, name, final=final, skippable=skippable)
-            folder = (
-                self._calls.through_takeovers(write) if self._shard.place.shards > 1 else write()
-            )
+            folder = self._persist(write) if self._shard.place.shards > 1 else write()
         except Exception as error:
             self._note_failure(error)
             raise
@@ -188,7 +197,7 @@ class Checkpointer:
         self._failures_in_a_row += 1
         self.fenced |= isinstance(error, FencedError) and error.index == 0
         self._was_full |= isinstance(error, ExhaustedError)
-        if self._failures_in_a_row >= _FAILURES_TO_WARN:
+        if self._failures_in_a_row >= _FAILURES_TO_WARN and not self._shard.job.stopping:
             risk = "checkpoints keep failing, so a restart would lose all work since the last"
             self._shard.warnings.post("checkpoints", f"{risk}: {error}")
 

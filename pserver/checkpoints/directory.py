@@ -61,10 +61,10 @@ class CheckpointDir:
     def create(self) -> None:
         """Raises unless checkpoints can be written here."""
         if is_checkpoint(self.root):
-            raise InvalidArgumentError(
-                f"{self.root} is one checkpoint: pass its parent as --checkpoint-dir, "
-                f"and --restore {self.root.name}"
-            )
+            advice = f"pass its parent as --checkpoint-dir, and --restore {self.root.name}"
+            if not NUMBERED.fullmatch(self.root.name):
+                advice = "move it to NEW_FOLDER/checkpoint-000001, and pass NEW_FOLDER"
+            raise InvalidArgumentError(f"{self.root} is one checkpoint: {advice}")
         self.folders.create()
 
     # Order

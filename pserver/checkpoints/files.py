@@ -134,7 +134,9 @@ class Checkpoint(NamedTuple):
         found = {name: file for name, file in folders[self.folder].items() if name == MANIFEST}
         for record in records:
             if not (file := folders[self._folder_of(record)].get(record.name)):
-                raise DamagedError(f"{self.path(record)} cannot be read: there is no such file")
+                why = f", and {self.folder.name} builds on it" if record.folder else ""
+                path = self.path(record)
+                raise DamagedError(f"{path} cannot be read: there is no such file{why}")
             self._require_size(record, file.size)
             found[record.name] = file
         return found

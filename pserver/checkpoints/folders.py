@@ -182,6 +182,7 @@ class StoreFolders(Folders):
         self.root = root
 
     def create(self) -> None:
+        self.root.require_bucket()
         probe = self.root / f".probe-{secrets.token_hex(8)}"
         try:
             if not probe.create(b"1") or probe.create(b"2"):
@@ -238,8 +239,9 @@ class StoreFolders(Folders):
 
     def abandon(self, folder: str) -> None:
         path = self.root / folder
-        if (files := path.files()) and (path / MANIFEST).create(_WITHDRAWN):
-            for name in files.keys() - {MANIFEST}:
+        files = path.files()  # with a withdrawn manifest, it may still have files of a chain
+        if files and MANIFEST not in files and (path / MANIFEST).create(_WITHDRAWN):
+            for name in files:
                 (path / name).unlink(missing_ok=True)
 
     def remove(self, folders: Collection[str]) -> None:

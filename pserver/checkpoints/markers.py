@@ -36,7 +36,7 @@ class Marker:
         process = f"{os.getpid()}@{platform.node()}"
         name = ",".join(map(str, [*shard.place, self._label, shard.boot_id, process]))
         self._path = root / _FOLDER / name
-        self.has_early_rows = False
+        self._was_resized, self.has_early_rows = bool(shard.layout), False
         if not isinstance(self._path, Path):
             write_small(self._path, b"")
             return
@@ -61,7 +61,7 @@ class Marker:
         index, shards = self._place
         if other["label"] != self._label:
             return "for another job; give each job a folder of its own"
-        if int(other["shards"]) != shards:
+        if int(other["shards"]) != shards and not self._was_resized:
             return f"with --shards {other['shards']}, not {shards}"
         # With etcd or backups, a daemon may replace a frozen one, which revisions then shut out.
         if int(other["index"]) == index and not all(
@@ -72,13 +72,14 @@ class Marker:
             )
         return None
 
-    def predecessors(self) -> list[Location]:
-        """The markers of daemons that held this shard's values, and did not end by saving."""
+    def predecessors(self, *, of_any_size: bool) -> list[Location]:
+        """The markers of daemons that held this shard's values, and did not end by saving: at this
+        index, and perhaps in a job of another size."""
         index, shards = self._place
         return [
             path
             for path, other in self._others().items()
-            if int(other["index"]) == index or int(other["shards"]) != shards
+            if int(other["index"]) == index or (of_any_size and int(other["shards"]) != shards)
         ]
 
     def _others(self) -> dict[Location, re.Match[str]]:

@@ -32,7 +32,8 @@ def start_from(
         marker.require_no_conflict()
         directory.take_over(shard.place.shard, shard.boot_id)
         directory.sweep(shard.place.shard, shard.boot_id)
-        unsaved, latest = marker.predecessors(), [item.folder for item in directory.listed()[:1]]
+        unsaved = marker.predecessors(of_any_size=True)
+        latest = [item.folder for item in directory.listed()[:1]]
         checkpoint = directory.choose(name, notes.heeding(use))
         if checkpoint and name and shard.place.shard == 0:
             definitions.clear()
@@ -58,10 +59,10 @@ def start_from(
 
 
 def go_on_in(directory: CheckpointDir, shard: Shard, stack: ExitStack) -> Marker:
-    """`start_from` after a takeover, which restores nothing and has lost nothing."""
+    """`start_from` after a takeover or a resize, which restores nothing and has lost nothing."""
     marker = Marker(directory.root, shard, stack)
     directory.take_over(shard.place.shard, shard.boot_id)
-    shard.on_early_rows, earlier = marker.note_early_rows, marker.predecessors()
+    shard.on_early_rows, earlier = marker.note_early_rows, marker.predecessors(of_any_size=False)
     if any(map(had_early_rows, earlier)):
         marker.note_early_rows()
     for path in earlier:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 
+from pserver.discovery.etcd_layouts import KnownLayout, open_directory
+from pserver.discovery.layouts import JobLayout
 from pserver.discovery.records import Copy, Record, Records
-from pserver.discovery.registration import ShardCount, choose_address, open_directory
+from pserver.discovery.registration import choose_address
 from pserver.flags import Settings
 from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.etcd.directory import Claim, View
@@ -17,18 +19,18 @@ class EtcdRecords(Records):
     def __init__(self, settings: Settings, recorded_revision: Callable[[int], int]) -> None:
         super().__init__()
         self.directory = open_directory(settings)
-        self._count = ShardCount(self.directory, settings.shards)
+        self._layout = KnownLayout(self.directory, settings.shards)
         self._seconds, self._recorded_revision = settings.etcd_lease, recorded_revision
         self._view, self._lease = View(), 0
         self._absent_since: dict[int, float] = {}
 
-    def shards(self) -> int | None:
+    def layout(self) -> JobLayout | None:
         self._fetch([])
-        return self._count.value
+        return self._layout.value
 
     def _fetch(self, indices: list[int]) -> dict[int, Record]:
         view = self._view = self.directory.read()
-        self._count.agree(view)
+        self._layout.agree(view)
         records = {}
         for index in indices:
             if entry := view.entries.get(key := f"ps_record/{index}"):

@@ -21,6 +21,7 @@ class Peer(NamedTuple):
     address: Address
     boot_id: str = ""  # if etcd or a record names it
     is_replaceable: bool = False  # a backup may take over, or has only just done so
+    backups: tuple[Address, ...] = ()
 
 
 class AddressBook:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+from pserver.discovery.layouts import JobLayout
 from pserver.flags import Settings
 from pserver_proto.errors import StateError
 from pserver_proto.etcd.revisions import claimed_boot_id, revision_of, state_id_of
@@ -107,8 +108,8 @@ class Records(ABC):
         """As of the last `read`, at the earliest. Ask regularly: it may take a lease to tell."""
 
     @abstractmethod
-    def shards(self) -> int | None:
-        """How many the job has, or None if nobody has said."""
+    def layout(self) -> JobLayout | None:
+        """None if nobody has said how many shards the job has."""
 
     def advertised(self, settings: Settings, bound: Address) -> Address:
         return settings.advertised(bound)

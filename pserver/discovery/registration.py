@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from pserver.discovery.etcd_layouts import KnownLayout, open_directory
+from pserver.discovery.layouts import JobLayout
 from pserver.flags import Settings
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnavailableError
-from pserver_proto.etcd.client import Access
-from pserver_proto.etcd.directory import Claim, Directory, View, all_claims
+from pserver_proto.etcd.directory import Claim, Directory, View
 from pserver_proto.etcd.revisions import claimed_boot_id
-from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address
 
 log = logging.getLogger(__name__)
@@ -23,14 +23,9 @@ _RENEWALS_PER_LEASE = 4
 
 
 class Won(NamedTuple):
-    place: Place
+    shard: int
     boot_id: str
-
-
-def open_directory(settings: Settings) -> Directory:
-    assert settings.etcd
-    access = Access(settings.etcd_tls, settings.etcd_user, settings.etcd_password)
-    return Directory(settings.etcd, access)
+    layout: JobLayout
 
 
 def choose_address(settings: Settings, bound: Address, directory: Directory) -> Address:
@@ -39,31 +34,6 @@ def choose_address(settings: Settings, bound: Address, directory: Directory) -> 
     if bound.is_wildcard and not settings.advertise and address.is_loopback:
         log.warning("other machines cannot reach %s; name this one with --advertise", address.host)
     return address
-
-
-class ShardCount:
-    """The number of shards. It is read once, and put back if etcd loses it."""
-
-    def __init__(self, directory: Directory, flag: int | None) -> None:
-        self.value: int | None = None
-        self._directory, self._flag = directory, flag
-        self._has_asked = False
-
-    def agree(self, view: View) -> int | None:
-        wanted = self.value or self._flag
-        if wanted and "ps_desired" not in view.entries:
-            self._directory.set_shards(view, wanted)
-        if self.value is None:
-            if view.shards and wanted and view.shards != wanted:
-                raise InvalidArgumentError(
-                    f"--shards is {wanted}, but ps_desired of {self._directory.url} "
-                    f"is {view.shards}"
-                )
-            if not (view.shards or wanted or self._has_asked):
-                self._has_asked = True
-                log.warning("waiting for ps_desired in etcd; --shards would set it")
-            self.value = view.shards
-        return self.value
 
 
 class Registration:
@@ -87,7 +57,7 @@ class Registration:
         self._settings, self._bound, self._recorded_revision = settings, bound, recorded_revision
         self._daemon = secrets.token_hex(8)
         self._address: Address | None = None
-        self._count = ShardCount(self._directory, settings.shards)
+        self._layout = KnownLayout(self._directory, settings.shards)
         self._lease = 0
         self._free_since: dict[int, float] = {}
         self._trouble: type[Exception] | None = None
@@ -98,10 +68,6 @@ class Registration:
     @property
     def in_touch(self) -> bool:
         return bool(self._lease) and self._trouble is None
-
-    def all_claims(self) -> list[Claim]:
-        assert self._count.value
-        return all_claims(self.claims, self._count.value)
 
     def release(self) -> None:
         """Free the index now, and not when the lease ends."""
@@ -147,11 +113,11 @@ class Registration:
             self._settings, self._bound, self._directory
         )
         self._note(view)
-        if shards := self._count.agree(view):
+        if layout := self._layout.agree(view):
             if self.won:
-                self._keep(view, self.won.place.shard, Claim(self._address, self.won.boot_id))
+                self._keep(view, self.won.shard, Claim(self._address, self.won.boot_id))
             else:
-                self._seek(view, self._address, shards)
+                self._seek(view, self._address, layout)
         return view
 
     def _note(self, view: View) -> None:
@@ -163,27 +129,39 @@ class Registration:
         }
         self.spares = view.spares
 
-    def _seek(self, view: View, address: Address, shards: int) -> None:
+    def _seek(self, view: View, address: Address, layout: JobLayout) -> None:
         if any(key.startswith("ps_copy/") for key in view.entries):
             raise InvalidArgumentError(
                 f"other daemons of {self._directory.url} have --backups; give all of them the same"
             )
+        now, indices = time.monotonic(), range(len(layout.places))
         for index, claim in view.claims.items():
             if claim.boot_id.endswith(self._daemon):
-                log.info("claimed shard %d as %s, at revision %d", index, address, claim.revision)
                 self._free_since.clear()
-                self.won = Won(Place(index, shards), claim.boot_id)
                 self._directory.withdraw_spare(view, self._daemon)
+                if index in indices:
+                    log.info(
+                        "claimed shard %d as %s, at revision %d", index, address, claim.revision
+                    )
+                    self.won = Won(index, claim.boot_id, layout)
+                else:  # the resize that had this index is over
+                    self._daemon = secrets.token_hex(8)
+                    self._directory.etcd.revoke(self._lease)
                 return
-        now = time.monotonic()
-        free = [index for index in range(shards) if view.lease_on(index) is None]
+        free = [index for index in indices if view.lease_on(index) is None]
         self._free_since = {index: self._free_since.get(index, now) for index in free}
         if not free:
             self._directory.offer_spare(view, self._daemon, address, self._lease)
             self.was_spare = True
         # An owner that only lost touch with etcd has the grace period to take its key back.
         grace = self._settings.etcd_lease / 2
-        due = [i for i in free if now - self._free_since[i] >= grace or not self._last_revision(i)]
+        due = [
+            index
+            for index in free
+            if now - self._free_since[index] >= grace
+            or layout.is_joining(index)
+            or not self._last_revision(index)
+        ]
         if due:
             own = (i for i in due if i in self.claims and self.claims[i].address == address)
             index = next(own, due[0])

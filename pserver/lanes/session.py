@@ -108,6 +108,7 @@ class Session:
         untouched until this returns.
         """
         try:
+            self._shard.require_open()
             request, round = self._parse(message)
             if request.has_header:
                 self._begin(request, round)

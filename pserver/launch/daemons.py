@@ -16,7 +16,7 @@ UNSET = object()  # for a flag that must not come from its variable either
 _READY = " is listening on "
 # These flags describe one daemon, so a cluster's shards must not inherit their variables.
 _OWN_FLAGS = ("etcd", "advertise", "lane_port", "metrics_port", "exit_when_done", "backups")
-_OWN_VARIABLES = {f"PSERVER_{name.upper()}" for name in _OWN_FLAGS}
+_OWN_VARIABLES = {f"PSERVER_{name.upper()}" for name in (*_OWN_FLAGS, "records")}
 
 
 class ShardProcess:
@@ -36,6 +36,8 @@ class ShardProcess:
         for name, value in flags.items():
             if name == "token" and value is not None:  # every user can read a command line
                 environment |= {"PSERVER_TOKEN": str(value), "PSERVER_TOKEN_FILE": ""}
+            elif name == "records":  # which a daemon of release 0.1.0 then ignores
+                environment["PSERVER_RECORDS"] = str(value)
             elif value is UNSET:
                 environment.pop(f"PSERVER_{name.upper()}", None)
             elif value is not None:

@@ -61,6 +61,8 @@ class Job:
         self._restored_cursors: dict[str, Cursor] = {}
         self._first_version: int | None = None  # at the first push of this boot
         self._last_tick: float | None = None
+        self.limits: Mapping[str, int] | None = None
+        """During a resize, unless the job is sync: the first round that each may not push."""
 
     # Initialisation
 
@@ -253,7 +255,8 @@ class Job:
             return True
         if self._quorum.shortfall(self.policy, self.trainer_count):
             return False
-        return round < member.round or self._pacing.admits(member, terms)
+        is_held = self.limits is not None and round >= self.limits.get(member.id, 0)
+        return round < member.round or (not is_held and self._pacing.admits(member, terms))
 
     def open(self, member: Member, round: int, terms: Terms) -> Round:
         """Start a push once `may_open`. A retry gets the same Round, or one with nothing to do."""
@@ -288,6 +291,27 @@ class Job:
         for unit in units:
             round.settle(unit, failure)
         self._pacing.settled(member)
+
+    # Resizes
+
+    def limit_pushes(self) -> dict[str, int]:
+        """Let no trainer begin another push, and return their next rounds. In a sync job, a
+        temporary member does that."""
+        if self.policy.mode == "sync":
+            return {}
+        self.limits = {
+            member.id: member.round + (member.cursor().rest is not None)
+            for member in self.members.values()
+            if member.is_trainer
+        }
+        return self.limits
+
+    def is_drained(self, round: int) -> bool:
+        """Whether all pushes before this round and the `limits` have ended, and no other has begun
+        to change the model."""
+        if self.limits is None:
+            return self.has_reached(round) and self.have_all_read(round)
+        return self.has_taken(self.limits) and not any(m.open for m in self.members.values())
 
     # Takeovers
 

@@ -71,6 +71,7 @@ class Reporter:
             protection=protection,
             work_done=done,
             work_total=total,
+            resizing=shard.is_resizing or bool(shard.joins),
             index=shard.place.shard,
             release=THIS_RELEASE,
             device=shard.device.name,

@@ -112,7 +112,7 @@ def inspection_text(report: dict[str, Any], *, is_verified: bool) -> str:
     """`report` is what `pserver inspect --json` prints. Contents are those of the newest."""
     model: dict[str, Any] = report.get("model", {})
     if model:
-        lines = [f"Model file of {_size(model['bytes'])}, written {_ago(model['age_seconds'])}"]
+        lines = [f"A file of {_size(model['bytes'])}, written {_ago(model['age_seconds'])}"]
         verdict = "Its header and length are sound. A model file has no checksum."
     else:
         headings = "CHECKPOINT", "WRITTEN", "VERSION", "SHARDS", "SIZE", "PARAMETERS", "TABLES", ""

@@ -19,19 +19,23 @@ from pserver_proto.errors import (
 from pserver_proto.net.channels import SERVICE
 
 Context = grpc.ServicerContext
+Admit = Callable[[str, Context], None]  # gets the name of an RPC, and may raise
 
 # These promise nothing about the job's state, or for Exchange, its session sees to that.
-_UNCONFIRMED = ("Status", "OpenLane", "Exchange", "Follow", "Hold")
+_UNCONFIRMED = ("Status", "OpenLane", "Exchange", "Follow", "Hold", "GetLayout")
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
 
-def handlers_for(servicer: object, confirm: Callable[[], None] = lambda: None) -> dict[str, Any]:
+def handlers_for(
+    servicer: object, confirm: Callable[[], None] = lambda: None, admit: Admit = lambda *_: None
+) -> dict[str, Any]:
     """By path, for each RPC that `servicer` has a method for. `confirm` is Shard.confirm."""
     return {
         f"/{SERVICE}/{method.name}": _handler(
             method,
             getattr(servicer, method.name),
             (lambda: None) if method.name in _UNCONFIRMED else confirm,
+            admit,
         )
         for method in pb.DESCRIPTOR.services_by_name["ParameterServer"].methods
         if hasattr(servicer, method.name)
@@ -44,7 +48,10 @@ def refusal(error: Callable[[Context], PServerError]) -> Any:
 
 
 def _handler(
-    method: MethodDescriptor, behaviour: Callable[..., Any], confirm: Callable[[], None]
+    method: MethodDescriptor,
+    behaviour: Callable[..., Any],
+    confirm: Callable[[], None],
+    admit: Admit,
 ) -> Any:
     """Adds parsing, and turns errors into status codes. Frames stay bytes for their own codec."""
     is_raw = method.input_type.name == "Frame"
@@ -60,6 +67,7 @@ def _handler(
 
     def call(data: bytes, context: Context) -> Any:
         try:
+            admit(method.name, context)
             reply = behaviour(parse(data), context)
             confirm()
             return reply.SerializeToString()
@@ -68,6 +76,7 @@ def _handler(
 
     def stream(requests: Iterator[bytes], context: Context) -> Iterator[bytes]:
         try:
+            admit(method.name, context)
             for number, reply in enumerate(behaviour(map(parse, requests), context)):
                 if not number:  # later heartbeats must renew their lease while a backup is silent
                     confirm()

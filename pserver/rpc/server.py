@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pserver.flags import Settings
-from pserver.rpc.handlers import Context, handlers_for, refusal
+from pserver.rpc.handlers import Admit, Context, handlers_for, refusal
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import DeniedError, PServerError, StateError, UnavailableError
 from pserver_proto.limits import MAX_LANES, MAX_TRAINERS
@@ -102,9 +102,10 @@ class RpcServer(grpc.ServerInterceptor):
         boot_id: str,
         *others: object,
         confirm: Callable[[], None] = lambda: None,
+        admit: Admit = lambda *_: None,
     ) -> None:
         """Let calls through to a shard's services. `confirm` is the shard's."""
-        tables = [handlers_for(each, confirm) for each in (service, *others)]
+        tables = [handlers_for(each, confirm, admit) for each in (service, *others)]
         self._serving = _Serving(boot_id, ChainMap(*tables))
         self._health.set(SERVICE, _HEALTH.SERVING)
         self.start()

@@ -1,10 +1,7 @@
 """A daemon with --backups: a spare, then a backup or a primary, and after that a spare again."""
 
-import gc
 import logging
 import secrets
-import time
-import weakref
 from contextlib import ExitStack, closing, suppress
 
 from pserver.backups.backup import Backup
@@ -13,10 +10,11 @@ from pserver.backups.spare import Spare
 from pserver.backups.standing import Standing
 from pserver.checkpoints.files import storage_errors
 from pserver.discovery.file_records import FileRecords
+from pserver.discovery.layouts import JobLayout
 from pserver.discovery.records import Copy, Records
 from pserver.rpc.copies import BackupService, Locator, PrimaryService
 from pserver.runtime.process import Process
-from pserver.runtime.serving import FENCED, Serving
+from pserver.runtime.serving import FENCED, GIVEN_UP, Serving
 from pserver.shard.shard import Shard
 from pserver_proto.errors import InvalidArgumentError, PServerError, UnavailableError
 from pserver_proto.machine.resources import machine_id
@@ -25,7 +23,6 @@ from pserver_proto.net.addresses import Address
 log = logging.getLogger(__name__)
 
 _SEEK_SECONDS = 0.15
-_FREEING_SECONDS = 2.0
 
 
 class Copies:
@@ -33,7 +30,6 @@ class Copies:
         self._process, self._settings = process, process.settings
         self._records = self._open_records()
         self._has_started = False  # it has been a spare, a backup or a primary
-        self._shards = weakref.WeakSet[Shard]()  # those that still take memory
 
     def _open_records(self) -> Records:
         settings = self._settings
@@ -55,20 +51,10 @@ class Copies:
             with ExitStack() as cleanup:
                 status = self._hold_a_copy(address, cleanup)
             if status == FENCED:
-                self._free_memory()
+                process.free_memory()
         if not address or status == FENCED:
             log.info("stopping %s", process.reason_to_stop())
         return 0 if status == FENCED else status
-
-    def _free_memory(self) -> None:
-        """The next copy needs it. A shard has cycles, and its threads take a moment to end."""
-        deadline = time.monotonic() + _FREEING_SECONDS
-
-        def collect() -> bool:
-            gc.collect()
-            return not self._shards or time.monotonic() > deadline
-
-        self._process.wait(collect)
 
     def _address(self) -> Address | None:
         """None if the daemon stops first."""
@@ -94,37 +80,32 @@ class Copies:
         standing = Standing(self._records, copy, settings.etcd_lease, settings.label)
         cleanup.enter_context(closing(standing))
         process.server.offer(Locator(standing))
-        cleanup.callback(self._serve_nothing)
+        cleanup.callback(process.serve_nothing)
         if process.metrics:
             process.metrics.etcd = standing if settings.etcd else None
-        if not self._seek(standing):
+        if not (layout := self._seek(standing)):
             return FENCED
         assert standing.place and standing.record
         was_spare, self._has_started = self._has_started, True
         is_primary = standing.record.primary == copy
-        shard = process.new_shard(
-            standing.place, standing.record.boot_id if is_primary else copy.id
-        )
-        self._shards.add(shard)
-        serving = Serving(process, shard, cleanup)
+        boot_id = standing.record.boot_id if is_primary else copy.id
+        shard, move = process.new_shard(standing.place.shard, boot_id, layout), None
+        if not is_primary:
+            if not (backup := self._back_up(shard, standing)).has_taken_over:
+                return FENCED
+            shard, move = backup.shard, backup.move
+        serving = Serving(process, shard, layout, cleanup)
         if is_primary:
             serving.restore(was_spare=was_spare)
-        elif self._back_up(shard, standing):
-            serving.take_over()
         else:
-            return FENCED
+            serving.take_over(move)
         primary = Primary(shard, standing, settings, process.reason_to_stop)
         cleanup.callback(primary.close)
-        return serving.run(primary, PrimaryService(primary))
+        status = serving.run(primary, PrimaryService(primary))
+        return FENCED if status == GIVEN_UP else status
 
-    def _serve_nothing(self) -> None:
-        process = self._process
-        process.server.close()
-        process.lanes.serve(None)
-        if process.metrics:
-            process.metrics.shard = process.metrics.backup = None
-
-    def _seek(self, standing: Standing) -> bool:
+    def _seek(self, standing: Standing) -> JobLayout | None:
+        """The layout in which it has found a place, unless the daemon stops first."""
         process = self._process
         spare = Spare(standing, self._settings, process.memory, process.recorded_revision)
         has_place, is_announced, trouble = False, False, ""
@@ -146,10 +127,10 @@ class Copies:
             return has_place
 
         process.wait(seek, _SEEK_SECONDS)
-        return has_place
+        return spare.layout if has_place else None
 
-    def _back_up(self, shard: Shard, standing: Standing) -> bool:
-        """Returns whether it has taken over."""
+    def _back_up(self, shard: Shard, standing: Standing) -> Backup:
+        """Returns once it has ended, or the daemon stops."""
         process = self._process
         shard.budget.limit = None  # the primary decides what fits
         with closing(Backup(shard, standing, self._settings)) as backup:
@@ -165,6 +146,6 @@ class Copies:
             process.wait(lambda: backup.has_ended or backup.tick())
             if process.is_cut_short and not backup.has_ended:
                 backup.tick()  # if the primary has just died, this copy must be saved
-        shard.budget.limit = process.memory
-        self._serve_nothing()
-        return backup.has_taken_over
+        backup.shard.budget.limit = process.memory
+        process.serve_nothing()
+        return backup

@@ -1,15 +1,19 @@
 """What a daemon has whatever its role: listeners, a device, a checkpoint folder and signals."""
 
+import gc
 import logging
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from pserver.checkpoints.directory import CheckpointDir
 from pserver.checkpoints.files import storage_errors
+from pserver.discovery.file_records import FileLayouts
+from pserver.discovery.layouts import JobLayout, Layouts
 from pserver.flags import Settings
 from pserver.lanes.direct import LaneServer
 from pserver.rpc.server import RpcServer
@@ -19,7 +23,6 @@ from pserver.threads import ThreadWatch
 from pserver_optimizers.devices import open_device
 from pserver_proto.errors import InvalidArgumentError, UnavailableError
 from pserver_proto.files.stores import StoreError
-from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address, listen_tcp
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05
+_FREEING_SECONDS = 2.0
 
 
 class Process:
@@ -36,6 +40,7 @@ class Process:
     def __init__(self, settings: Settings, threads: ThreadWatch, cleanup: ExitStack) -> None:
         self.settings, self._threads = settings, threads
         self._signals: list[int] = []  # an Event's lock could be held when the handler runs
+        self.shards = weakref.WeakSet[Shard]()  # those that still take memory
         self.server = RpcServer(settings)
         cleanup.callback(self.server.stop)
         host = self.server.address.host
@@ -69,9 +74,40 @@ class Process:
             # Ignore signals while Python exits, or one would replace the exit status.
             cleanup.callback(signal.signal, number, signal.SIG_IGN)
 
-    def new_shard(self, place: Place, boot_id: str) -> Shard:
-        budget, lease, cluster = Budget(self.memory), self.settings.lease, self.settings.label
-        return Shard(place, self._device, budget, boot_id=boot_id, lease=lease, cluster=cluster)
+    def new_shard(self, index: int, boot_id: str, layout: JobLayout) -> Shard:
+        settings, place = self.settings, layout.places[index]
+        budget, lease, cluster = Budget(self.memory), settings.lease, settings.label
+        shard = Shard(place, self._device, budget, boot_id=boot_id, lease=lease, cluster=cluster)
+        if settings.etcd or settings.records:
+            shard.layout = layout.number
+            shard.joins = layout.pending if layout.is_joining(index) else ""
+        self.shards.add(shard)
+        return shard
+
+    def open_layouts(self, start: JobLayout) -> Layouts | None:
+        """None if the job cannot be resized."""
+        settings = self.settings
+        if settings.etcd:
+            from pserver.discovery.etcd_layouts import EtcdLayouts
+
+            return EtcdLayouts(settings, start)
+        return FileLayouts(settings.records, settings.shards or 1) if settings.records else None
+
+    def serve_nothing(self) -> None:
+        self.server.close()
+        self.lanes.serve(None)
+        if self.metrics:
+            self.metrics.shard = self.metrics.backup = None
+
+    def free_memory(self) -> None:
+        """The next shard needs it. A shard has cycles, and its threads take a moment to end."""
+        deadline = time.monotonic() + _FREEING_SECONDS
+
+        def collect() -> bool:
+            gc.collect()
+            return not self.shards or time.monotonic() > deadline
+
+        self.wait(collect)
 
     def recorded_revision(self, index: int) -> int:
         try:

@@ -32,6 +32,7 @@ class MemberStream:
         log.info("%r %s", applicant.name, event)
 
     def heartbeat(self) -> pb.Attendance:
+        self._shard.require_open()
         round, progress = self._shard.job.renew(self._member)
         return pb.Attendance(
             boot=self._shard.boot_id,

@@ -18,11 +18,12 @@ from pserver.shard.warnings import Warnings
 from pserver.storage.memory import Budget
 from pserver.storage.model import Model, Staging, stored_bytes
 from pserver.storage.overflows import Overflows
+from pserver.storage.slab import Slab
 from pserver.storage.tables.registry import Tables
 from pserver_optimizers.devices import Device
 from pserver_optimizers.weights import prepare
 from pserver_proto import service_pb2 as pb
-from pserver_proto.errors import ExhaustedError, PServerError, StateError
+from pserver_proto.errors import ExhaustedError, PServerError, StateError, UnavailableError
 from pserver_proto.etcd.revisions import state_id_of
 from pserver_proto.model.placement import Place
 from pserver_proto.model.specs import ParameterSpec, Policy, require_one_kind
@@ -34,6 +35,9 @@ log = logging.getLogger(__name__)
 
 
 class Shard:
+    """It has one place for good. A resize makes another Shard, which shares the journal and the
+    clocks of the `earlier` one."""
+
     kind = "shard"
 
     def __init__(
@@ -45,20 +49,24 @@ class Shard:
         boot_id: str,
         lease: float,
         cluster: str,
+        earlier: "Shard | None" = None,
     ) -> None:
         self.place, self.device, self.budget, self.cluster = place, device, budget, cluster
         self.boot_id = boot_id  # differs for each daemon that serves the shard
-        self.confirm: Callable[[], None] = lambda: None
-        """Returns once a reply may leave: the backups have all changes so far, and this daemon is
-        still the primary. Otherwise it raises UnavailableError."""
+        self.layout: int | None = None  # its number, if the job can be resized
+        self.joins = ""  # the id of the resize that is to make it one of the job's shards
+        self.is_resizing = self.is_closed = False
+        self.has_seen_a_resize = earlier is not None
+        self.await_backups: Callable[[], None] = lambda: None
         self.copies: Callable[[], pb.Copies | None] = lambda: None
-        self.journal = Journal()
+        self.journal: Journal = earlier.journal if earlier else Journal()
+        self.warnings: Warnings = earlier.warnings if earlier else Warnings()
+        self.uptime: Uptime = earlier.uptime if earlier else Uptime()
         self.job = SharedJob(Job(place, boot_id, lease), self.journal)
-        self.warnings = Warnings()
         self.overflows = Overflows(self.warnings)
         self._loss: tuple[int, int] | None = None  # `note_loss`, with the journal's count then
         self.peers = AddressBook(place)
-        self.uptime, self.work = Uptime(), Work()
+        self.work = Work()
         self.tables = Tables(place, budget, self.overflows, self.uptime)
         self.definitions = Definitions(place, self.tables, self.job, self._parameter_names)
         self.loads = Loads(self.job, self.journal, budget, self.uptime)
@@ -75,9 +83,27 @@ class Shard:
         self._init_lock = threading.Lock()  # taken before the job's lock
 
     def close(self) -> None:
-        """Make all waits fail."""
+        """Make all waits and replies fail."""
+        self.is_closed = True
         self.job.close()
         self.loads.close()
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise UnavailableError("the shard is shutting down, or has been resized")
+
+    def confirm(self) -> None:
+        """Returns once a reply may leave: the backups have all changes so far, and this daemon
+        still serves this shard. Otherwise it raises UnavailableError."""
+        self.await_backups()
+        self.require_open()
+
+    def successor_at(self, place: Place, layout: int) -> "Shard":
+        """An empty one, with no limit on its memory."""
+        named = {"boot_id": self.boot_id, "cluster": self.cluster}
+        shard = Shard(place, self.device, Budget(), lease=self.job.lease, earlier=self, **named)
+        shard.layout = layout
+        return shard
 
     @property
     def model(self) -> Model:
@@ -216,13 +242,18 @@ class Shard:
                 raise
         log.info("initialised %d parameters in mode %s", len(model.specs), policy)
 
-    def adopt(self, specs: Collection[ParameterSpec], what: str) -> None:
-        """Make room for a checkpoint's model or a primary's, as `what` says, before serving."""
+    def adopt(
+        self,
+        specs: Collection[ParameterSpec],
+        what: str,
+        fill: Callable[[Slab], None] = lambda _: None,
+    ) -> None:
+        """Make room for a model that exists elsewhere, as `what` says, before serving."""
         self.budget.claim(sum(stored_bytes(spec, self.place) for spec in specs), what)
         for spec in specs:
             prepare(self.device, spec.dtype, spec.optimizer)
         try:
-            self._model = Model(specs, self.place, self.device, self.budget, self.overflows)
+            self._model = Model(specs, self.place, self.device, self.budget, self.overflows, fill)
         except MemoryError:
             raise ExhaustedError(f"{what} does not fit {self.device.name}") from None
 
@@ -237,12 +268,13 @@ class Shard:
         """What is neither in the job's images nor in the journal."""
         names = self._staged_tables, self._staged_rows, self._early_rows
         staged = self._staged_attempt, *([] if self.job.permanent else map(sorted, names))
-        return self.unreported_loss, self.warnings.get("early rows"), self.peers.image(), staged
+        losses = self.unreported_loss, self.warnings.get("early rows")
+        return losses, self.peers.image(), staged, (self.layout, self.joins)
 
     def take_over(self, boot_id: str, images: Mapping[str, Image], unfinished: Unfinished) -> None:
         """Make a backup's shard the primary's. Call it before serving."""
-        loss, warning, address_lists, (self._staged_attempt, *names) = images[self.kind]
-        self.boot_id = boot_id
+        (loss, warning), address_lists, (self._staged_attempt, *names), layout = images[self.kind]
+        self.boot_id, (self.layout, self.joins) = boot_id, layout
         if loss is not None:
             self.note_loss(loss)
         if warning:
@@ -275,4 +307,5 @@ class Shard:
             local_steps=report.windows.steps,
             writes=model.count_writes() if model and specs else None,
             release=THIS_RELEASE,
+            layout=self.layout,
         )

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pserver.logic.job import Job, Report
@@ -11,12 +11,12 @@ from pserver.logic.members import Applicant, Confirmation, Cursor, Image, Member
 from pserver.logic.round import Applied, Unfinished, Windows
 from pserver.shard.journal import Journal
 from pserver.shard.sharing import Sharing
-from pserver_proto.errors import DeadlineError, StateError
+from pserver_proto.errors import DeadlineError, StateError, UnavailableError
 from pserver_proto.model.specs import Policy
 
 log = logging.getLogger(__name__)
 
-_HOLDER = "a checkpoint"
+_HOLDER, _RESIZER = "a checkpoint", "a resize"
 
 
 class SharedJob(Sharing):
@@ -25,6 +25,8 @@ class SharedJob(Sharing):
     def __init__(self, job: Job, journal: Journal) -> None:
         super().__init__(job, journal)
         self.lease, self.stopping = job.lease, False
+        self.is_frozen = False
+        self._successor: SharedJob | None = None
 
     def close(self) -> None:
         self._monitor.close()
@@ -129,8 +131,15 @@ class SharedJob(Sharing):
 
     # Membership. `join`, `reconnect` and `resume` also give the number of the new connection.
 
-    def join(self, applicant: Applicant) -> tuple[Member, int]:
+    @contextmanager
+    def _admitting(self) -> Iterator[Job]:
         with self._editing() as job:
+            if self.is_frozen:
+                raise UnavailableError("the job is being resized")
+            yield job
+
+    def join(self, applicant: Applicant) -> tuple[Member, int]:
+        with self._admitting() as job:
             return (member := job.join(applicant, time.monotonic())), member.connection
 
     def reconnect(self, trainer: str) -> tuple[Member, int]:
@@ -138,7 +147,7 @@ class SharedJob(Sharing):
             return (member := job.reconnect(trainer, time.monotonic())), member.connection
 
     def resume(self, applicant: Applicant, last: Confirmation) -> tuple[Member, int]:
-        with self._editing() as job:
+        with self._admitting() as job:
             return (member := job.resume(applicant, last, time.monotonic())), member.connection
 
     def renew(self, member: Member) -> tuple[int, Progress | None]:
@@ -153,7 +162,7 @@ class SharedJob(Sharing):
             member.disconnect(connection, time.monotonic())
 
     def confirm_round(self, trainer: str, confirmation: Confirmation) -> None:
-        with self._editing() as job:
+        with self._admitting() as job:
             job.confirm_round(job.member(trainer), confirmation, time.monotonic())
 
     def add_temporary(self, member_id: str, name: str, seconds: float = math.inf) -> Member:
@@ -162,8 +171,10 @@ class SharedJob(Sharing):
 
     def leave(self, member_id: str, *, finished: bool = False) -> None:
         with self._editing() as job:
-            member = job.leave(member_id, finished=finished)
-        if member and member.is_trainer:
+            member, successor = job.leave(member_id, finished=finished), self._successor
+        if successor:
+            successor.leave(member_id, finished=finished)
+        elif member and member.is_trainer:
             log.info("%r %s", member.name, "finished" if finished else "left")
 
     def drop(self, member: Member, reason: str) -> None:
@@ -195,6 +206,55 @@ class SharedJob(Sharing):
         with self._editing() as job:
             job.take_over(images, unfinished, time.monotonic())
 
+    # Resizes
+
+    def hold_for_resize(self, hold: str) -> tuple[int, dict[str, int]]:
+        """Start no round and no push. Returns the next round, and `Job.limit_pushes`."""
+        with self._editing() as job:
+            return job.add_temporary(hold, _RESIZER, math.inf).round, job.limit_pushes()
+
+    def drain(self, hold: str, round: int, limits: Mapping[str, int], seconds: float) -> None:
+        """Returns once what any shard had begun at its hold has ended here too."""
+        self.extend_hold(hold, round)
+        with self._editing() as job:
+            if job.limits is not None:
+                job.limits = dict(limits)
+            self._monitor.wake()
+            if not self._monitor.wait(
+                lambda: hold not in job.members or job.is_drained(round), seconds
+            ):
+                raise DeadlineError(f"it waited too long for {job.waiting_for()}")
+
+    def release_resize(self, hold: str) -> None:
+        with self._editing() as job:
+            job.limits = None
+            job.leave(hold, finished=False)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """`paused`, and no trainer joins."""
+        with self.paused():
+            self.is_frozen = True
+            try:
+                yield
+            finally:
+                self.is_frozen = False
+
+    def current_images(self) -> dict[str, Image]:
+        """Without those of the queues."""
+        with self._lock:
+            return self._job.images()
+
+    def pass_on(
+        self, successor: "SharedJob", convert: Callable[[dict[str, Image]], Mapping[str, Image]]
+    ) -> None:
+        """Have a new job go on from this one's images. It also hears of who leaves later."""
+        with self._lock:
+            images = self._job.images() | self._job.queues.images(everything=True)
+            successor.take_over(convert(images), Unfinished({}, {}))
+            successor.tick()  # so that the time until it serves costs no member its lease
+            self._successor = successor
+
     # Checkpoints
 
     def hold(self, hold: str) -> Member:
@@ -213,7 +273,7 @@ class SharedJob(Sharing):
         with self._editing() as job:
             member = job.members.get(hold)
             if member is None or member.is_trainer:
-                raise StateError("the checkpoint's hold on this shard has run out")
+                raise StateError("the hold on this shard has run out")
             member.expires = math.inf
             job.advance(member, round)
 

@@ -21,8 +21,8 @@ Ts = TypeVarTuple("Ts")
 Apply = Callable[..., None]  # a method that takes an Update for each of its units
 
 # Changes that a restored shard would make again: rows with their first values, expiry, and what
-# a load sets aside.
-_REPEATABLE = ("use", "trim", "begin_rows", "add_rows")
+# a load or a resize sets aside.
+_REPEATABLE = ("use", "trim", "begin_rows", "add_rows", "begin_move")
 
 
 class OpenPush(NamedTuple):

@@ -67,7 +67,6 @@ class Model:
         for number, blocks in enumerate(packed):
             self.slabs.append(Slab(number, blocks, device, budget, overflows))
             fill(self.slabs[-1])
-            self.slabs[-1].writes = [0] * len(blocks)
 
     def write(self, block: Block, slot: str, values: Array) -> None:
         """Before the model is served."""
@@ -192,6 +191,7 @@ class Staging:
 
     def _move_into(self, slab: Slab) -> None:
         slab.write(slab.whole, np.concatenate([self._view(b) for b in slab.blocks]))
+        slab.writes = [0] * len(slab.blocks)
         for block in slab.blocks:
             if block.number + self._place.shards >= block_count(block.spec):
                 del self._staged[block.spec.name]

@@ -37,6 +37,11 @@ class Stamped(NamedTuple):
     data: Array = NO_BYTES
 
 
+class BlockCopy(NamedTuple):
+    slots: dict[str, Array]  # as `Slab.slots` gives them
+    writes: int
+
+
 class _Kept(NamedTuple):
     """The latest trial's mean, and the stamp that the weights get if it is applied unclipped."""
 
@@ -255,9 +260,23 @@ class Slab:
             self._read(self.whole, copies[slot], slot)
         return copies
 
+    def copy_blocks(self) -> dict[Block, BlockCopy]:
+        """`slots`, block by block."""
+        spans = [(position, position + 1) for position in range(len(self.blocks))]
+        parts = {slot: self.split(spans, values, slot) for slot, values in self.slots().items()}
+        return {
+            block: BlockCopy({slot: own[at] for slot, own in parts.items()}, self.writes[at])
+            for at, block in enumerate(self.blocks)
+        }
+
+    def set_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        for slot in sorted(copies[0].slots):
+            self.write(self.whole, np.concatenate([copy.slots[slot] for copy in copies]), slot)
+        self.writes = [copy.writes for copy in copies]
+
     def release(self) -> None:
         """Free its values now, whoever still refers to the slab."""
-        del self._weights
+        vars(self).pop("_weights", None)
         self._mean = self.rounded = self._kept = None
 
     def _shares(self, update: Update) -> Shares:

@@ -180,4 +180,7 @@ def test_only_the_checkpoint_folder_may_be_a_url(capsys):
         assert "URL" in capsys.readouterr().err
     for text in ("s3://bucket/job", " S3://bucket/job/ "):
         assert str(parse_location(text)) == "s3://bucket/job"
+    with pytest.raises(InvalidArgumentError, match="has a password") as refusal:
+        parse_location("sftp://user:secret@127.0.0.1/job")
+    assert "secret" not in str(refusal.value)
     assert parse_location("file:///data/job") == Path("/data/job")

@@ -16,8 +16,9 @@ from pserver_proto.release import VERSION
 from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
 from tests.support.copies import protected
-from tests.support.daemons import ready
+from tests.support.daemons import ONES, command, counts, join_counting, ready
 from tests.support.harness import ROOT, TRANSPORTS, in_threads, reference_adam
+from tests.support.tables import ones
 from tests.trainer_client.torch.loops import assert_same, mlp, train
 from trainer_client import PServerWarning
 from trainer_client.torch import DistributedOptimizer
@@ -140,3 +141,56 @@ def test_the_first_releases_client_follows_a_takeover_with_etcd(trees, job, conn
     assert "is a backup of shard 0" in run(shard["backups"][0]["address"]).stderr
     result = run(job.address)
     assert result.stdout == "2\n" and "restarted" in result.stderr, result.stderr
+
+
+def test_a_folder_of_the_first_release_goes_on(trees, tmp_path, monkeypatch, connect):
+    root, one = tmp_path / "saved", {"count": np.ones(trainer.VALUES, np.int64)}
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", import_path(trees["released"]))
+        with LocalCluster(device="cpu", checkpoint_dir=root) as cluster:
+            run_trainer(trees["released"], cluster.address, "auto", "async", 0, tmp_path / "model")
+    earlier = {path.name for path in root.glob("checkpoint-*")}
+    for step in range(1, 3):
+        with LocalCluster(device="cpu", checkpoint_dir=root) as cluster, connect(cluster) as ps:
+            for _ in range(2):
+                params = ps.step(one | {"t": ones(trainer.IDS, 2)})
+                ps.save_checkpoint()
+            assert (params["count"] == trainer.STEPS + 2 * step).all()
+            assert (ps.get_rows("t", trainer.IDS) == trainer.STEPS + 2 * step).all()
+    assert earlier and earlier.isdisjoint(path.name for path in root.glob("checkpoint-*"))
+    assert command("inspect", root, "--verify").returncode == 0
+
+
+_ACROSS_A_RESIZE = """
+import sys
+import numpy as np
+from trainer_client import Client, PServerError
+
+with Client(sys.argv[1], timeout=60, transport=sys.argv[2]) as ps:
+    one = {"count": np.ones(131_073, np.int64)}
+    ps.step(one)
+    print(flush=True), input()
+    for call in (lambda: ps.step(one), ps.get_params, lambda: ps.set_params(one)):
+        try:
+            call()
+        except PServerError as error:
+            print(error)
+"""
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_the_first_releases_client_is_told_of_a_resize(trees, start_cluster, connect, transport):
+    cluster = start_cluster(2)
+    ps = join_counting(connect(cluster), mode="async")
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _ACROSS_A_RESIZE, cluster.address, transport],
+        env=os.environ | {"PYTHONPATH": import_path(trees["released"])},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as released:
+        released.stdout.readline()
+        cluster.resize(3)
+        errors = released.communicate("\n", timeout=120)[0].splitlines()
+    assert len(errors) == 3 and all("has been resized to 3 shards" in error for error in errors)
+    assert counts(ps.step(ONES)) == [2, 2]

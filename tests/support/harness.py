@@ -43,6 +43,10 @@ def freeze(process):
 class Cluster(LocalCluster):
     """A LocalCluster with its daemons within reach."""
 
+    def __init__(self, *arguments, restarts=False, **flags):
+        super().__init__(*arguments, **flags)
+        self._restarts |= restarts
+
     @property
     def shards(self):
         return self._shards

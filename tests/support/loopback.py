@@ -1,5 +1,6 @@
 """Keeps programs that look names up, or listen on every interface, off the network."""
 
+import os
 import socket
 
 
@@ -12,7 +13,7 @@ def only_loopback():
     return [
         "unshare",
         "--net",
-        "--map-root-user",
+        *["--map-root-user"] * (os.geteuid() != 0),
         "sh",
         "-c",
         'ip link set lo up && exec "$@"',

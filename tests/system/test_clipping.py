@@ -47,6 +47,7 @@ def assert_holds(client, updates, pushes):
     return held
 
 
+@pytest.mark.extended
 def test_the_mean_is_clipped_alike_on_any_number_of_shards(start_cluster, connect):
     means = []
     for step in range(4):

@@ -88,6 +88,7 @@ def test_training_goes_on_whatever_happens_to_etcd(group, job_on, tmp_path, conn
     assert etcd.get(key) == spare.address
 
 
+@pytest.mark.extended
 def test_a_sleeper_is_fenced_even_if_its_successor_has_gone(job, etcd):
     sleeper, spare = by_role([job.serve(shards=1, checkpoint_dir=None) for _ in range(2)])
     freeze(sleeper.process)

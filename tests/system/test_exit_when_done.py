@@ -56,6 +56,7 @@ def test_spares_exit_too_even_if_shard_0_dies_at_the_end(job, connect, tmp_path)
     assert counts(load_file(tmp_path / "model.safetensors")) == [0, 2]
 
 
+@pytest.mark.extended
 def test_a_successor_does_not_wait_for_trainers_that_have_been(job, connect):
     shard, spare = by_role([job.serve(shards=1, exit_when_done=True) for _ in range(2)])
     early, late = (join_counting(connect(job), mode="async", trainers=2) for _ in range(2))

@@ -98,6 +98,7 @@ def test_a_client_that_only_writes_is_told(start_cluster, connect, tmp_path):
     assert reader.get_params()["n"] == 1  # it has lost nothing, and the trainer was told
 
 
+@pytest.mark.extended
 def test_a_load_or_save_that_spans_a_restart_is_whole(
     start_cluster, connect, tmp_path, monkeypatch
 ):

@@ -83,7 +83,7 @@ def test_readers_wait_if_both_versions_do_not_fit(
     ps.save_checkpoint()
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize("memory", ["1M", TIGHT])
 def test_a_load_that_is_cut_short_leaves_the_old_rows_or_an_error(
     start_cluster, connect, tmp_path, interrupt, memory
@@ -103,6 +103,7 @@ def test_a_load_that_is_cut_short_leaves_the_old_rows_or_an_error(
     assert (ps.get_rows("t", IDS) == 2).all()
 
 
+@pytest.mark.extended
 def test_loads_at_once_take_turns_and_one_wins_on_all_shards(start_cluster, connect, tmp_path):
     cluster = start_cluster(3)
     ps, _ = loaded_job(cluster, connect)
@@ -215,6 +216,7 @@ def test_a_copy_answers_during_refreshes_and_while_shards_are_down(
     assert (copy.get_rows("t", IDS) == ps.get_rows("t", IDS)).all()
 
 
+@pytest.mark.extended
 def test_a_cap_that_is_lowered_during_a_load_holds_when_it_ends(
     start_cluster, connect, tmp_path, interrupt
 ):

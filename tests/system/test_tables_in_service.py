@@ -302,6 +302,7 @@ def test_unused_rows_expire_but_not_while_their_shard_is_away(start_cluster, con
     wait_for(lambda: not rows_of(ps, "t"))
 
 
+@pytest.mark.extended
 def test_a_table_that_a_rollback_lost_comes_back_at_the_next_call(start_cluster, connect, tmp_path):
     cluster = start_cluster(1, checkpoint_dir=tmp_path / "checkpoints")
     ps = join(connect(cluster), {}, mode="async")

@@ -18,23 +18,19 @@ _WAIT_SECONDS = 1.0  # for which the backups hold a call, all in all
 _ANSWER_SECONDS = 0.3  # a daemon that takes longer may be frozen, and is passed over this time
 
 
-def follow_copies(
-    link: Link, copies: pb.Copies, listed: Iterable[Address], closed: threading.Event
-) -> None:
+def follow_copies(link: Link, copies: pb.Copies, listed: Iterable[Address]) -> None:
     """`copies` is what the link's daemon has said. The user's `listed` addresses are kept, whatever
     the daemons call themselves."""
     link.move(link.address if copies.is_primary else parse_address(copies.primary), copies.boot)
-    watch = _Watch(link, copies, listed, closed)
+    watch = _Watch(link, copies, listed)
     threading.Thread(target=watch.run, name=f"pserver-copies-{link.index}", daemon=True).start()
 
 
 class _Watch:
     """Asks each of the shard's daemons in turn. A backup answers once it has taken over."""
 
-    def __init__(
-        self, link: Link, copies: pb.Copies, listed: Iterable[Address], closed: threading.Event
-    ) -> None:
-        self._link, self._closed, self._cluster = link, closed, copies.cluster
+    def __init__(self, link: Link, copies: pb.Copies, listed: Iterable[Address]) -> None:
+        self._link, self._closed, self._cluster = link, link.closed, copies.cluster
         self._listed, self._named = list(listed), _addresses(copies)
         self._channels: dict[Address, Channel] = {}
 

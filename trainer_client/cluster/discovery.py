@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pserver_proto.errors import PServerError, UnavailableError
 from pserver_proto.etcd.client import Access
@@ -37,18 +37,18 @@ class Discovery:
             raise UnavailableError(f"{self.url} has no ps_desired: no daemon has started that job")
         return all_claims(view.claims, view.shards)
 
-    def follow(self, links: Sequence[Link], closed: threading.Event) -> None:
+    def follow(self, links: Callable[[], Sequence[Link]], closed: threading.Event) -> None:
         """Keep the links, which are in order, on the latest claims. They never go back."""
         threading.Thread(
-            target=self._follow, args=(list(links), closed), name="pserver-etcd", daemon=True
+            target=self._follow, args=(links, closed), name="pserver-etcd", daemon=True
         ).start()
 
-    def _follow(self, links: list[Link], closed: threading.Event) -> None:
+    def _follow(self, links: Callable[[], Sequence[Link]], closed: threading.Event) -> None:
         in_touch = True
         while not closed.is_set():
             try:
                 claims, in_touch = self.refresh().claims, True
-                for index, link in enumerate(links):
+                for index, link in enumerate(links()):
                     claim = claims.get(index)
                     if claim and claim.revision > revision_of(link.channel.boot_id):
                         log.info("shard %d has moved to %s", index, claim.address)

@@ -12,7 +12,8 @@ _FIRST_SECONDS, _LATER_SECONDS = 1.0, 5.0  # for one attempt
 
 
 def identify(links: list[Link], deadline: Deadline) -> dict[Link, pb.ShardInfo]:
-    """Waits until all have answered or, in a job with backups, one copy of each shard."""
+    """Waits until all have answered or, in a job with backups, one copy of each shard. Once a job
+    has been resized, only shard 0 is returned: it knows the others."""
     infos: dict[Link, pb.ShardInfo] = {}
     patience = iter([_FIRST_SECONDS])
 
@@ -23,8 +24,17 @@ def identify(links: list[Link], deadline: Deadline) -> dict[Link, pb.ShardInfo]:
                 infos[link] = _identity(link, max(deadline.remaining(seconds), _FIRST_SECONDS))
             except UnavailableError as error:
                 failure = failure or error
-        copied = {info.index for info in infos.values() if info.copies.boot}
+        if first := [link for link, info in infos.items() if info.layout and info.index == 0]:
+            for link in infos.keys() - {*first}:
+                del infos[link]
+            return
+        zeros = [link for link, info in infos.items() if info.index == 0]
+        if zeros and any(info.layout for info in infos.values()):
+            failure = UnavailableError("the job is being resized")
+        copied = {info.index for info in infos.values() if info.copies.boot and not info.layout}
         if failure and not any(len(copied) == info.shards for info in infos.values()):
+            for link in zeros:  # a resize may be the cause
+                del infos[link]
             raise failure
 
     persist(ask_the_rest, deadline, RETRY_SECONDS)
@@ -68,6 +78,8 @@ def one_link_each(infos: dict[Link, pb.ShardInfo]) -> list[Link]:
             )
         if not other or _recency(info) > _recency(infos[other]):
             by_index[info.index], link.index = link, info.index
+    if first.layout and 0 in by_index:
+        return [by_index[0]]
     if missing := [str(index) for index in range(first.shards) if index not in by_index]:
         raise InvalidArgumentError(
             f"the job at {first_link.address} has {first.shards} shards, "

@@ -1,6 +1,7 @@
 """Telling the user what restarted shards have lost, and what else the shards warn of."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pserver_proto.etcd.revisions import state_id_of
@@ -38,6 +39,15 @@ class Losses:
             unreported = info.HasField("lost_before_restart")
             first = _Seen("", info.lost_before_restart) if unreported else _Seen(state_id)
             self._seen[info.index] = first
+
+    def meet_new_shards(self, first_boots: Sequence[str], *, is_next: bool) -> None:
+        """After a resize, with each shard's boot id at its commit. Unless it `is_next` after the
+        client's last layout, an index may have had other daemons in between."""
+        known = {index: seen for index, seen in self._seen.items() if is_next or index == 0}
+        self._seen = {
+            index: known.get(index) or _Seen(state_id_of(boot_id))
+            for index, boot_id in enumerate(first_boots)
+        }
 
     def check_reply(self, link: Link, reply: Outcome) -> None:
         info, state_id = link.lane_shard, link.lane_state_id

@@ -40,8 +40,26 @@ _Asked = tuple[_Target, ShardStatus | str]
 
 
 def read_status(shards: Shards) -> dict[str, Any]:
-    spares = shards.discovery.view.spares if shards.discovery else []
-    return _gather([(link.index, link.channel) for link in shards.links], spares)
+    return _gather([(link.index, link.channel) for link in shards.links], _spares_of(shards))
+
+
+def read_latest_status(shards: Shards) -> dict[str, Any]:
+    """Also after a resize that the client has yet to follow."""
+    links, number = shards.links, shards.layout
+    if number is None or not (layout := shards.layout_after(number)):
+        return read_status(shards)
+    with ExitStack() as stack:
+        others = [
+            stack.enter_context(
+                closing(Channel(parse_address(each.address), shards.credentials, each.boot))
+            )
+            for each in layout.shards[1:]
+        ]
+        return _gather([*enumerate([links[0].channel, *others])], _spares_of(shards))
+
+
+def _spares_of(shards: Shards) -> list[Address]:
+    return shards.discovery.view.spares if shards.discovery else []
 
 
 def read_work(shards: Shards) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from trainer_client.cluster.losses import warn
 from trainer_client.cluster.shards import Shards
 from trainer_client.membership.heartbeater import Heartbeater
 from trainer_client.transport.exchange import ShardExchange, exchange
-from trainer_client.transport.link import POLL_SECONDS
+from trainer_client.transport.link import POLL_SECONDS, ResizedError
 
 Run = Callable[[Sequence[ShardExchange]], None]
 
@@ -76,14 +76,14 @@ class Trainer:
             name=self._name,
             policy=self.policy.to_proto(),
             trainers=self.quorum,
-            addresses=self._shards.addresses,
             rank=self._rank,
         )
         first, *others = self._shards.links
-        self._heartbeaters = [Heartbeater(link, hello) for link in others]
+        self._shards.on_resize, follow = self._follow_layout, self._shards.follow_layout
+        self._heartbeaters = [Heartbeater(link, hello, follow).start() for link in others]
         replies = [heartbeater.wait_until_joined(deadline) for heartbeater in self._heartbeaters]
         # Shard 0 comes last, so whoever counts towards its quorum counts everywhere.
-        self._heartbeaters.insert(0, Heartbeater(first, hello))
+        self._heartbeaters.insert(0, Heartbeater(first, hello, follow).start())
         replies.insert(0, self._heartbeaters[0].wait_until_joined(deadline))
         running = [reply.progress for reply in replies if reply.HasField("progress")]
         rounds = [reply.round for reply in replies]
@@ -150,6 +150,17 @@ class Trainer:
             except EvictedError:
                 if not deadline.remaining():
                     raise
+
+    def _follow_layout(self, first_boots: Sequence[str]) -> None:
+        self._remembered = {0: self._remembered[0]} if 0 in self._remembered else {}
+        if not self._confirmed:  # some of the new shards may not know it
+            self.leave()
+            return
+        first, *earlier = self._heartbeaters
+        for heartbeater in earlier:
+            heartbeater.stop()
+        others = [*zip(self._shards.links, first_boots, strict=True)][1:]
+        self._heartbeaters = [first, *(first.beside(*other, self._round) for other in others)]
 
     def resign(self) -> None:
         """Let another initialise. A restarted shard must still count this trainer as arrived."""
@@ -225,6 +236,8 @@ class Trainer:
             fate = _CUT_SHORT if any(part.has_sent for part in parts) else "it was never sent"
             self._rejoin(f"{error}. Its push of round {self._round} was dropped ({fate})")
             return None
+        except ResizedError:  # the push is on all shards or on none, and is repeated
+            raise
         except BaseException as error:
             self.leave()  # or the other trainers would wait for the rest of the push
             if any(part.has_sent for part in parts):
@@ -262,10 +275,13 @@ class Trainer:
 
     def skip_round(self) -> None:
         """Go on to the next round of an ssp job without a push, which would count as an update."""
-        self.ensure_joined()
+        shards = self._shards
+        shards.through_resizes(self.ensure_joined)
         self._round += 1
         try:
-            self._shards.run([self.part(link.index, [], b"") for link in self._shards.links])
+            shards.through_resizes(
+                lambda: shards.run([self.part(link.index, [], b"") for link in shards.links])
+            )
         except EvictedError as error:
             self.recover(error)
         for heartbeater in self._heartbeaters:
@@ -274,7 +290,8 @@ class Trainer:
     def recover(self, error: EvictedError) -> None:
         """From an eviction that no push has met."""
         self.stale = True
-        self._rejoin(str(error))
+        with suppress(ResizedError):  # its next call follows that, and joins
+            self._rejoin(str(error))
 
     def _rejoin(self, news: str) -> None:
         self.leave()

@@ -32,7 +32,8 @@ class Forecast:
             self.orders = early.orders
         if not outline.names:
             return
-        if self.last is None or self.last[0].names != outline.names:
+        last = self.last and self.last[0]
+        if not last or last.names != outline.names or last.catalog is not outline.catalog:
             self.orders = orders_for(outline.catalog, outline.names, finished)
         self.last = outline, push.key
         self.wants_previews = clip_factor(outline.max_norm, norm) == 1

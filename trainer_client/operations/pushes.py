@@ -124,6 +124,8 @@ class Outline:
 
 
 class Push:
+    has_digest = False
+
     def __init__(
         self,
         outline: Outline,

@@ -20,6 +20,7 @@ class Round:
     """`early` has sent some of this very push during backward."""
 
     norm: float | None = None  # of the gradient, if the push has a max_grad_norm
+    version: int | None = None  # stays None if the trainer was evicted
 
     def __init__(
         self, trainer: Trainer, push: Push, slabs: SlabCalls, early: EarlyPush | None
@@ -28,9 +29,9 @@ class Round:
         self._plan = push.outline.catalog.plan
         self._holds = False  # whether the weights are held aside at first, as previews are
 
-    def take(self) -> int | None:
-        """Fill the push's destinations and return the version. None if the trainer was evicted."""
-        return self._trainer.push(self._send)
+    def take(self) -> None:
+        """Fill the push's destinations."""
+        self.version = self._trainer.push(self._send)
 
     def _send(self, run: Run) -> None:
         push = self._push

@@ -16,6 +16,7 @@ from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import BYTE, FLOAT32, INT64, Array
 from trainer_client.operations.row_frames import table_message
 from trainer_client.operations.tables import Tables
+from trainer_client.transport.link import ResizedError
 
 _PREFIX = "ps1-"
 _FIELDS = ("history", "stamp", "removals", "seen")
@@ -108,7 +109,12 @@ class Scan(Iterator[Chunk]):
 
     def _changes(self, sent: dict[int, Array]) -> dict[int, Array]:
         try:
-            return self._ask(pb.TableCall.SCAN_CHANGES, sent)
+            with self._turn():
+                if self._layout != self._tables.shards.layout:
+                    raise ResizedError
+                return self._ask(pb.TableCall.SCAN_CHANGES, sent)
+        except ResizedError:
+            raise OutdatedError("the job was resized during the scan; scan it again") from None
         except InvalidArgumentError as error:  # the shard has other settings under this name
             raise OutdatedError(
                 f"table {self._spec.name} was created again during the scan; scan it again, "
@@ -117,6 +123,7 @@ class Scan(Iterator[Chunk]):
 
     def _start(self, spec: TableSpec, earlier: _Cursor | None) -> Iterator[Chunk]:
         self._spec, count = spec, self._tables.shard_count
+        self._layout = self._tables.shards.layout
         fits = earlier and len(earlier.positions) == count
         since = earlier.positions if earlier and fits else [pb.Position()] * count
         sent = {n: np.frombuffer(own.SerializeToString(), BYTE) for n, own in enumerate(since)}

@@ -18,6 +18,7 @@ from trainer_client.operations.rounds import Round
 from trainer_client.operations.slab_calls import SlabCalls
 from trainer_client.params import Destinations, Params
 from trainer_client.plans import Catalog, PlanKey
+from trainer_client.transport.link import ResizedError
 
 Out = Mapping[str, Any] | None
 
@@ -65,26 +66,42 @@ class Steps:
             outline.terms += announcement(local_steps=self.local_steps)
         if self.sends_digest and (digest := push.digest()):
             outline.terms += announcement(digest=digest)
-            self.sends_digest = False
-        self.local_steps = 0
+            push.has_digest = True
         return push
 
     def take(self, trainer: Trainer, push: Push, out: Out, forecast: Forecast | None) -> Params:
+        """After a ResizedError, prepare the push again and repeat this."""
+        dropped = trainer.dropped_pushes
+        try:
+            round = self._take_round(trainer, push, forecast)
+            if round.version is None:
+                version = self.pull_trained(trainer, push.outline.catalog, push.pulled)
+                return push.pulled.finish(version, out, applied=False)
+        except ResizedError:
+            trainer.stale |= trainer.dropped_pushes != dropped  # so that it stays dropped
+            raise
+        return push.pulled.finish(round.version, out, grad_norm=round.norm)
+
+    def _take_round(self, trainer: Trainer, push: Push, forecast: Forecast | None) -> Round:
         early = forecast.early if forecast else None
         if not (early and early.stands_for(push)):
             early = None
             self._shards.free_lanes("the client took another step")
-        round = Round(trainer, push, self._slabs, early)
+        round, is_over = Round(trainer, push, self._slabs, early), True
         self._has_begun = False
         try:
-            version = round.take()
+            round.take()
+        except ResizedError:
+            is_over = False
+            raise
         finally:  # a round that fails has used up its early push too
-            if forecast:
-                forecast.learn(push, round.norm)
-        if version is None:
-            version = self.pull_trained(trainer, push.outline.catalog, push.pulled)
-            return push.pulled.finish(version, out, applied=False)
-        return push.pulled.finish(version, out, grad_norm=round.norm)
+            if is_over:
+                self.local_steps, self.sends_digest = 0, self.sends_digest and not push.has_digest
+                if forecast:
+                    forecast.learn(push, round.norm)
+            elif forecast:
+                forecast.early = None
+        return round
 
     def begin_early(self, trainer: Trainer, forecast: Forecast, settings: SettingsByName) -> None:
         """Start the push that `forecast` expects, with these settings, if the trainer can."""
@@ -96,6 +113,8 @@ class Steps:
             forecast.turn_off(str(error))
             return
         last, key = forecast.last
+        if not self._shards.is_current(last.catalog):
+            return
         try:
             outline = last.with_settings(settings)
         except (InvalidArgumentError, UnknownNameError):

@@ -73,7 +73,7 @@ class Queues:
     def member(self) -> Heartbeater:
         """The trainer's present identity on shard 0."""
         with self._turn():
-            self.trainer.ensure_joined()
+            self.shards.through_resizes(self.trainer.ensure_joined)
             return self.trainer.first_heartbeater
 
     def recover(self, member: Heartbeater, error: EvictedError) -> None:
@@ -89,9 +89,10 @@ class Queues:
             caller, wait = request.caller, deadline.remaining(POLL_SECONDS)
             caller.trainer, caller.boot, caller.wait_seconds = member.trainer, member.boot_id, wait
             timeout = deadline.remaining(_ATTEMPT_SECONDS) + POLL_SECONDS
-            return member.link.channel.call(method, request, timeout)
+            with member.link.noticing_resizes():
+                return member.link.channel.call(method, request, timeout)
 
-        return persist(attempt, deadline, RETRY_SECONDS)
+        return self.shards.through_resizes(lambda: persist(attempt, deadline, RETRY_SECONDS))
 
     def sit_out(self) -> None:
         """Let the other trainers take the round without this one."""
@@ -153,7 +154,8 @@ class Hand:
     def leave(self, *, kept: int | None) -> None:
         """Give back all but the first `kept` tasks. With None, it is as if the loop had never run.
 
-        A loop may be left by the garbage collector, so this takes no lock and raises nothing.
+        A loop may be left by the garbage collector, so this raises nothing, and takes the
+        client's lock only to follow a resize.
         """
         if self.has_ended or self.is_lost or not self._queues.is_usable:
             return

@@ -65,8 +65,9 @@ class ShardExchange:
                 due = self._calls[self._answered] if self._answered < self._sent else _NO_CALL
                 message = lane.receive(due.received)
                 if message is not None:
+                    is_last = self._take(message)
                     deadline.restart()  # a large transfer may take longer than any one wait
-                    if self._take(message):
+                    if is_last:
                         return 0
             if lane.unsent:
                 lane.flush()

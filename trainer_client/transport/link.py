@@ -3,7 +3,7 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -31,6 +31,10 @@ _SLACK_SECONDS = 1.0  # a poll that ends with the deadline must still get its an
 _QUESTION_SECONDS = 2.0
 
 
+class ResizedError(PServerError):
+    """The job has other shards now. The client follows them, and repeats its call."""
+
+
 class Link:
     """`boot_id` is that of the shard's claim in etcd or of its record, if there is one."""
 
@@ -48,10 +52,12 @@ class Link:
         self.ticket = b""  # that opened the latest lane; a lane over gRPC has none
         self.waiter = Waiter()
         self.transport_in_use = ""
+        self.closed = threading.Event()
+        self.check_layout: Callable[[int], None] = lambda _: None
+        """Raises ResizedError if the job has a later layout than the one with this number."""
         self._transport = transport
         self._credentials = credentials
         self._lock = threading.Lock()  # for changing the channel or the lane
-        self._closed = False
 
     def __str__(self) -> str:
         return f"shard {self.index} at {self.address}"
@@ -67,20 +73,37 @@ class Link:
         off, and whoever used one tries again.
         """
         with self._lock:
-            if self._closed or revision_of(boot_id) < revision_of(self.channel.boot_id):
+            if self.closed.is_set() or revision_of(boot_id) < revision_of(self.channel.boot_id):
                 return
-            old, self.channel = self.channel, Channel(address, self._credentials, boot_id)
+            old = self.channel
+            self.channel = Channel(address, self._credentials, boot_id, old.layout)
             if isinstance(self.lane, SocketLane):
                 with suppress(OSError):
                     self.lane.socket.shutdown(socket.SHUT_RDWR)
         old.close()
+
+    def use_layout(self, number: int | None, addresses: list[str]) -> None:
+        with self._lock:
+            self.all_addresses = addresses  # first, since calls in that layout must have them
+            self.channel.use_layout(number)
+
+    @contextmanager
+    def noticing_resizes(self) -> Iterator[None]:
+        """A resize looks like an outage at first."""
+        layout = self.channel.layout
+        try:
+            yield
+        except UnavailableError:
+            if layout is not None:
+                self.check_layout(layout)
+            raise
 
     def call(self, method: str, request: Message, deadline: Deadline, *, slow: bool = False) -> Any:
         """Retry until the shard answers. One attempt at a `slow` call may take all of the time."""
 
         def attempt() -> Any:
             timeout = deadline.remaining() if slow else deadline.remaining(_ATTEMPT_SECONDS)
-            with self.naming_errors():
+            with self.noticing_resizes(), self.naming_errors():
                 return self.channel.call(method, request, timeout + _SLACK_SECONDS)
 
         with logging_long_wait(log, f"{self} to finish {method}") if slow else nullcontext():
@@ -109,6 +132,8 @@ class Link:
     def require_same_job(self, info: pb.ShardInfo) -> None:
         if info.index != self.index:
             raise StateError(f"{self.address} was shard {self.index}, but is now {info.index}")
+        if self.channel.layout not in (None, info.layout):  # another thread has just followed
+            raise ResizedError("the job has been resized")
         if info.shards != (count := len(self.all_addresses) or info.shards):
             raise StateError(f"{self} has restarted with --shards {info.shards}, not {count}")
         if self.job is not None:
@@ -147,7 +172,9 @@ class Link:
         asked = pb.OpenLaneRequest(
             direct=direct, addresses=self.all_addresses, last_ticket=self.ticket
         )
-        offer: pb.LaneOffer = self.channel.call("OpenLane", asked, min(timeout, _QUESTION_SECONDS))
+        with self.noticing_resizes():
+            seconds = min(timeout, _QUESTION_SECONDS)
+            offer: pb.LaneOffer = self.channel.call("OpenLane", asked, seconds)
         self.require_same_job(offer.shard)
         return offer
 
@@ -159,6 +186,6 @@ class Link:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed.set()
         self.close_lane()
         self.channel.close()

@@ -1,6 +1,7 @@
 """A job's keys in etcd, which daemons write and clients follow.
 
 /JOB/ps_desired     how many shards the job has
+/JOB/ps_layout      the latest resize and any pending one, as JSON. It changes with ps_desired
 /JOB/ps/I           the address of shard I, under its daemon's lease
 /JOB/ps_claim/I     "BOOT_ID ADDRESS" of the last daemon to claim I. It outlives the lease, so that
                     a daemon that was frozen learns that it was replaced, however late.
@@ -22,7 +23,9 @@ from pserver_proto.limits import MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address
 from pserver_proto.net.credentials import TLS
 
-_KEY = re.compile(r"ps_desired|ps(_claim|_record)?/(0|[1-9][0-9]{0,5})|ps_(spare|copy)/[0-9a-f]+")
+_KEY = re.compile(
+    r"ps_desired|ps_layout|ps(_claim|_record)?/(0|[1-9][0-9]{0,5})|ps_(spare|copy)/[0-9a-f]+"
+)
 
 
 class Claim(NamedTuple):
@@ -98,6 +101,11 @@ class Directory:
 
     def set_shards(self, view: View, shards: int) -> None:
         self._put(view, {"ps_desired": (str(shards), 0)})
+
+    def swap_layout(self, revision: int, text: str, shards: int) -> None:
+        """Unless the layout has changed since that revision."""
+        values = {"ps_layout": (text, 0), "ps_desired": (str(shards), 0)}
+        self._put_if(values, {"ps_layout": revision})
 
     def claim(self, view: View, index: int, claim: Claim, lease: int) -> None:
         self._put(view, _claim_keys(index, claim, lease))

@@ -3,6 +3,8 @@
 import fnmatch
 import os
 import posixpath
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, Self
 
@@ -41,6 +43,11 @@ class StorePath:
         import fsspec
 
         scheme = url.partition(":")[0]
+        if re.search("://[^/@]*:[^/@]*@", url):
+            raise InvalidArgumentError(
+                f"this {scheme}:// URL has a password, which logs and command lines would show; "
+                "give it in the store's own variables or files, or in fsspec's configuration"
+            )
         try:
             system, key = fsspec.url_to_fs(url, use_listings_cache=False)
         except ImportError as error:
@@ -74,7 +81,7 @@ class StorePath:
 
     def _call(self, method: str, *arguments: Any, size: int = 0, **named: Any) -> Any:
         seconds = _CALL_SECONDS + size / _SLOWEST_RATE
-        if self._system.async_impl:
+        if self._system.async_impl and hasattr(self._system, f"_{method}"):  # its coroutine
             named["timeout"] = seconds
         try:
             return getattr(self._system, method)(*arguments, **named)
@@ -82,6 +89,8 @@ class StorePath:
             raise FileNotFoundError(2, "No such file or bucket", self.url) from None
         except Exception as error:  # each store's library has errors of its own
             cause = str(error) or f"it took more than {seconds:.0f} s"
+            if isinstance(error, PermissionError) or "credentials" in cause:
+                cause += " (credentials come from the store's own settings, such as AWS_* for S3)"
             raise StoreError(5, f"the store has failed: {cause}", self.url) from error
 
     def files(self) -> dict[str, Listed]:
@@ -104,6 +113,12 @@ class StorePath:
             return str(self._call("info", self._key)["type"])
         except FileNotFoundError:
             return None
+
+    def require_bucket(self) -> None:
+        """Some servers make one at the first write, where a typing mistake would not show."""
+        if "s3" in self._system.protocol:
+            with suppress(StoreError):  # the credentials may reach only a prefix
+                self._call("info", self._key.partition("/")[0])
 
     def exists(self) -> bool:
         return self._kind() is not None

@@ -34,6 +34,9 @@ def file_to_write(value: Any) -> Location:
 
 def _is_directory(path: Location) -> bool:
     try:
-        return os.path.isdir(path) if isinstance(path, Path) else path.is_dir()
+        if isinstance(path, Path):
+            return os.path.isdir(path)
+        path.require_bucket()
+        return path.is_dir()
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from None

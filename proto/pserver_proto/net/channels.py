@@ -16,6 +16,7 @@ from pserver_proto.net.credentials import Credentials, read_pem
 SERVICE = "pserver.v1.ParameterServer"
 TOKEN_KEY = "authorization"
 BOOT_KEY = "pserver-boot"
+LAYOUT_KEY = "pserver-layout"
 
 COMMON_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -44,7 +45,13 @@ class Channel:
     With a `boot_id`, only the daemon that has this boot id answers.
     """
 
-    def __init__(self, address: Address, credentials: Credentials, boot_id: str = "") -> None:
+    def __init__(
+        self,
+        address: Address,
+        credentials: Credentials,
+        boot_id: str = "",
+        layout: int | None = None,
+    ) -> None:
         self.address, self.boot_id, self.credentials = address, boot_id, credentials
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
         if tls := credentials.tls:
@@ -53,13 +60,18 @@ class Channel:
         else:
             self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.ParameterServerStub(self._channel)  # type: ignore[no-untyped-call]
-        bearer = credentials.token and f"Bearer {credentials.token}"
-        metadata = {TOKEN_KEY: bearer, BOOT_KEY: boot_id}
+        self.use_layout(layout)
+
+    def use_layout(self, layout: int | None) -> None:
+        """Only a shard of the layout with this number takes later calls. resize.proto has more."""
+        token, self.layout = self.credentials.token, layout
+        metadata = {TOKEN_KEY: token and f"Bearer {token}", BOOT_KEY: self.boot_id}
+        metadata[LAYOUT_KEY] = None if layout is None else str(layout)
         self._metadata = tuple((key, value) for key, value in metadata.items() if value)
 
     def duplicate(self) -> "Channel":
         """One to the same daemon, with a connection of its own."""
-        return Channel(self.address, self.credentials, self.boot_id)
+        return Channel(self.address, self.credentials, self.boot_id, self.layout)
 
     def call(self, method: str, request: Message, timeout: float) -> Any:
         try:

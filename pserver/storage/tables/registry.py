@@ -47,13 +47,13 @@ class Tables:
     def row_counts(self) -> dict[str, int]:
         return {table.spec.name: len(table.rows) for table in self}
 
-    def build(self, spec: TableSpec, place: Place | None = None) -> "Table":
+    def build(self, spec: TableSpec) -> "Table":
         """An empty table to pass to `put`. The first call takes seconds to load the kernels."""
         from pserver.storage.tables.table import Table
 
         if spec.name not in self._tables and len(self._tables) >= MAX_TABLES:
             raise ExhaustedError(f"table {spec.name} is past the limit of {MAX_TABLES}")
-        return Table(spec, place or self.place, self._budget, *self._context)
+        return Table(spec, self.place, self._budget, *self._context)
 
     def changing(self, action: str) -> threading.Lock:
         return self._lock

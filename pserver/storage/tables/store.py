@@ -13,6 +13,7 @@ from pserver.storage.tables.history import History
 from pserver.storage.tables.snapshot import Chunk, Delta, Snapshot, StoreMark, rows_in_a_chunk
 from pserver_proto.errors import ExhaustedError
 from pserver_proto.limits import MAX_SHARD_ROWS
+from pserver_proto.model.placement import Place, shards_of_rows
 from pserver_proto.model.table_specs import Layout
 from pserver_proto.model.tensors import FLOAT32, FLOAT64, INT64, Array
 
@@ -266,11 +267,14 @@ class RowStore:
             unchanged &= self.last_uses() <= mark.clock
         return Delta(unchanged, removed)
 
-    def drain(self, now: float) -> Iterator[Chunk]:
-        """All rows, whose memory is freed as they go. The store takes no call afterwards."""
+    def drain(self, now: float, place: Place) -> Iterator[Chunk]:
+        """The rows that live at `place`. Memory is freed as they go, and the store takes no call
+        afterwards."""
         size, arrays = rows_in_a_chunk(self.layout.record), self.layout.record[0]
         for start in reversed(range(0, len(self), size)):
-            yield self.copy(np.arange(start, min(start + size, len(self))), arrays, now)
+            ids = self._nodes.array[start : min(start + size, len(self)), kernels.ID]
+            staying = np.flatnonzero(shards_of_rows(ids, place.shards) == place.shard)
+            yield self.copy(start + staying, arrays, now)
             for array, length in self._arrays(start):
                 array.release(length)
 
@@ -297,8 +301,9 @@ class RowStore:
         assert self._order
         return self._order.array[1 : len(self) + 1, kernels.USED]
 
-    def end_filling(self, stamp: int, clocks: Array | None = None) -> None:
-        """Put the rows in their order of use, or in that of another store's `last_uses`.
+    def end_filling(self, stamp: int, *, by_clocks: bool = False) -> None:
+        """Put the rows in their order of use. `by_clocks` ignores their times, in which the copies
+        of a shard differ.
 
         Clocks from several shards may repeat or go against the times, so some are raised.
         """
@@ -306,8 +311,8 @@ class RowStore:
         if not self._order or not rows:
             return
         times = self._times.array[:rows].copy() if self._times else None
-        own = self.last_uses().copy() if clocks is None else clocks
-        keys = [own] if times is None or clocks is not None else [own, times]
+        own = self.last_uses().copy()
+        keys = [own] if times is None or by_clocks else [own, times]
         slots, ranks = np.lexsort(keys), np.arange(rows)
         self._touch(slots, 0)
         rising = np.maximum.accumulate(own[slots] - ranks) + ranks
@@ -325,7 +330,7 @@ class RowStore:
         self._set(chunk, chunk.slots, now)
 
     def end_placing(self, stamp: int, clock: int) -> None:
-        self.end_filling(stamp, self.last_uses().copy() if self._order else None)
+        self.end_filling(stamp, by_clocks=True)
         self._fields[kernels.CLOCK] = clock
 
 

@@ -4,7 +4,7 @@ import functools
 import statistics
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -273,6 +273,21 @@ class Table:
                 for key, snapshot in opened.items():
                     stores[key].snapshots.remove(snapshot)
                 self.lock.notify_all()
+
+    @contextmanager
+    def changes_since(
+        self, mark: Mark | None
+    ) -> Iterator[tuple[Mark, dict[str, Delta] | None, dict[str, Snapshot]]]:
+        """`mark`, `since` and `snapshots` at one instant, while training goes on. From the first
+        call, the stores log all of their removals."""
+        with ExitStack() as stack:
+            with self.lock:
+                self.require_rows()
+                for store in self.stores.values() if mark is None else ():
+                    store.history.log_all(True)
+                now, deltas = self.mark(), self.since(mark)
+                snapshots = stack.enter_context(self.snapshots(deltas))
+            yield now, deltas, snapshots
 
     def take(self, snapshot: Snapshot) -> list[Chunk]:
         with self.lock:

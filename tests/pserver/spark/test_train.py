@@ -105,6 +105,7 @@ def test_every_row_counts_with_few_slots_empty_partitions_and_retries(spark, tmp
     assert len(list(tmp_path.iterdir())) == 4
 
 
+@pytest.mark.extended
 def test_a_second_call_goes_on_from_the_last_checkpoint(spark, tmp_path):
     def generator(ps, rows):
         yield count_rows(ps, rows, trainers=2)

@@ -209,6 +209,7 @@ def test_a_local_cluster_says_why_it_has_ended(connect, tmp_path):
         wait_for(lambda: cluster._supervisor.failure, 60)
 
 
+@pytest.mark.extended
 def test_settings_that_cannot_work_are_refused(serve, tmp_path):
     def refusal(*flags):
         result = command("serve", "--listen", "127.0.0.1:0", "--device", "cpu", *flags)

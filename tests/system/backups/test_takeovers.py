@@ -51,6 +51,7 @@ def adam_run(cluster, connect, disturb, compression=None, **options):
     return held[0], dict(observer.get_params()), observer.get_state(), rows
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "options",
     [

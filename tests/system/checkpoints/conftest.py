@@ -25,7 +25,7 @@ def store(s3):
     return parse_location(f"s3://{BUCKET}/{secrets.token_hex(4)}/job")
 
 
-@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.s3)])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=[pytest.mark.s3, pytest.mark.extended])])
 def root(request, tmp_path):
     """A --checkpoint-dir."""
     return tmp_path / "saved" if request.param == "disk" else request.getfixturevalue("store")

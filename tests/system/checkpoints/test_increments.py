@@ -100,6 +100,7 @@ def test_training_goes_on_from_a_chain_bit_for_bit(start_cluster, connect, tmp_p
     np.testing.assert_equal(state(resumed, tables), state(ps, tables))
 
 
+@pytest.mark.extended
 def test_a_named_checkpoint_opens_alone(start_cluster, connect, root, tmp_path):
     ps = begin(connect(start_cluster(2, checkpoint_dir=root)))
     ps.save_checkpoint()
@@ -144,6 +145,7 @@ def test_all_shards_go_back_to_before_a_damaged_link(start_cluster, connect, roo
         assert f"{link.name} does not match its checksum" in cluster.log(index)
 
 
+@pytest.mark.extended
 @linux_only("counts of the bytes that a process reads")
 def test_a_shard_reads_only_its_own_files(start_cluster, connect, tmp_path):
     cluster = start_cluster(3, checkpoint_dir=tmp_path)

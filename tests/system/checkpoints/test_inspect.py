@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+import termios
 from contextlib import suppress
 
 import numpy as np
@@ -73,6 +74,7 @@ with showing("quick", work.read):
 def test_progress_shows_only_on_a_terminal_and_only_for_long_work():
     command, (screen, terminal) = [sys.executable, "-c", SLOW_WORK], pty.openpty()
     logged = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    termios.tcsetwinsize(terminal, (24, 80))
     subprocess.run(command, stderr=terminal, check=True)
     os.close(terminal)
     shown = b""

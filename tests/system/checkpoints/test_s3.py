@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 from pserver import LocalCopy
+from pserver.checkpoints.directory import CheckpointDir, FencedError
+from pserver.checkpoints.manifest import FileRecord, Manifest, ShardEntry
 from pserver_optimizers import Adagrad, Adam
 from pserver_proto.files.locations import list_files
+from pserver_proto.model.specs import Policy
 from tests.support.copies import strike
 from tests.support.daemons import ONES, command, counts, join_counting, ready
 from tests.support.harness import freeze, in_threads, join, random_arrays, reference_adam
@@ -41,13 +44,14 @@ def test_a_job_that_is_killed_whole_resumes_on_more_shards(start_cluster, connec
     assert rows_of(ps, "t") == pytest.approx(dict.fromkeys(range(50), moved), abs=1e-5)
 
 
+@pytest.mark.extended
 def test_model_files(start_cluster, connect, store):
     values, cluster = random_arrays(SHAPES, 0), start_cluster(1, checkpoint_dir=str(store))
     ps = join(connect(cluster), values)
     ps.init_table("t", 1, None)
     ps.set_rows("t", *ones([3, 4]))
     ps.save_model(saved := f"{store.parent}/saved/model.safetensors")
-    ps.save_checkpoint()
+    assert ps.save_checkpoint() == ps.status()["shards"][0]["checkpoint"]["name"]
     made = f"{store.parent}/made.safetensors"
     assert command("export", store, made).returncode == 0
     for url in saved, made, f" S3{saved[2:].removesuffix('model.safetensors')}":
@@ -59,6 +63,8 @@ def test_model_files(start_cluster, connect, store):
     assert LocalCopy(made).get_rows("t", [4]).tolist() == [[1]]
     with pytest.raises(PServerError, match=r"absent.*No such file"):
         ps.load_model(f"{store.parent}/absent")
+    with pytest.raises(PServerError, match="No such file or bucket"):
+        ps.save_model("s3://mistyped/model.safetensors")
     with pytest.raises(PServerError, match="names a directory"):
         ps.save_model(str(store))
 
@@ -69,7 +75,7 @@ def test_model_files(start_cluster, connect, store):
     [
         ("s3://absent/job", [], {}, "bucket"),
         ("s3://", [], {}, "names no bucket"),
-        (f"s3://{BUCKET}/job", [], {"AWS_SECRET_ACCESS_KEY": "wrong"}, "signature"),
+        (f"s3://{BUCKET}/job", [], {"AWS_SECRET_ACCESS_KEY": "wrong"}, "AWS_*"),
         (f"s3://{BUCKET}/job", ["--backups=1"], {}, "--etcd"),
         ("s4://bucket/job", [], {}, "Protocol not known"),
     ],
@@ -134,3 +140,29 @@ def test_backups_need_no_shared_folder(job, connect, store):
     strike(ps, 0)
     assert counts(ps.step(ONES)) == [2, 2]
     assert "manifest.json" in list_files(store / ps.save_checkpoint())
+
+
+def test_no_checkpoint_takes_a_replaced_daemons_file(store):
+    directory, boots = CheckpointDir(store), ["r9-a", "r8-b"]
+
+    def commit(folder, base=None):
+        name = base.manifest.files()[0].name if base else folder
+        if not base:
+            (store / folder / name).write_bytes(b"1")
+        entries = [ShardEntry(b, 0, 0, {}, (FileRecord(name, 1, xxh3="0"),)) for b in boots]
+        return directory.commit(folder, Manifest("job", Policy(), False, {}, entries), "", base)
+
+    first = commit(directory.begin(boots[0]))
+    second = commit(directory.begin(boots[0]), first)
+    directory.prune(keep=1)
+    directory.folders.abandon(first.folder.name)  # as a frozen daemon that had chosen that name
+    second.require_files()
+
+    (store / (under_way := directory.begin(boots[0])) / "file").write_bytes(b"1")
+    directory.sweep(1, "r10-c")  # stops a commit that is already past its check
+    with pytest.raises(PServerError, match="was given up"):
+        commit(under_way)
+    directory.take_over(1, "r10-c")
+    with pytest.raises(FencedError, match="shard 1"):
+        commit(directory.begin(boots[0]))
+    assert directory.newest()[0] == second.folder.name
