@@ -27,6 +27,7 @@ _RUN_FLAGS = (
     *_CHECKPOINT_FLAGS,
     "max_memory",
 )  # passed on to each shard
+_OWN = ("pserver", "trainer_client")  # loggers
 _HEALTH_SECONDS = 5.0
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -36,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(OneLineFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    for package in ("pserver", "pserver_optimizers", "pserver_proto", "trainer_client"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    handler.addFilter(lambda record: record.levelno > logging.INFO or record.name.startswith(_OWN))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
     try:
         return int(arguments.action(arguments))
     except BrokenPipeError:  # as with `| head`

@@ -15,6 +15,7 @@ from pserver.shard.shard import Shard
 from pserver_proto.errors import PServerError
 
 _POLL_SECONDS, _QUIET_SECONDS = 0.02, 2.0  # between readings during a resize, and otherwise
+_IDLE_SECONDS = 0.2  # until it notices that a move has begun
 
 
 class Outcome(enum.Enum):
@@ -45,12 +46,14 @@ class Resizing:
         self._shard, self._layouts = shard, layouts
 
     def watch(self, stopped: threading.Event) -> None:
-        due = 0.0
-        while not self.outcome and not stopped.wait(_POLL_SECONDS):
+        due, seconds = 0.0, 0.0
+        while not self.outcome and not stopped.wait(seconds):
             latest = self._layouts.latest
-            if self.participant.move or (latest and latest.pending) or time.monotonic() > due:
+            is_open = self.participant.move or (latest and latest.pending)
+            if is_open or time.monotonic() > due:
                 self._read()
                 due = time.monotonic() + _QUIET_SECONDS
+            seconds = _POLL_SECONDS if is_open else _IDLE_SECONDS
 
     def settle(self) -> bool:
         """End any open move, unless it has committed. False if the record is out of reach."""

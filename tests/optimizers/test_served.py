@@ -23,7 +23,7 @@ def device_name(request):
     return request.param
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 def test_the_table_through_a_shard(start_cluster, connect, device_name):
     firsts = {name: problem(name)[0].astype(np.float32) for name in CASES}
     optimizers = {name: case.optimizer for name, case in CASES.items()}

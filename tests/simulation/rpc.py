@@ -117,7 +117,7 @@ class Server:
         return SimpleNamespace(wait=lambda _: Event().wait(grace))
 
     def _serve(self, end, details):
-        context = Context(end, details.timeout)
+        context = Context(end, details.timeout, details.invocation_metadata)
         handler = self._interceptor.intercept_service(lambda _: None, details)
         try:
             if handler.request_streaming:
@@ -134,8 +134,9 @@ class Server:
 
 
 class Context:
-    def __init__(self, end, timeout):
+    def __init__(self, end, timeout, metadata):
         self._end, self._scheduler = end, this_process().scheduler
+        self.invocation_metadata = lambda: metadata
         self._deadline = self._scheduler.now + (math.inf if timeout is None else timeout)
 
     def requests(self):

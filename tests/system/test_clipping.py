@@ -72,6 +72,7 @@ def test_the_mean_is_clipped_alike_on_any_number_of_shards(start_cluster, connec
     np.testing.assert_equal(run(start_cluster(1)), run(start_cluster(3)))
 
 
+@pytest.mark.extended
 def test_an_async_trainer_clips_its_push(start_cluster, connect):
     client = start(connect(start_cluster(2)), mode="async")
     norms, updates = zip(*(clipped(gradients(step, 0)) for step in range(2)), strict=True)

@@ -75,6 +75,7 @@ def test_a_write_and_a_restart_bring_the_weights_whole(start_cluster, connect, t
         assert_near(client.step({}), written, 0)
 
 
+@pytest.mark.extended
 def test_async_weights_come_back_as_bfloat16_and_integers_stay_exact(start_cluster, connect):
     client = connect(start_cluster(2), compression="int8")
     rules = dict.fromkeys(SHAPES, SGD(lr=1)) | {"count": Sum()}

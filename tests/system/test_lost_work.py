@@ -169,7 +169,7 @@ def test_a_push_that_a_checkpoint_overtakes_after_a_clean_stop_is_reported(
     assert found == [0, 1] and len(told) == 1 and re.match("shard 1 .* lost 1 update,", told[0])
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_restart_during_initialisation_is_named(start_cluster, connect, tmp_path, victim):
     cluster = start_cluster(2, checkpoint_dir=tmp_path)
@@ -368,6 +368,7 @@ def test_a_crash_is_told_also_if_the_restart_repeats_restore(start_cluster, conn
         assert counts(connect(cluster).get_params()) == [0, 0]
 
 
+@pytest.mark.extended
 def test_all_shards_go_back_to_the_checkpoint_before_a_rollback(start_cluster, connect, tmp_path):
     cluster = start_cluster(2, checkpoint_dir=tmp_path, keep=1)
     with join_counting(Client(cluster.address)) as ps:

@@ -47,6 +47,7 @@ def test_ssp_holds_back_the_fastest_and_starts_a_newcomer_level(start_cluster, c
     }
 
 
+@pytest.mark.extended
 def test_timeouts_name_who_was_missing(start_cluster, connect):
     cluster = start_cluster(2)
     leader = connect(cluster, name="the leader")

@@ -92,7 +92,7 @@ def test_a_shard_that_stays_away_is_named(start_cluster, connect, frozen):
         ps.step(ONE)
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_each_loss_is_reported_once_whatever_the_trainer_does_next(
     start_cluster, connect, tmp_path, mode

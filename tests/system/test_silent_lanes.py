@@ -112,6 +112,7 @@ def test_a_firewall_forgets_a_lane_over_grpc(far_shard, connect):
     assert counts(trainer.step(ONES)) == [2, 2]
 
 
+@pytest.mark.extended
 def test_a_lane_stays_for_a_slow_trainer_and_a_paused_shard(start_cluster, connect, caplog):
     cluster, large = start_cluster(1), {"n": np.ones(3_000_000, np.int64)}  # more than any window
     slow, *others = (connect(cluster, transport=each) for each in ("auto", *TRANSPORTS))

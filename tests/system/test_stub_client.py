@@ -109,6 +109,7 @@ def test_a_block_index_serves_several_shards(stubs, connect):
     assert last.content == (values[-5:] * 0.75).tobytes()
 
 
+@pytest.mark.extended
 def test_bad_messages_are_named_and_change_nothing(stubs, stack):
     cluster, (stub,) = stubs(1)
     for value, optimizer, message in [

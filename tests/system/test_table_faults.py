@@ -79,6 +79,7 @@ def test_a_full_shard_refuses_new_rows_and_keeps_serving(cluster, connect):
     assert (ps.get_rows("wide", old) == 1).all()
 
 
+@pytest.mark.extended
 def test_a_file_that_would_not_fit_leaves_the_table_as_it_was(start_cluster, connect, tmp_path):
     ps, path = connect(start_cluster(2, max_memory="1M")), tmp_path / "model.safetensors"
     ps.init_table("t", 248, None)  # 1,024 bytes a row, so a shard holds 1,024

@@ -61,7 +61,7 @@ def test_readers_get_the_old_rows_until_a_load_ends(start_cluster, connect, tmp_
     assert sum(shard["memory_bytes"] for shard in ps.status()["shards"]) == size
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize("create", [False, True])
 def test_readers_wait_if_both_versions_do_not_fit(
     start_cluster, connect, tmp_path, interrupt, create
@@ -112,6 +112,7 @@ def test_loads_at_once_take_turns_and_one_wins_on_all_shards(start_cluster, conn
     assert set(ps.get_rows("t", IDS).flat) in [{2}, {3}, {4}, {5}]
 
 
+@pytest.mark.extended
 def test_a_load_that_is_not_strict_takes_what_matches(start_cluster, connect, tmp_path):
     ps = join(connect(start_cluster(2)), {"w": np.zeros(2), "head": np.zeros(1)}, mode="async")
     for name in ("t", "kept"):
@@ -130,6 +131,7 @@ def test_a_load_that_is_not_strict_takes_what_matches(start_cluster, connect, tm
     assert (ps.get_rows("t", IDS) == 2).all()
 
 
+@pytest.mark.extended
 def test_a_copy_of_a_file_reads_as_the_job_does(start_cluster, connect, tmp_path):
     values = {"w": np.ones((2, 3), np.float16), "n": np.int64(7), "none": np.zeros((0, 2))}
     ps = join(connect(start_cluster(2, checkpoint_dir=tmp_path / "job")), values, mode="async")

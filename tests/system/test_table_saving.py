@@ -87,7 +87,7 @@ def test_a_model_file_and_an_export_hold_the_ids_and_values(job, tmp_path):
     assert_same(contents(tmp_path / "exported"), saved)
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize("shards", [1, 2, 3])
 def test_training_goes_on_from_a_checkpoint_as_if_never_stopped(
     job, start_cluster, connect, tmp_path, shards

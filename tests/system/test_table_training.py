@@ -101,6 +101,7 @@ def test_rows_match_a_sparse_torch_embedding(jobs, connect, name, shards, ours, 
     assert (trained[:35] != first[:35].numpy()).all()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("rule", RULES)
 def test_rows_that_are_always_pushed_follow_the_dense_rule(ps, name, rule):
     ids, rng = raw_ids(4), np.random.default_rng(2)
@@ -265,6 +266,7 @@ def test_async_trainers_lose_no_row_update(jobs, connect, name):
     assert (connect(jobs[3]).get_rows(name, np.arange(3000)) == expected[:, None]).all()
 
 
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_a_sync_round_of_tables_alone_takes_the_weighted_mean(start_cluster, connect):
     cluster, keys, weights = start_cluster(2), raw_ids(12), [1.0, 3.0, 4.0]

@@ -88,7 +88,7 @@ def test_a_bad_table_in_a_batch_is_named_and_nothing_changes(ps):
     assert total(ps, "a", "rows") == 0
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize("max_grad_norm", [None, 1e9])
 def test_sync_trainers_may_push_different_tables_in_frames_of_any_size(
     start_cluster, connect, max_grad_norm
@@ -358,6 +358,7 @@ def test_what_a_restart_and_a_rollback_keep(start_cluster, connect, tmp_path):
         assert [len(rows_of(connect(cluster), n)) for n in ("capped", "dropped")] == [100, 100]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.extended) for n in range(1, 6))]
 )

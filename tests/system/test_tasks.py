@@ -151,6 +151,7 @@ def test_a_rollback_brings_back_the_tasks_whose_work_it_lost(start_cluster, conn
     assert tally(ps) == [1] * COUNT
 
 
+@pytest.mark.extended
 def test_a_queue_alone_is_worth_a_checkpoint_and_opens_on_more_shards(
     start_cluster, connect, tmp_path
 ):

@@ -181,6 +181,7 @@ def _stop_at_finish(call):
     return guarded
 
 
+@pytest.mark.extended
 def test_the_initialiser_may_die_at_any_point(start_cluster, connect, remote):
     cluster = start_cluster(3, lease=NEVER)
     doomed = [remote(cluster) for _ in range(4)]
@@ -194,6 +195,7 @@ def test_the_initialiser_may_die_at_any_point(start_cluster, connect, remote):
     assert list(params) == ["count"] and (params["count"] == 1).all()
 
 
+@pytest.mark.extended
 def test_a_frozen_initialiser_cannot_undo_its_successors_work(start_cluster, connect, remote):
     cluster = start_cluster(2, lease=SHORT)
     first = remote(cluster)

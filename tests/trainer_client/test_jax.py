@@ -82,6 +82,7 @@ def test_two_trainers_match_one_jax_loop_and_a_reader_gets_the_tree(start_cluste
     assert "layers.1.w" in reader.get_params()
 
 
+@pytest.mark.extended
 def test_max_grad_norm_clips_the_mean_of_the_trained_leaves(start_cluster, connect):
     cluster, limit = start_cluster(2), 1.0
     expected, norms = one_jax_loop(limit)

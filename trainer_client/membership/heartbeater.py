@@ -80,7 +80,7 @@ class Heartbeater:
         self._leaving.set()
         request = pb.LeaveRequest(trainer=self._hello.trainer, finished=finished)
         seconds = _FINISH_SECONDS if finished else _LEAVE_SECONDS
-        with suppress(PServerError):
+        with suppress(PServerError, ResizedError):
             if self.link.has_backups:
                 self.link.call("Leave", request, takeover)
             else:

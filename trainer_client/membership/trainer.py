@@ -165,7 +165,7 @@ class Trainer:
     def resign(self) -> None:
         """Let another initialise. A restarted shard must still count this trainer as arrived."""
         self.leave()
-        with suppress(PServerError):
+        with suppress(PServerError, ResizedError):
             self._join(self._shards.deadline())
         self.leave()
 

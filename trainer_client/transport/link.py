@@ -31,8 +31,8 @@ _SLACK_SECONDS = 1.0  # a poll that ends with the deadline must still get its an
 _QUESTION_SECONDS = 2.0
 
 
-class ResizedError(PServerError):
-    """The job has other shards now. The client follows them, and repeats its call."""
+class ResizedError(Exception):
+    """The job has other shards now. No user sees this: the client follows, and repeats its call."""
 
 
 class Link:

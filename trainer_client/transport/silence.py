@@ -9,7 +9,7 @@ from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.deadline import Deadline
-from trainer_client.transport.link import Link, ResizedError
+from trainer_client.transport.link import Link
 
 _PROBE_EVERY_SECONDS = 2.0
 _PROBE_SECONDS = 1.0
@@ -70,8 +70,6 @@ class Silence:
         try:
             with self._link.noticing_resizes():
                 offer: pb.LaneOffer = channel.call("OpenLane", request, _PROBE_SECONDS)
-        except ResizedError:
-            raise
         except PServerError:
             return None
         return offer

@@ -43,6 +43,7 @@ def test_no_checkpoint_takes_a_replaced_daemons_file(tmp_path, index):
     store.commit(store.begin("f00"), manifest("f00", "ba5"), "")  # the job goes on without etcd
 
 
+@pytest.mark.extended
 def test_shard_0_exits_when_the_folder_knows_a_successor(job, connect):
     (shard,) = ready(job.serve(shards=1))
     trainer = join_counting(connect(job))

@@ -113,6 +113,7 @@ def test_a_trainer_that_fails_before_joining_ends_the_job(tmp_path, resumes):
     assert result.returncode == 3 and "ended before it joined" in result.stdout
 
 
+@pytest.mark.extended
 def test_the_job_goes_on_if_a_trainer_dies_after_joining_while_another_starts(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(DYING_EARLY)

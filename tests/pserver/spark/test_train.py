@@ -140,7 +140,7 @@ def test_an_exception_reaches_the_caller_and_the_token_reaches_nobody(
     assert (tmp_path / "token").read_text() not in caplog.text + str(caught.value)
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("victim", "fate"),
     [("pserver serve", "ended with status -9"), ("spark.keeper", "was lost with its executor")],
@@ -159,7 +159,7 @@ def test_a_dead_shard_ends_the_job_without_waiting_for_a_timeout(spark, marker, 
     assert not spark.sparkContext.getJobTags()
 
 
-@pytest.mark.mostly_extended
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("rows", "function", "flags", "message"),
     [
@@ -190,6 +190,7 @@ def test_wrong_arguments_are_refused_before_anything_starts(arguments, message):
         pserver.spark.train(**{"data": None, "function": count_rows} | arguments)
 
 
+@pytest.mark.extended
 def test_shards_end_when_the_driver_is_killed(marker):
     """The executor, played by this process, lives on."""
     script = """

@@ -58,6 +58,7 @@ def metrics(daemon):
     return {name: float(value) for name, value in pairs}
 
 
+@pytest.mark.extended
 def test_daemons_with_one_index_are_copies_and_say_what_they_are(serve, connect, stack):
     primary = serve(metrics_port=0)
     ps = join_counting(connect(primary.address))
@@ -136,6 +137,7 @@ def test_the_death_of_all_copies_rolls_back_and_says_so(start_cluster, connect, 
     assert counts(ps.step(ONES)) == [3, 3] and ps.status()["shards"][0]["lost"] == 1
 
 
+@pytest.mark.extended
 def test_status_says_which_shard_has_lost_its_model(start_cluster, connect):
     cluster = start_cluster(2, backups=1)
     join_counting(connect(cluster)).send_grads(ONES)
@@ -165,6 +167,7 @@ def test_a_cluster_stops_although_a_replaced_primary_is_frozen(connect):
     assert not psutil.pid_exists(frozen)
 
 
+@pytest.mark.extended
 def test_a_job_that_is_stopped_after_a_takeover_resumes_with_no_warning(connect, tmp_path):
     for run in (1, 2):
         with LocalCluster(2, backups=1, checkpoint_dir=tmp_path, device="cpu") as cluster:

@@ -248,6 +248,7 @@ def test_a_drop_that_a_takeover_cuts_short_frees_the_rows(start_cluster, connect
     assert shard["pid"] != pid and shard["memory_bytes"] == 0
 
 
+@pytest.mark.extended
 def test_a_full_shard_and_its_backup_refuse_the_same_rows(start_cluster, connect):
     ps = join(connect(start_cluster(1, backups=1, max_memory=100_000)), {}, mode="async")
     ps.init_table("narrow", 2, Sum(), init_std=0)
@@ -264,6 +265,7 @@ def test_a_full_shard_and_its_backup_refuse_the_same_rows(start_cluster, connect
         ps.get_rows("wide", range(1000))
 
 
+@pytest.mark.extended
 def test_initialisation_goes_on_through_takeovers(start_cluster, connect, tmp_path):
     cluster = start_cluster(1, backups=1, checkpoint_dir=tmp_path)
     ps, values = connect(cluster), random_arrays(SHAPES, 0)

@@ -42,6 +42,7 @@ def train(ps, steps):
     return params
 
 
+@pytest.mark.extended
 def test_restoring_on_1_2_and_5_shards_is_bit_for_bit(start_cluster, connect, tmp_path):
     start = random_arrays(SHAPES, seed=99) | {"count": 0, "mask": np.array([-np.inf, 1])}
     start["half"] = start["half"].astype(ml_dtypes.bfloat16)

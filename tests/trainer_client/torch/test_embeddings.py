@@ -169,6 +169,7 @@ def test_evaluation_padding_and_bad_input_store_nothing(wrap, cluster, connect, 
         Embedding("items", 8, max_norm=1)
 
 
+@pytest.mark.extended
 def test_a_table_with_its_own_rule_under_replicas_and_a_replacement(wrap):
     def build(lr):
         model = Ranker(remote=True)

@@ -27,6 +27,7 @@ def backward(model, keys):
     sum(model(dict.fromkeys(keys, torch.tensor([1]))).values()).sum().backward()
 
 
+@pytest.mark.extended
 def test_a_dropped_table_stops_only_the_steps_that_use_it(wrap, monkeypatch):
     optimizer = wrap(model := two_tables(), optim.SGD(model.parameters(), 0.1))
     ps = optimizer.client

@@ -286,6 +286,7 @@ def test_a_copys_rows_are_never_taken_for_the_jobs(wrap, start_cluster, connect)
         DistributedOptimizer(other, optim.SGD(other.parameters()), client=connect(start_cluster(1)))
 
 
+@pytest.mark.extended
 def test_loaded_rows_must_fit_the_cap_that_the_table_has_now(wrap):
     model, state = Model("modules", max_rows=8), Model("local").state_dict()
     ps = wrap(model, optim.SGD(model.parameters())).client
@@ -297,6 +298,7 @@ def test_loaded_rows_must_fit_the_cap_that_the_table_has_now(wrap):
         model.load_state_dict(state)
 
 
+@pytest.mark.extended
 def test_a_collection_calls_a_forward_that_was_replaced(wrap):
     wrap(model := Model("collection"), optim.SGD(model.parameters()))
     model.tables["item"].forward = torch.neg
