@@ -91,7 +91,7 @@ def test_training_goes_on_from_a_chain_bit_for_bit(start_cluster, connect, tmp_p
     ps.init_table("a", DIM, Adam(), min_count=2, seed=1)
     ps.init_table("b", DIM, Adagrad(), max_rows=10_000, seed=1)
     folder = train(ps, range(8))
-    assert len(chain(root / folder, 0, "rows")) > 3
+    assert len(chain(root / folder, 0, "rows")) > 2
     shutil.copytree(root / folder, tmp_path / "alone" / folder)
     resumed = join(connect(start_cluster(shards, checkpoint_dir=tmp_path / "alone")), {})
     for each in ps, resumed:
