@@ -75,6 +75,13 @@ def _truth(text: str) -> bool:
 _path = _as_flag_type(parse_path)
 
 
+def _rdma_port(text: str) -> str:
+    from pserver_proto.lanes.verbs import Port
+
+    Port.parse(text)
+    return text
+
+
 def _checkpoint_name(text: str) -> str:
     return text.rstrip("/") or text  # a shell completes a folder's name with a slash
 
@@ -103,6 +110,9 @@ class Settings:
         "where gRPC listens; port 0 is any",
     )
     lane_port: int = _flag(0, number(int, 0, 65535), "PORT", "where direct lanes listen; 0 is any")
+    rdma_device: str = _flag(
+        "", _as_flag_type(_rdma_port), "DEVICE[:PORT[:GID]]", "for RDMA lanes (default: the first)"
+    )
     index: int | None = _flag(None, number(int, 0), "I", "which shard this is (default: 0)")
     shards: int | None = _flag(
         None, number(int, 1, MAX_SHARDS), "N", "how many shards the job has (default: etcd's, or 1)"

@@ -69,10 +69,10 @@ class Client:
     """A connection to all shards of a job. Calls from several threads take turns.
 
     `address` lists the shards, and defaults to $PSERVER_ADDRESS. `name` stands for this trainer in
-    logs and errors. `timeout` bounds every wait, in seconds. `transport` is "shm", "tcp" or "grpc",
-    which fail if they cannot be had, or "auto" for the best. `compression`, "float16",
-    "bfloat16" or "int8", rounds what `send_grads` and `step` move. `token` defaults to
-    $PSERVER_TOKEN.
+    logs and errors. `timeout` bounds every wait, in seconds. `transport` is "shm", "tcp", "grpc"
+    or "rdma", which fail if they cannot be had, or "auto" for the best of the first three.
+    `compression`, "float16", "bfloat16" or "int8", rounds what `send_grads` and `step` move.
+    `token` defaults to $PSERVER_TOKEN.
     """
 
     def __init__(

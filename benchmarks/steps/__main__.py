@@ -14,13 +14,15 @@ WORKLOADS = ("big", "resnet50", "small", "tiny", "sparse")
 LARGE = ("big", "resnet50")
 SHAPES = ((1, 1), (2, 2))  # trainers, shards
 TRANSPORTS = {"pserver": "auto", "pserver tcp": "tcp", "pserver grpc": "grpc"}
+UNDER_TLS = {"pserver tls": "tcp", "pserver grpc tls": "grpc"}
 
 # ours, the peer, and by workload the least that the peer's time over ours should be
 COMPARISONS = [
-    ("pserver", "RPC", {"big": 1.5, "resnet50": 1.5, "small": 4, "tiny": 3, "sparse": 2}),
-    ("pserver tcp", "RPC tcp", {"big": 1, "resnet50": 1, "small": 4, "tiny": 3, "sparse": 2}),
+    ("pserver", "RPC", {"big": 1.75, "resnet50": 1.75, "small": 5, "tiny": 3, "sparse": 2.5}),
+    ("pserver tcp", "RPC tcp", {"big": 1.2, "resnet50": 1.2, "small": 4, "tiny": 3, "sparse": 2}),
     ("pserver", "Gloo", {"big": 1.5, "resnet50": 1.5}),
     ("pserver grpc", "RPC tcp", {"big": 1 / 2.5}),
+    ("pserver tls", "pserver grpc tls", {"big": 1.8}),
     ("pserver", "RPC, flattened", {"small": None}),
 ]
 
@@ -45,6 +47,10 @@ def field(name, shape, versions, *, peers):
     }
     if name == "big":
         entries |= pservers("pserver grpc")
+        entries |= {
+            who: contenders.pserver(name, transport, *shape, contenders.tls_variables())
+            for who, transport in UNDER_TLS.items()
+        }
     if name == "small":
         entries["RPC, flattened"] = contenders.rpc(name, "default", *shape, "flatten")
     if name in LARGE and shape[0] > 1:

@@ -1,11 +1,17 @@
 """The commands that start each contender."""
 
+import atexit
+import functools
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from benchmarks.steps.turns import Contender
+from tests.support.certificates import Authority
 
 ports = itertools.count(20_000)  # the namespace is our own, so these are free
 TORCH_ENVIRONMENT = {
@@ -42,6 +48,15 @@ def pserver(name, transport, trainers, shards, variables=None, flags=()):
     run = [sys.executable, "-m", "pserver", "run", f"--shards={shards}", f"--trainers={trainers}"]
     command = [*run, *flags, "--device=cpu", *module("ours"), name, transport]
     return Contender([(command, variables or {})], trainers)
+
+
+@functools.cache
+def tls_variables():
+    """For mutual TLS, with one certificate for daemons and trainers."""
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    tls = Authority(Path(folder), "benchmark").issue("any")
+    files = vars(tls) | {"client_ca": tls.ca}
+    return {f"PSERVER_TLS_{name.upper()}": str(path) for name, path in files.items()}
 
 
 def _ranks(command, trainers, servers):

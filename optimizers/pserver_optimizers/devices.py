@@ -4,6 +4,7 @@ import ctypes
 import logging
 import re
 import sys
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -11,13 +12,15 @@ import numpy as np
 from pserver_optimizers.cpu import HOST
 from pserver_optimizers.device import Device
 from pserver_optimizers.dtypes import FLOAT32
-from pserver_optimizers.rules import Sum
+from pserver_optimizers.rules import Adam, Sum
 from pserver_optimizers.weights import Weights
 
 __all__ = ["Device", "open_device"]
 
 log = logging.getLogger(__name__)
 
+_SLAB_VALUES, _SLABS, _STEPS = 1 << 19, 16, 4  # with its state, more than most caches hold
+_CLEAR_LEAD = 1.25  # which a GPU needs, since trainers may want it too
 _CUDA_NEEDS = (
     "It needs an NVIDIA GPU with its driver, the CUDA toolkit, and "
     "`pip install 'pserver[cuda12]'` or `pip install 'pserver[cuda13]'`, to match that toolkit"
@@ -55,17 +58,33 @@ def open_device(name: str) -> Device:
 
 def _best() -> Device:
     reasons = []
+    device: Device = HOST
     for kind, opener in ("CUDA", _first_cuda), ("OpenCL", lambda: _opencl(gpu_only=True)):
         try:
-            device = _proven(opener)
-            reasons.append("it is a GPU that works")
-            break
-        except _UnusableError as error:
-            reasons.append(f"no {kind}: {error}")
-    else:
-        device = HOST
+            gpu = _proven(opener)
+            there, here = _step_seconds(gpu), _step_seconds(HOST)
+        except (_UnusableError, MemoryError) as error:
+            reasons.append(f"no {kind}: {str(error) or 'its memory is full'}")
+            continue
+        times = f"{1000 * there:.1f} ms on {gpu.name}, and {1000 * here:.1f} ms on the CPU"
+        reasons.append(f"a step takes {times}")
+        device = gpu if there * _CLEAR_LEAD < here else HOST
+        break
     log.info("device auto chose %s (%s)", device.name, "; ".join(reasons))
     return device
+
+
+def _step_seconds(device: Device) -> float:
+    """Of Adam, with the gradient from the host and the new weights back there, slab by slab."""
+    rule, gradient, times = Adam(), np.empty(_SLAB_VALUES, FLOAT32), []
+    slabs = [Weights(device, FLOAT32, rule, _SLAB_VALUES) for _ in range(_SLABS)]
+    for count in range(_STEPS):
+        started = time.perf_counter()
+        for slab in slabs:
+            gradient[:] = 1
+            slab.update(0, gradient, 1.0, rule, count, echo=True)
+        times.append(time.perf_counter() - started)
+    return min(times)
 
 
 def _proven(opener: Callable[[], Device]) -> Device:

@@ -21,13 +21,14 @@ TASKS = "tasks"
 TABLES_IN_SERVICE = "tables_in_service"
 BACKUPS = "backups"
 RESIZING = "resizing"
+RDMA = "rdma"
 
 THIS_RELEASE = Release(
     version=VERSION,
     capabilities=[
         *RULE_CAPABILITIES.values(),
         *(INT8, TWO_PHASE, MASKED_WRITES, WRITE_COUNTS, TASKS, TABLES_IN_SERVICE),
-        *(BACKUPS, RESIZING),
+        *(BACKUPS, RESIZING, RDMA),
     ],
     lane_version=1,
 )

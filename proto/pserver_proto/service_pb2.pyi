@@ -254,28 +254,32 @@ class LeaveResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class OpenLaneRequest(_message.Message):
-    __slots__ = ("direct", "addresses", "last_ticket")
+    __slots__ = ("direct", "addresses", "last_ticket", "rdma")
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     LAST_TICKET_FIELD_NUMBER: _ClassVar[int]
+    RDMA_FIELD_NUMBER: _ClassVar[int]
     direct: bool
     addresses: _containers.RepeatedScalarFieldContainer[str]
     last_ticket: bytes
-    def __init__(self, direct: bool = ..., addresses: _Optional[_Iterable[str]] = ..., last_ticket: _Optional[bytes] = ...) -> None: ...
+    rdma: bool
+    def __init__(self, direct: bool = ..., addresses: _Optional[_Iterable[str]] = ..., last_ticket: _Optional[bytes] = ..., rdma: bool = ...) -> None: ...
 
 class LaneOffer(_message.Message):
-    __slots__ = ("ticket", "tcp_port", "unix_name", "shard", "lane_is_idle")
+    __slots__ = ("ticket", "tcp_port", "unix_name", "shard", "lane_is_idle", "tls_port")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TCP_PORT_FIELD_NUMBER: _ClassVar[int]
     UNIX_NAME_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     LANE_IS_IDLE_FIELD_NUMBER: _ClassVar[int]
+    TLS_PORT_FIELD_NUMBER: _ClassVar[int]
     ticket: bytes
     tcp_port: int
     unix_name: str
     shard: ShardInfo
     lane_is_idle: bool
-    def __init__(self, ticket: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., unix_name: _Optional[str] = ..., shard: _Optional[_Union[ShardInfo, _Mapping]] = ..., lane_is_idle: bool = ...) -> None: ...
+    tls_port: int
+    def __init__(self, ticket: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., unix_name: _Optional[str] = ..., shard: _Optional[_Union[ShardInfo, _Mapping]] = ..., lane_is_idle: bool = ..., tls_port: _Optional[int] = ...) -> None: ...
 
 class HoldRequest(_message.Message):
     __slots__ = ("hold", "job", "index", "shards", "releases")

@@ -195,7 +195,7 @@ class Feed:
 
 
 def _open(channel: Channel) -> Lane:
-    for transport in candidates("auto", channel):
+    for transport in candidates("auto"):
         request = OpenLaneRequest(direct=transport != "grpc")
         with suppress(OSError):
             return dial(transport, channel, channel.call("OpenLane", request, 1.0), _OPEN_SECONDS)

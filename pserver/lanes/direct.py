@@ -1,4 +1,4 @@
-"""The shard's end of direct lanes: TCP, and a Unix socket with a ring in shared memory."""
+"""The shard's end of direct lanes: TCP, TLS, RDMA, and shared memory beside a Unix socket."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,9 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from pserver.lanes.session import LaneSession, LaneSessions
 from pserver_proto.errors import ExhaustedError, PServerError
@@ -20,6 +22,9 @@ from pserver_proto.service_pb2 import LaneOffer, OpenLaneRequest
 from pserver_proto.wire import frames
 from pserver_proto.wire.waiting import Waiter, wake_for
 
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
 log = logging.getLogger(__name__)
 
 _TICKET_SECONDS = 10.0
@@ -27,11 +32,19 @@ _KEEPALIVE_SECONDS = 60
 _PACKET_BYTES = 64 << 10  # at most, as the kernel hands them over
 
 
+class _Ticket(NamedTuple):
+    end: float = 0.0
+    is_for_rdma: bool = False
+
+
 class LaneServer:
     """Each lane has a thread. Only a ticket, which gRPC hands out, opens one."""
 
-    def __init__(self, tcp: socket.socket | None) -> None:
-        self.tcp_port: int = tcp.getsockname()[1] if tcp else 0
+    def __init__(
+        self, tcp: socket.socket | None, tls: "SSLContext | None" = None, rdma_device: str = ""
+    ) -> None:
+        self._port: int = tcp.getsockname()[1] if tcp else 0
+        self._tls, self._rdma_device = tls, rdma_device
         self.unix_name = ""
         self._listeners = [tcp] if tcp else []
         try:
@@ -42,7 +55,7 @@ class LaneServer:
         except OSError as error:
             log.info("this shard offers no shared memory: %s", error)
         self._lock = threading.Lock()
-        self._tickets: dict[bytes, float] = {}  # with their deadlines, oldest first
+        self._tickets: dict[bytes, _Ticket] = {}
         self._connections: set[socket.socket] = set()
         self._lanes: dict[bytes, _Lane] = {}  # by the ticket that opened each
         self._sessions: LaneSessions | None = None
@@ -68,19 +81,20 @@ class LaneServer:
         if request.direct:
             self._end_lane(request.last_ticket)
         return LaneOffer(
-            ticket=self.issue_ticket() if request.direct else b"",
-            tcp_port=self.tcp_port,
+            ticket=self.issue_ticket(rdma=request.rdma) if request.direct else b"",
+            tcp_port=0 if self._tls else self._port,
+            tls_port=self._port if self._tls else 0,
             unix_name=self.unix_name,
             lane_is_idle=bool(request.last_ticket) and self._is_idle(request.last_ticket),
         )
 
-    def issue_ticket(self) -> bytes:
+    def issue_ticket(self, *, rdma: bool = False) -> bytes:
         ticket, now = secrets.token_bytes(frames.TICKET_BYTES), time.monotonic()
         with self._lock:
-            self._tickets = {old: end for old, end in self._tickets.items() if end > now}
+            self._tickets = {old: own for old, own in self._tickets.items() if own.end > now}
             if len(self._tickets) + len(self._connections) >= MAX_LANES:
                 raise ExhaustedError(f"this shard has reached the limit of {MAX_LANES} lanes")
-            self._tickets[ticket] = now + _TICKET_SECONDS
+            self._tickets[ticket] = _Ticket(now + _TICKET_SECONDS, rdma and not self._tls)
         return ticket
 
     def _is_idle(self, ticket: bytes) -> bool:
@@ -118,13 +132,25 @@ class LaneServer:
     def _serve(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(_TICKET_SECONDS)
+            if connection.family != socket.AF_UNIX:
+                _tune(connection)
+                if self._tls:
+                    wrap = partial(self._tls.wrap_socket, server_side=True)
+                    connection = self._wrapped(connection, wrap)
             ticket = _receive(connection, frames.TICKET_BYTES)
             with self._lock:
-                sessions = self._sessions
-                if self._tickets.pop(ticket, 0) < time.monotonic() or not sessions:
+                sessions, terms = self._sessions, self._tickets.pop(ticket, _Ticket())
+                if terms.end < time.monotonic() or not sessions:
                     return
+            ring: list[Array] = []
+            if connection.family == socket.AF_UNIX:
+                ring = _share_ring(connection)
+            elif terms.is_for_rdma:
+                connection = self._wrapped(connection, self._answer_rdma)
+            else:
+                connection.sendall(b"\1")
             connection.settimeout(None)
-            lane = _Lane(connection, sessions.open())
+            lane = _Lane(connection, ring, sessions.open())
             with self._lock:
                 self._lanes[ticket] = lane
             try:
@@ -139,6 +165,23 @@ class LaneServer:
         finally:
             self._forget(connection)
 
+    def _wrapped(
+        self, plain: socket.socket, wrap: Callable[[socket.socket], socket.socket]
+    ) -> socket.socket:
+        """`wrap` may wait, and `serve` can end the connection meanwhile."""
+        with plain.dup() as copy:
+            wrapped = wrap(copy)
+        with self._lock:
+            self._connections.add(wrapped)
+        self._forget(plain)
+        return wrapped
+
+    def _answer_rdma(self, connection: socket.socket) -> socket.socket:
+        from pserver_proto.lanes.rdma import RdmaSocket
+        from pserver_proto.lanes.verbs import Port
+
+        return RdmaSocket.answer(connection, Port.parse(self._rdma_device))
+
     def _forget(self, connection: socket.socket) -> None:
         with self._lock:
             self._connections.discard(connection)
@@ -146,30 +189,13 @@ class LaneServer:
 
 
 class _Lane:
-    def __init__(self, connection: socket.socket, session: LaneSession) -> None:
+    def __init__(self, connection: socket.socket, ring: list[Array], session: LaneSession) -> None:
         self.is_answering = False
-        self._socket, self._session = connection, session
-        self._ring: list[Array] = []
+        self._socket, self._ring, self._session = connection, ring, session
         self._slot: Array | None = None  # of the request at hand
         self._scratch = frames.Scratch()
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
-        if connection.family == socket.AF_UNIX:
-            self._share_ring()
-        else:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if hasattr(socket, "TCP_KEEPIDLE"):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
-            connection.sendall(b"\1")
-
-    def _share_ring(self) -> None:
-        descriptor = _sealed_memory(frames.RING_BYTES)
-        try:
-            self._ring = frames.map_ring(descriptor)
-            socket.send_fds(self._socket, [b"\1"], [descriptor])
-        finally:
-            os.close(descriptor)
 
     def serve(self) -> None:
         try:
@@ -234,6 +260,23 @@ class _Lane:
         unsent = len(head) + size
         while unsent := unsent - (count := self._socket.sendmsg(buffers)):
             frames.skip_bytes(buffers, count)
+
+
+def _tune(tcp: socket.socket) -> None:
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+
+
+def _share_ring(connection: socket.socket) -> list[Array]:
+    descriptor = _sealed_memory(frames.RING_BYTES)
+    try:
+        ring = frames.map_ring(descriptor)
+        socket.send_fds(connection, [b"\1"], [descriptor])
+        return ring
+    finally:
+        os.close(descriptor)
 
 
 def _shut_down(sockets: Iterable[socket.socket]) -> None:

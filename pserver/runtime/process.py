@@ -24,8 +24,11 @@ from pserver_optimizers.devices import open_device
 from pserver_proto.errors import InvalidArgumentError, UnavailableError
 from pserver_proto.files.stores import StoreError
 from pserver_proto.net.addresses import Address, listen_tcp
+from pserver_proto.net.credentials import TLS
 
 if TYPE_CHECKING:
+    from ssl import SSLContext
+
     from pserver.monitoring.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -44,9 +47,8 @@ class Process:
         self.server = RpcServer(settings)
         cleanup.callback(self.server.stop)
         host = self.server.address.host
-        # Under TLS, only gRPC may cross a network.
-        tcp = None if settings.tls_cert else listen_tcp(Address(host, settings.lane_port))
-        self.lanes = LaneServer(tcp)
+        tcp = listen_tcp(Address(host, settings.lane_port))
+        self.lanes = LaneServer(tcp, _lane_tls(settings), settings.rdma_device)
         cleanup.callback(self.lanes.close)
         self.metrics: Metrics | None = None
         if settings.metrics_port is not None:
@@ -135,6 +137,14 @@ class Process:
         """Until the condition holds, or there is a reason to stop."""
         while not self.reason_to_stop() and not condition():
             time.sleep(seconds)
+
+
+def _lane_tls(settings: Settings) -> "SSLContext | None":
+    if not settings.tls_cert:
+        return None
+    from pserver_proto.lanes.tls import for_daemon  # ssl is slow to import
+
+    return for_daemon(TLS(ca=settings.tls_client_ca, cert=settings.tls_cert, key=settings.tls_key))
 
 
 def in_background(function: Callable[..., None], *arguments: object) -> None:

@@ -163,11 +163,18 @@ def test_a_missing_gpu_says_what_it_needs():
         open_device("cuda:99")
 
 
-def test_auto_takes_a_gpu_that_works(monkeypatch, caplog, open_once):
+@pytest.mark.parametrize(("ratio", "chosen"), [(0.5, "cuda:1 (Fake)"), (0.9, "cpu"), (2, "cpu")])
+def test_auto_takes_a_gpu_only_if_it_is_faster(monkeypatch, caplog, open_once, ratio, chosen):
+    def seconds(device, measure=devices._step_seconds):
+        assert measure(device) > 0
+        return 0.01 if device is HOST else 0.01 * ratio
+
     monkeypatch.setattr(devices, "_first_cuda", lambda: open_once("fake-cuda"))
+    monkeypatch.setattr(devices, "_step_seconds", seconds)
+    monkeypatch.setattr(devices, "_SLABS", 1)
     with caplog.at_level(logging.INFO):
-        assert open_device("auto").name == "cuda:1 (Fake)"
-    assert "chose cuda:1 (Fake) (it is a GPU that works)" in caplog.text
+        assert open_device("auto").name == chosen
+    assert f"chose {chosen} (a step takes {10 * ratio:.1f} ms on cuda:1" in caplog.text
 
 
 def test_auto_passes_over_a_broken_gpu_and_over_pocl(monkeypatch, caplog, cuda_on_fake):

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 from tests.support.tools import missing
 from trainer_client import TLS
@@ -22,6 +23,26 @@ class Authority:
             [*command.split(), "-subj", subject, *files, *options], check=True, capture_output=True
         )
         return cert, key
+
+    def expired(self, name):
+        valid, old = self.issue(name), self._folder / f"{name}-expired.crt"
+        request = ["openssl", "req", "-new", "-key", valid.key, "-subj", f"/O={name}"]
+        request += ["-addext", "subjectAltName=IP:127.0.0.1"]
+        signing = [
+            "openssl",
+            "x509",
+            "-req",
+            "-days",
+            "-1",
+            "-copy_extensions",
+            "copy",
+            "-out",
+            old,
+        ]
+        signing += ["-CA", self.cert, "-CAkey", self._key]
+        text = subprocess.run(request, check=True, capture_output=True).stdout
+        subprocess.run(signing, input=text, check=True, capture_output=True)
+        return replace(valid, cert=old)
 
     def issue(self, name, host="IP:127.0.0.1"):
         """With no common name, which etcd's gateway would refuse."""

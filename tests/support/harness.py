@@ -20,8 +20,10 @@ from pserver_proto.status_pb2 import StatusRequest
 
 ROOT = Path(__file__).parents[2]
 HAS_SHM = hasattr(os, "memfd_create")
-SHM = "shm" if HAS_SHM else "auto"  # which then takes TCP, or gRPC under TLS
-TRANSPORTS = (SHM, "tcp", "grpc")
+SHM = "shm" if HAS_SHM else "auto"  # which then takes TCP
+HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
+# $PSERVER_TEST_TRANSPORT, such as rdma, takes the place of TCP in the tests that transports share.
+TRANSPORTS = (SHM, os.environ.get("PSERVER_TEST_TRANSPORT", "tcp"), "grpc")
 _reserved = []
 
 

@@ -22,7 +22,7 @@ from pserver_proto.wire import frames
 from tests.support.certificates import Authority
 from tests.support.daemons import ONES, command, counts, join_counting, ready
 from tests.support.etcd_server import EtcdServer
-from tests.support.harness import HAS_SHM, SHM, TRANSPORTS, in_threads
+from tests.support.harness import HAS_SHM, TRANSPORTS, in_threads
 from trainer_client import TLS, Client, PServerError
 
 TOKEN = "correct horse battery"
@@ -113,15 +113,11 @@ def test_mutual_tls(start_cluster, connect, tmp_path):
         checkpoint_dir=tmp_path / "job",
     )
     owner = join_counting(connect(cluster, tls=trainer), mode="async")
-    for transport in (SHM, "grpc"):
+    for transport in TRANSPORTS:
         connect(cluster, tls=trainer, transport=transport).step(ONES)
-    with pytest.raises(PServerError, match="under TLS, only gRPC may cross a network"):
-        connect(cluster, tls=trainer, transport="tcp").get_params()
+    with pytest.raises(PServerError, match="RDMA is not encrypted"):
+        connect(cluster, tls=trainer, transport="rdma").get_params()
     assert owner.save_checkpoint()
-    for daemon in cluster.shards:
-        sockets = psutil.Process(daemon.process.pid).net_connections("tcp")
-        ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
-        assert ports == {parse_address(daemon.address).port}
 
     stranger = replace(theirs.issue("trainer"), ca=ours.cert)
 
@@ -138,7 +134,7 @@ def test_mutual_tls(start_cluster, connect, tmp_path):
     ]:
         with pytest.raises(PServerError, match=r"TLS with .* failed"):
             Client(address, tls=tls)
-    assert counts(owner.get_params()) == [2, 2]
+    assert counts(owner.get_params()) == [3, 3]
 
     variables = {f"PSERVER_TLS_{name.upper()}": path for name, path in vars(trainer).items()}
     assert command("health", cluster.shards[0].address, **variables).returncode == 0

@@ -144,7 +144,7 @@ class Link:
         timeout = max(deadline.remaining(_ATTEMPT_SECONDS), 0.25)
         failures: list[str] = []
         channel = self.channel
-        for transport in candidates(self._transport, channel):
+        for transport in candidates(self._transport):
             offer = self._offer(timeout, direct=transport != "grpc")
             try:
                 lane = dial(transport, channel, offer, timeout)
@@ -170,7 +170,10 @@ class Link:
 
     def _offer(self, timeout: float, *, direct: bool) -> pb.LaneOffer:
         asked = pb.OpenLaneRequest(
-            direct=direct, addresses=self.all_addresses, last_ticket=self.ticket
+            direct=direct,
+            addresses=self.all_addresses,
+            last_ticket=self.ticket,
+            rdma=self._transport == "rdma",
         )
         with self.noticing_resizes():
             seconds = min(timeout, _QUESTION_SECONDS)

@@ -3,16 +3,16 @@
 from pserver_proto.lanes.ends import GrpcLane, Lane, SocketLane
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
+from pserver_proto.release import RDMA, VERSION
 from pserver_proto.service_pb2 import LaneOffer
 
-TRANSPORTS = ("auto", "shm", "tcp", "grpc")
+TRANSPORTS = ("auto", "shm", "tcp", "grpc", "rdma")
 
 
-def candidates(transport: str, channel: Channel) -> list[str]:
-    """The transports to try, the best first."""
-    if transport != "auto":
-        return [transport]
-    return ["shm", "grpc"] if channel.credentials.tls else ["shm", "tcp", "grpc"]
+def candidates(transport: str) -> list[str]:
+    """The transports to try, the best first. RDMA has not run on real hardware, so it is never one
+    unless asked for."""
+    return ["shm", "tcp", "grpc"] if transport == "auto" else [transport]
 
 
 def dial(transport: str, channel: Channel, offer: LaneOffer, timeout: float) -> Lane:
@@ -23,6 +23,13 @@ def dial(transport: str, channel: Channel, offer: LaneOffer, timeout: float) -> 
         if not offer.unix_name:
             raise OSError("the shard offers no shared memory")
         return SocketLane.over_shared_memory(offer.unix_name, offer.ticket, timeout)
-    if channel.credentials.tls or not offer.tcp_port:
-        raise OSError("under TLS, only gRPC may cross a network")
-    return SocketLane.over_tcp(Address(channel.address.host, offer.tcp_port), offer.ticket, timeout)
+    host, tls = channel.address.host, channel.credentials.tls
+    if transport == "rdma":
+        if tls or offer.tls_port:
+            raise OSError('RDMA is not encrypted, so it cannot be used with TLS; use "tcp"')
+        if RDMA not in offer.shard.release.capabilities:
+            raise OSError(f"the shard has no RDMA lane; upgrade it to {VERSION}")
+        return SocketLane.over_rdma(Address(host, offer.tcp_port), offer.ticket, timeout)
+    if not (port := offer.tls_port if tls else offer.tcp_port):
+        raise OSError(f"the shard offers no direct lane {'under' if tls else 'without'} TLS")
+    return SocketLane.over_tcp(Address(host, port), offer.ticket, timeout, tls)

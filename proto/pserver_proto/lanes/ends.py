@@ -17,6 +17,7 @@ from pserver_proto.model.placement import SLAB_BYTES
 from pserver_proto.model.tensors import Array
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
+from pserver_proto.net.credentials import TLS
 from pserver_proto.wire import frames
 from pserver_proto.wire.waiting import wake_for
 
@@ -80,6 +81,13 @@ class _Body:
         return self._start + self._rest
 
 
+def _connect(address: Address, timeout: float) -> socket.socket:
+    connection = socket.create_connection(address, min(timeout, _CONNECT_SECONDS))
+    connection.settimeout(timeout)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
 class SocketLane:
     """A direct lane. With a ring, payloads pass through it and only the rest through the socket.
 
@@ -98,11 +106,13 @@ class SocketLane:
         self._body: _Body | None = None
 
     @classmethod
-    def over_tcp(cls, address: Address, ticket: bytes, timeout: float) -> Self:
+    def over_tcp(cls, address: Address, ticket: bytes, timeout: float, tls: TLS | None) -> Self:
         with contextlib.ExitStack() as on_failure:
-            connection = socket.create_connection(address, min(timeout, _CONNECT_SECONDS))
-            on_failure.enter_context(connection).settimeout(timeout)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = on_failure.enter_context(_connect(address, timeout))
+            if tls:
+                from pserver_proto.lanes.tls import secure  # ssl is slow to import
+
+                connection = on_failure.enter_context(secure(connection, tls, address.host))
             started = time.perf_counter()
             connection.sendall(ticket)
             if connection.recv(1) != b"\1":
@@ -111,6 +121,15 @@ class SocketLane:
         # Enough to fill the link. More frames would fall out of the CPU's cache while they wait.
         in_transit = int((time.perf_counter() - started) * _BYTES_A_SECOND)
         return cls(connection, [], 2 * SLAB_BYTES + in_transit)
+
+    @classmethod
+    def over_rdma(cls, address: Address, ticket: bytes, timeout: float) -> Self:
+        from pserver_proto.lanes.rdma import RdmaSocket
+        from pserver_proto.lanes.verbs import Port
+
+        port = Port.parse(os.environ.get("PSERVER_RDMA_DEVICE", ""))
+        with _connect(address, timeout) as connection:
+            return cls(RdmaSocket.dial(connection, port, ticket), [], 2 * SLAB_BYTES)
 
     @classmethod
     def over_shared_memory(cls, unix_name: str, ticket: bytes, timeout: float) -> Self:

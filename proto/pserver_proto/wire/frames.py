@@ -1,4 +1,4 @@
-"""The frame codec that all three transports share. lane.proto describes the format."""
+"""The frame codec that all transports share. lane.proto describes the format."""
 
 import mmap
 import os

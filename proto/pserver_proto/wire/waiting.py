@@ -75,4 +75,5 @@ def wake_for(connection: socket.socket, size: int) -> None:
     Otherwise its reader would wake for every packet. Call it with 1 to undo it.
     """
     if _HAS_LOW_WATER_MARK:
+        size = max(1, size - getattr(connection, "read_ahead", 0))
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)

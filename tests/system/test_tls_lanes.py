@@ -1,0 +1,127 @@
+"""The direct lane under TLS makes its own checks, and never falls back to plain text."""
+
+import os
+import socket
+import ssl
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from pserver.lanes.direct import LaneServer
+from pserver.lanes.session import Sessions
+from pserver.monitoring.traffic import Traffic
+from pserver_optimizers import Sum
+from pserver_proto.lanes.ends import SocketLane
+from pserver_proto.lanes.tls import for_daemon
+from pserver_proto.net.addresses import Address, listen_tcp
+from pserver_proto.service_pb2 import OpenLaneRequest
+from tests.support.certificates import Authority
+from tests.support.copies import protected, strike
+from tests.support.harness import in_threads, join
+from tests.support.in_process import empty_shard
+from trainer_client import TLS
+
+
+@pytest.fixture
+def ours(tmp_path):
+    return Authority(tmp_path, "ours")
+
+
+@pytest.fixture
+def offer_of(stack):
+    """Lanes alone, since gRPC would refuse the same callers first."""
+
+    def start(tls):
+        lanes = LaneServer(listen_tcp(Address("127.0.0.1", 0)), for_daemon(tls))
+        stack.enter_context(closing(lanes)).serve(Sessions(empty_shard(), Traffic()))
+        return lanes.offer(OpenLaneRequest(direct=True))
+
+    return start
+
+
+def dial(offer, tls, host="127.0.0.1"):
+    SocketLane.over_tcp(Address(host, offer.tls_port), offer.ticket, 10, tls).close()
+
+
+def test_a_wrong_name_authority_or_date_is_refused(ours, offer_of, tmp_path):
+    shard, trainer, theirs = (
+        ours.issue("shard"),
+        ours.issue("trainer"),
+        Authority(tmp_path, "other"),
+    )
+    stranger = theirs.issue("stranger")
+    for daemon, client, host, cause in [
+        (shard, trainer, "localhost", "Hostname mismatch"),
+        (shard, replace(trainer, ca=theirs.cert), "127.0.0.1", "certificate verify failed"),
+        (ours.expired("old"), trainer, "127.0.0.1", "certificate has expired"),
+    ]:
+        with pytest.raises(ssl.SSLCertVerificationError, match=cause):
+            dial(offer_of(daemon), client, host)
+    offer = offer_of(shard)
+    assert not offer.tcp_port
+    for client in None, TLS(ca=ours.cert), replace(stranger, ca=ours.cert), ours.expired("late"):
+        with pytest.raises(OSError):
+            dial(offer, client)
+    dial(offer, trainer)  # none of them has used the ticket up
+
+
+def test_a_lane_that_another_thread_has_ended_sends_no_plain_text(ours, offer_of):
+    offer = offer_of(tls := ours.issue("any"))
+    with closing(
+        SocketLane.over_tcp(Address("127.0.0.1", offer.tls_port), offer.ticket, 10, tls)
+    ) as lane:
+        lane.socket.shutdown(socket.SHUT_RD)
+        assert lane.socket.cipher()
+
+
+def start_secure(start_cluster, tls, shards, **flags):
+    return start_cluster(shards, tls_cert=tls.cert, tls_key=tls.key, tls_client_ca=tls.ca, **flags)
+
+
+def test_frames_of_every_size_arrive_whole(start_cluster, connect, ours):
+    sizes = [1, 2047, 2048, 2049, 8200, 131_072, 3_000_001]
+    values = {f"p{size}": np.arange(size) for size in sizes}
+    values |= {f"a-long-name-{number}": np.arange(2 + number) for number in range(200)}
+    cluster = start_secure(start_cluster, tls := ours.issue("any"), 2)
+    clients = [join(connect(cluster, tls=tls, transport="tcp"), values, Sum()) for _ in range(2)]
+    names = [[*values][::2], [*values]]
+    for step in range(1, 4):
+        results = in_threads(lambda n: clients[n].step({k: values[k] for k in names[n]}), 2)
+        expected = {k: v * (1 + step * (1 + (k in names[0]))) for k, v in values.items()}
+        np.testing.assert_equal([*map(dict, results)], [expected] * 2)
+    assert all(isinstance(link.lane.socket, ssl.SSLSocket) for link in clients[0]._shards.links)
+
+
+@pytest.mark.extended
+def test_backups_follow_over_it(start_cluster, connect, ours, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; del os.memfd_create")  # as on two hosts
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    one = {"n": np.ones(2_000_000, np.int64)}
+    cluster = start_secure(start_cluster, tls := ours.issue("any"), 1, backups=1)
+    ps = join(connect(cluster, tls=tls), one, Sum())
+    (shard,) = protected(ps)
+    ps.step(one)
+    (backup,) = shard["backups"]
+    sockets = [(c.laddr.port, c.status) for c in psutil.Process(backup["pid"]).net_connections()]
+    (lane_port,) = [
+        port
+        for port, status in sockets
+        if status == psutil.CONN_LISTEN and not backup["address"].endswith(f":{port}")
+    ]
+    assert (lane_port, psutil.CONN_ESTABLISHED) in sockets
+    strike(ps, 0)
+    assert (ps.step(one)["n"] == 3).all() and ps._shards.links[0].transport_in_use == "tcp"
+
+
+def test_files_as_windows_saves_them(ours, offer_of):
+    tls = ours.issue("any")
+    for path in vars(tls).values():
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    offer = offer_of(tls)
+    address = Address("127.0.0.1", offer.tls_port)
+    with closing(SocketLane.over_tcp(address, offer.ticket, 10, tls)) as lane:
+        assert lane.socket.getpeercert()
