@@ -142,6 +142,7 @@ class LaneServer:
                 sessions, terms = self._sessions, self._tickets.pop(ticket, _Ticket())
                 if terms.end < time.monotonic() or not sessions:
                     return
+            session = sessions.open()  # before the client is told that it has a lane
             ring: list[Array] = []
             if connection.family == socket.AF_UNIX:
                 ring = _share_ring(connection)
@@ -150,7 +151,7 @@ class LaneServer:
             else:
                 connection.sendall(b"\1")
             connection.settimeout(None)
-            lane = _Lane(connection, ring, sessions.open())
+            lane = _Lane(connection, ring, session)
             with self._lock:
                 self._lanes[ticket] = lane
             try:
