@@ -17,7 +17,7 @@ from tests.releases import trainer
 from tests.releases.checkout import FIRST_RELEASE, import_path, unpack
 from tests.support.copies import protected
 from tests.support.daemons import ONES, command, counts, join_counting, ready
-from tests.support.harness import ROOT, TRANSPORTS, in_threads, reference_adam
+from tests.support.harness import ROOT, SHM, in_threads, reference_adam
 from tests.support.tables import ones
 from tests.trainer_client.torch.loops import assert_same, mlp, train
 from trainer_client import PServerWarning
@@ -44,7 +44,7 @@ def run_trainer(tree, *arguments):
 
 
 @pytest.mark.parametrize("mode", ["sync", "ssp", "async"])
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", [SHM, "tcp", "grpc"])  # all that the release has
 @pytest.mark.parametrize("clients, shards", [("released", "today"), ("today", "released")])
 def test_mixed_releases_train(
     trees, clients, shards, transport, mode, tmp_path, monkeypatch, stack, connect

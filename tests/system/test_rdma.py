@@ -1,6 +1,7 @@
 """The lane over RDMA. A software device will do: `rdma link add rxe0 type rxe netdev eth0`."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import pytest
 
 from pserver_optimizers import Sum
 from pserver_proto.errors import StateError
-from tests.support.daemons import ONES, command, counts, join_counting
-from tests.support.harness import HAS_RDMA, in_threads, join, wait_for
+from tests.support.daemons import ONES, PSERVER, command, counts, join_counting
+from tests.support.harness import HAS_RDMA, ROOT, in_threads, join, wait_for
+
+PATIENT = {"PSERVER_LEASE": "120"}  # a software device may run on an emulated processor
 
 
 def with_a_device(test):
@@ -60,6 +63,19 @@ def test_sums_cross_the_device_and_retries_count_once(start_cluster, connect):
                 dict(params), {k: v * (1 + 2 * step) for k, v in values.items()}
             )
     assert breaks and packets() - before > 3 * 4 * values["large"].nbytes / 4096
+
+
+@with_a_device
+def test_the_demo_trains(tmp_path):
+    script, steps, before = tmp_path / "digits.py", 300, packets()
+    source = (ROOT / "examples/digits.py").read_text()
+    script.write_text(source.replace("Client()", 'Client(transport="rdma")'))
+    run = [*PSERVER, "run", "--shards=2", "--trainers=2", script, f"--steps={steps}"]
+    done = subprocess.run(run, capture_output=True, text=True, env=os.environ | PATIENT)
+    accuracies = re.findall(r"final held-out accuracy ([\d.]+)%", done.stdout)
+    assert done.returncode == 0 and len(accuracies) == 2, done.stdout + done.stderr
+    assert min(map(float, accuracies)) > 94
+    assert packets() - before > steps * 2 * 2 * 2  # trainers, shards and directions
 
 
 @with_a_device
