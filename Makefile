@@ -16,9 +16,13 @@ test-extended: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable '.[lightning,transformers]'
 	$(BIN)/pytest -m extended
 
-test-gpu: $(VENV)/.dev
-	PSERVER_TEST_GPU=1 $(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/kernels.py --device cuda
+# It installs nothing, and collects only files with GPU tests, since the others import more.
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/proto:$(CURDIR)/optimizers:$(PYTHONPATH)
+test-gpu:
+	PSERVER_TEST_GPU=1 $(PYTHON) -m pytest -m gpu tests/optimizers \
+		$$(grep -rl --include='test_*.py' 'mark\.gpu' tests/trainer_client)
+	$(PYTHON) -m benchmarks.kernels --device cuda
+	$(PYTHON) -m benchmarks.steps --device cuda --no-peers --workloads big resnet50
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.system.chaos

@@ -18,7 +18,6 @@ import torch
 
 import pserver_optimizers
 from pserver_optimizers import Adam
-from pserver_optimizers.accelerator import CHUNK_BYTES
 from pserver_optimizers.devices import open_device
 from pserver_optimizers.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pserver_optimizers.weights import Weights, add_scaled, prepare
@@ -64,10 +63,9 @@ def our_step(device, optimizer, gradient):
         count = next(counts)
         for weights, part in zip(slabs, parts, strict=True):
             weights.update(0, part, 1.0, optimizer, count)
-        if device.name != "cpu":  # reading from each chunk waits for all queues
+        if device.name != "cpu":  # reading from the last slabs waits for all queues
             for weights in slabs[-4:]:
-                for start in range(0, SLAB_VALUES, CHUNK_BYTES // 4):
-                    weights.read(start, np.empty(1, FLOAT32))
+                weights.read(0, np.empty(1, FLOAT32))
 
     return step
 

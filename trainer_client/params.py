@@ -1,7 +1,7 @@
 """The result of a pull, and the arrays that it is written into."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import Array
 from trainer_client.arrays.aliasing import Footprint
 from trainer_client.arrays.conversion import as_destination
-from trainer_client.plans import Plan, slices_of
+from trainer_client.plans import Fetch, PayloadLayout, Piece, Plan, slices_of
 
 
 class Params(dict[str, Any]):
@@ -25,6 +25,26 @@ class Params(dict[str, Any]):
 
     grad_norm: float | None = None
     """After a step with `max_grad_norm`: the gradient's 2-norm before it was clipped."""
+
+
+OnArrival = Callable[[list[Piece]], None]
+
+
+class WatchedOut(dict[str, Array]):
+    """An `out` whose owner may hear of pieces as they arrive, in the thread that pulls."""
+
+    def __init__(self, arrays: Mapping[str, Array], on_arrival: OnArrival) -> None:
+        super().__init__(arrays)
+        self.on_arrival = on_arrival
+
+
+class _WatchedPayload(Payload):
+    def __init__(self, layout: PayloadLayout, fetch: Fetch, on_arrival: OnArrival) -> None:
+        super().__init__(layout.load(fetch).parts, layout.dtype, layout.size)
+        self._pieces, self._on_arrival = layout.pieces, on_arrival
+
+    def note_filled(self) -> None:
+        self._on_arrival(self._pieces)
 
 
 class Destinations:
@@ -51,9 +71,14 @@ class Destinations:
                 self.flats[name] = array.reshape(-1)
         self.names = tuple(self.flats)
         self.footprint = Footprint(given)
+        self._on_arrival = None
+        if isinstance(out, WatchedOut) and not self._copies:  # those are made only at the end
+            self._on_arrival = out.on_arrival
         # Reuse needs NumPy arrays: those cannot move while viewed, but another library's can.
-        self.is_reusable = len(given) == len(self.names) > 0 and all(
-            map(operator.is_, given.values(), self._arrays.values())
+        self.is_reusable = (
+            len(given) == len(self.names) > 0
+            and not self._on_arrival
+            and all(map(operator.is_, given.values(), self._arrays.values()))
         )
 
     def are_for(self, out: Mapping[str, Any]) -> bool:
@@ -65,12 +90,14 @@ class Destinations:
         """For each request of the plan, where its reply goes."""
         if self._loaded is None or self._loaded[0] is not plan:
             fetch = slices_of(self.flats)
-            loaded = [
-                [s.received.load(fetch) if s.received else NOTHING for s in own]
-                for own in plan.requests
-            ]
+            loaded = [[self._payload(s.received, fetch) for s in own] for own in plan.requests]
             self._loaded = plan, loaded
         return self._loaded[1]
+
+    def _payload(self, layout: PayloadLayout | None, fetch: Fetch) -> Payload:
+        if layout and self._on_arrival:
+            return _WatchedPayload(layout, fetch, self._on_arrival)
+        return layout.load(fetch) if layout else NOTHING
 
     def finish(
         self, version: int, out: object, *, applied: bool = True, grad_norm: float | None = None

@@ -27,17 +27,17 @@ COMPARISONS = [
 ]
 
 
-def field(name, shape, versions, *, peers):
+def field(name, shape, versions, device, *, peers):
     """The contenders for a workload, in the order of their turns.
 
     `versions` has, for each pserver to run, the suffix of its label and its environment variables.
     """
 
+    def pserver(transport, variables):
+        return contenders.pserver(name, transport, *shape, variables, [f"--device={device}"])
+
     def pservers(who):
-        return {
-            who + suffix: contenders.pserver(name, TRANSPORTS[who], *shape, variables)
-            for suffix, variables in versions
-        }
+        return {who + suffix: pserver(TRANSPORTS[who], variables) for suffix, variables in versions}
 
     entries = {
         **pservers("pserver"),
@@ -48,7 +48,7 @@ def field(name, shape, versions, *, peers):
     if name == "big":
         entries |= pservers("pserver grpc")
         entries |= {
-            who: contenders.pserver(name, transport, *shape, contenders.tls_variables())
+            who: pserver(transport, contenders.tls_variables())
             for who, transport in UNDER_TLS.items()
         }
     if name == "small":
@@ -132,7 +132,7 @@ def measure(args, versions):
     times = defaultdict(list)
     for repeat, shape, name in itertools.product(range(args.repeats), SHAPES, args.workloads):
         order = versions[::-1] if repeat % 2 else versions  # so that neither always goes first
-        entries = field(name, shape, order, peers=not args.no_peers)
+        entries = field(name, shape, order, args.device, peers=not args.no_peers)
         found = race(entries, workloads.WORKLOADS[name].turns)
         for who, seconds in found.items():
             times[who, name, shape] += seconds
@@ -145,11 +145,13 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=2, help="launches of each contender")
+    parser.add_argument("--device", default="cpu", help="of pserver's shards")
     parser.add_argument("--no-peers", action="store_true", help="time pserver's transports alone")
     parser.add_argument("--beside", metavar="COMMIT", help="also time that commit's pserver")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
-    contenders.isolate()
+    if not args.no_peers:
+        contenders.isolate()
     with beside.checked_out(args.beside) if args.beside else nullcontext() as variables:
         others = [(f" at {args.beside}", variables)] if args.beside else []
         times = measure(args, [("", {}), *others])

@@ -46,7 +46,7 @@ def module(name):
 
 def pserver(name, transport, trainers, shards, variables=None, flags=()):
     run = [sys.executable, "-m", "pserver", "run", f"--shards={shards}", f"--trainers={trainers}"]
-    command = [*run, *flags, "--device=cpu", *module("ours"), name, transport]
+    command = [*run, "--device=cpu", *flags, *module("ours"), name, transport]
     return Contender([(command, variables or {})], trainers)
 
 

@@ -18,7 +18,7 @@ from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import Array, DType
 from pserver_optimizers.symbols import Program
 
-CHUNK_BYTES = 512 << 10
+CHUNK_BYTES = 2 << 20  # a shard's slab, which so crosses the bus in one copy
 STAGING_BYTES = CHUNK_BYTES + 8  # and one more value: the flag by which a kernel tells of overflow
 _QUEUES_IN_A_PIPE = 2
 _PIPES = 4
@@ -29,6 +29,7 @@ class Queue(ABC):
 
     staging: Array  # STAGING_BYTES of pinned host memory, where all copies start or end
     gradient: Any  # STAGING_BYTES of device memory
+    is_busy = False  # whether it may still use `staging`
     # Where in `staging` the last kernel's flag will arrive, and the event to set if it is not 0.
     awaited: tuple[Array, threading.Event] | None = None
 
@@ -46,7 +47,9 @@ class Queue(ABC):
 
     def finish(self) -> None:
         """Wait, and pass the last kernel's flag on. After that, `staging` is free."""
-        self.wait()
+        if self.is_busy:
+            self.wait()
+            self.is_busy = False
         if self.awaited:
             (flag, overflow), self.awaited = self.awaited, None
             if flag[0]:
@@ -229,6 +232,7 @@ def _pipeline(
             in_flight = parts[first : first + len(queues)]
             for part in in_flight:
                 part.queue.finish()
+                part.queue.is_busy = True
                 begin(part)
             for part in in_flight if fetch else ():
                 part.queue.finish()

@@ -7,6 +7,7 @@ import pytest
 from pserver_optimizers.devices import open_device
 from tests.optimizers.fake_cupy import FakeCupy
 from tests.optimizers.gpu import require_gpu
+from tests.support.tools import require, require_opencl
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +15,7 @@ def cuda_on_fake(tmp_path_factory):
     """cuda_on_fake(**options): the real CUDA device on a new FakeCupy, and that FakeCupy."""
 
     def build(**options):
+        require("g++")
         cupy = FakeCupy(tmp_path_factory.mktemp("kernels"), **options)
         spec = importlib.util.find_spec("pserver_optimizers.cuda")
         module = importlib.util.module_from_spec(spec)  # a copy, so the real CuPy stays usable
@@ -33,6 +35,8 @@ def open_once(cuda_on_fake):
             return cuda_on_fake()[0]
         if name == "cuda":
             require_gpu()
+        if name == "opencl":
+            require_opencl()
         return open_device(name)
 
     return open_once

@@ -11,6 +11,7 @@ import re
 import subprocess
 import threading
 import weakref
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,7 +52,7 @@ class FakeCupy:
 
     def __init__(self, build_directory, capacity=1 << 30):
         self.build_directory, self.free = build_directory, capacity
-        self.current = Current()
+        self.current, self.counts = Current(), Counter()
         self.streams, self.pinned, self.compiled = [], [], []
         self.cuda = SimpleNamespace(
             Device=lambda index: Device(self, index),
@@ -110,6 +111,7 @@ class Stream:
         self._cupy.current.stream = None
 
     def synchronize(self):
+        self._cupy.counts["waits"] += 1
         with self._lock:
             while self.pending:
                 self.pending.pop(0)()
@@ -146,6 +148,7 @@ class Pointer:
     def _address(self, host, size, stream):
         array = self._array
         array.cupy.require_current(array, stream)
+        array.cupy.counts["copies"] += 1
         assert type(host) is type(size) is int
         assert 0 <= self._offset <= array.size - size, "the copy leaves its allocation"
         assert any(p.ptr <= host <= p.ptr + len(p) - size for p in array.cupy.pinned), "not pinned"

@@ -15,8 +15,10 @@ from pserver_optimizers.cpu import HOST
 from pserver_optimizers.devices import open_device
 from pserver_optimizers.dtypes import FLOAT32, FLOAT64, WORKING
 from pserver_optimizers.weights import Weights
+from pserver_proto.model.placement import SLAB_BYTES
 from tests.optimizers.table import CASES
 from tests.support.systems import linux_only
+from tests.support.tools import require_opencl
 
 
 def every_program():
@@ -109,8 +111,18 @@ def test_cuda_returns_while_several_streams_are_at_work(cuda_on_fake):
     assert sum(len(stream.pending) == 3 for stream in cupy.streams) == 4  # up, run, and down
 
 
+def test_a_slab_crosses_the_bus_once_each_way_with_one_wait(cuda_on_fake):
+    device, cupy = cuda_on_fake()
+    gradient = np.ones(SLAB_BYTES // 4, FLOAT32)
+    weights = Weights(device, FLOAT32, Sum(), len(gradient))
+    for count in range(2):
+        cupy.counts.clear()
+        weights.update(0, gradient, 1, Sum(), count, echo=True)
+    assert (gradient == 2).all() and cupy.counts == {"copies": 2, "waits": 1}
+
+
 def test_a_full_cuda_device_refuses_and_goes_on(cuda_on_fake):
-    device, cupy = cuda_on_fake(capacity=8 << 20)
+    device, cupy = cuda_on_fake(capacity=32 << 20)
     held = device.reserve(cupy.free - 100)
     with pytest.raises(MemoryError):
         device.reserve(101)
@@ -124,6 +136,7 @@ def test_a_full_cuda_device_refuses_and_goes_on(cuda_on_fake):
 
 
 def test_opencl_keeps_account_of_its_memory():
+    require_opencl()
     device = open_device("opencl")
     gc.collect()
     free = device._free
@@ -178,6 +191,7 @@ def test_auto_takes_a_gpu_only_if_it_is_faster(monkeypatch, caplog, open_once, r
 
 
 def test_auto_passes_over_a_broken_gpu_and_over_pocl(monkeypatch, caplog, cuda_on_fake):
+    require_opencl()
     broken, cupy = cuda_on_fake()
     monkeypatch.setattr(cupy, "RawKernel", lambda *_, **__: open("/missing/libnvrtc.so"))  # noqa: SIM115
     monkeypatch.setattr(devices, "_first_cuda", lambda: broken)

@@ -13,6 +13,7 @@ from pserver_optimizers.dtypes import BFLOAT16, FLOAT16
 from tests.optimizers.gpu import require_gpu
 from tests.optimizers.table import CASES, STEPS, TOLERANCES, problem, worst_error
 from tests.support.harness import ROOT, join
+from tests.support.tools import require_opencl
 from trainer_client import PServerError
 
 
@@ -20,6 +21,8 @@ from trainer_client import PServerError
 def device_name(request):
     if request.param == "cuda":
         require_gpu()
+    if request.param == "opencl":
+        require_opencl()
     return request.param
 
 
@@ -89,6 +92,7 @@ def test_delayed_nesterov_resumes_in_the_middle_of_a_period(start_cluster, conne
 
 
 def test_a_full_device_refuses_the_parameter_and_keeps_serving(start_cluster, connect, monkeypatch):
+    require_opencl()
     monkeypatch.setenv("OCL_ICD_VENDORS", "/etc/OpenCL/vendors/pocl.icd")  # even beside a GPU
     monkeypatch.setenv("POCL_MEMORY_LIMIT", "1")  # GiB
     cluster = start_cluster(1, device="opencl")
@@ -108,6 +112,7 @@ def test_a_full_device_refuses_the_parameter_and_keeps_serving(start_cluster, co
     "device_name", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 def test_the_demo_trains(device_name):
+    pytest.importorskip("sklearn")
     command = f"run --shards 2 --trainers 2 --device {device_name} examples/digits.py --steps 300"
     done = subprocess.run(
         [sys.executable, "-m", "pserver", *command.split()],

@@ -4,11 +4,13 @@ import os
 import subprocess
 
 from tests.support.harness import ROOT
+from tests.support.tools import require
 
 FIRST_RELEASE = "aad2525"
 
 
 def unpack(revision, folder):
+    require("git", "tar")
     archive = subprocess.run(["git", "archive", revision], cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, f"this clone lacks {revision}: {archive.stderr.decode()}"
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)

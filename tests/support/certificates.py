@@ -1,10 +1,9 @@
 """Throwaway certificates, made by the openssl program."""
 
-import shutil
 import subprocess
 from dataclasses import replace
 
-from tests.support.tools import missing
+from tests.support.tools import require
 from trainer_client import TLS
 
 
@@ -14,8 +13,7 @@ class Authority:
         self.cert, self._key = self._make(name, f"/CN={name}")
 
     def _make(self, name, subject, *options):
-        if not shutil.which("openssl"):
-            missing("the openssl program is not installed")
+        require("openssl")
         cert, key = self._folder / f"{name}.crt", self._folder / f"{name}.key"
         command = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
         files = ["-out", cert, "-keyout", key]

@@ -1,11 +1,10 @@
 """Network namespaces that stand for machines on one switch."""
 
 import os
-import shutil
 import subprocess
 
 from tests.support.harness import wait_for
-from tests.support.tools import missing
+from tests.support.tools import missing, require
 
 
 class Host:
@@ -51,8 +50,7 @@ class Host:
 
 
 def network(group, count):
-    if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-        missing("ip, unshare and nsenter are needed; install iproute2 and util-linux")
+    require("ip", "unshare", "nsenter")
     switch = Host(group)
     switch.ip("link add bridge0 up type bridge")
     return [Host(group, switch).plug_in(number + 1) for number in range(count)]

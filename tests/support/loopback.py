@@ -3,6 +3,8 @@
 import os
 import socket
 
+from tests.support.tools import require
+
 
 def has_only_loopback():
     return [name for _, name in socket.if_nameindex()] == ["lo"]
@@ -10,6 +12,7 @@ def has_only_loopback():
 
 def only_loopback():
     """The start of a command that runs the rest in a network namespace of its own."""
+    require("unshare", "ip")
     return [
         "unshare",
         "--net",

@@ -1,4 +1,4 @@
-"""Programs that tests need, and fetch into .tools/ if the machine has none."""
+"""Programs that tests need, some of which they fetch into .tools/ if the machine has none."""
 
 import fcntl
 import functools
@@ -21,6 +21,26 @@ def missing(what):
         pytest.fail(what)
     warnings.warn(f"TESTS WERE SKIPPED: {what}", stacklevel=2)
     pytest.skip(what)
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            missing(f"{program} is not installed")
+
+
+@functools.cache
+def _has_opencl():
+    import pyopencl
+
+    with suppress(pyopencl.Error):
+        return any(platform.get_devices() for platform in pyopencl.get_platforms())
+    return False
+
+
+def require_opencl():
+    if not _has_opencl():
+        missing("no OpenCL driver is installed, such as PoCL")
 
 
 def fetch(program, folder, sources):

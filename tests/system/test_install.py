@@ -30,7 +30,7 @@ def git_url(_):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_the_example_trains_beside_a_users_own_modules(tmp_path, source):
+def test_the_examples_train_beside_a_users_own_modules(tmp_path, source):
     home, project = tmp_path / "venv", tmp_path / "project"
     venv.create(home)
     python = home / "bin/python"
@@ -41,13 +41,16 @@ def test_the_example_trains_beside_a_users_own_modules(tmp_path, source):
         sysconfig.get_path("purelib")
     )
     project.mkdir()
-    shutil.copy(ROOT / "examples/digits.py", project)
+    for example in "digits.py", "plain_loop.py":  # the second has the README's three lines
+        shutil.copy(ROOT / "examples" / example, project)
     for name in ("optimizers.py", "proto.py"):
         (project / name).write_text("raise SystemExit('the wrong module was imported')")
     where = "import pserver_proto as a, pserver_optimizers as b; print(a.__file__, b.__file__)"
     assert run(python, "-c", where, cwd=project).count(str(home)) == 2
-    arguments = ["run", "--shards=2", "--trainers=2", "digits.py", "--steps=300"]
-    assert "final held-out accuracy 9" in run(home / "bin/pserver", *arguments, cwd=project)
+    launch = home / "bin/pserver", "run", "--shards=2", "--trainers=2"
+    assert "final held-out accuracy 9" in run(*launch, "digits.py", "--steps=300", cwd=project)
+    output = run(*launch, "plain_loop.py", "--output=saved", cwd=project)
+    assert float(output.partition("epoch 4: held-out accuracy")[2].partition("%")[0]) > 85
 
 
 def test_the_client_loads_nothing_heavy_and_the_daemon_no_client():

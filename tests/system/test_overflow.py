@@ -6,6 +6,7 @@ import pytest
 from pserver.storage.overflows import MAX_NAMED
 from pserver_optimizers import SGD, Adagrad, Adam, Sum
 from tests.support.harness import in_threads, join, shard_status
+from tests.support.tools import require_opencl
 from trainer_client import PServerWarning, Rows
 
 pytestmark = pytest.mark.filterwarnings("error::trainer_client.PServerWarning")
@@ -60,6 +61,7 @@ def test_rows_that_overflow_are_named_and_warnings_stay_few(start_cluster, conne
 
 
 def test_a_push_to_an_accelerator_is_reported_by_the_next_pull(start_cluster, connect):
+    require_opencl()
     ps = join(connect(start_cluster(1, device="opencl")), {"w": np.float32(0)}, Adagrad())
     with pytest.warns(PServerWarning, match="the sum of parameter w has overflowed"):
         ps.send_grads({"w": np.float32(1e30)})

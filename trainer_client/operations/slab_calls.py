@@ -78,6 +78,7 @@ class SlabCalls:
                 for (_, _, _, layout), destination in zip(*own, strict=True):
                     if layout and (holds or layout.is_int8):
                         self._held_for(layout).deliver(destination.parts)
+                        destination.note_filled()
 
     def advance_residuals(
         self, specs: Iterable[ParameterSpec], weight: float, factor: float

@@ -20,11 +20,9 @@ from trainer_client.torch.cautions import caution, listed
 from trainer_client.torch.embeddings import Lookup
 from trainer_client.torch.frozen import Frozen
 from trainer_client.torch.listeners import StepListeners
-from trainer_client.torch.mirror import Entry, Mirror, fill
+from trainer_client.torch.mirror import Entry, Mirror, Search, changed, edited, fill, values_of
 from trainer_client.torch.state import Slots, from_torch, starts_with_state
 from trainer_client.torch.tensors import are_identical, digest, to_tensor
-
-Search = Callable[[Entry], bool]  # which entries to search for edits that torch has not counted
 
 
 def everything(_: Entry) -> bool:
@@ -138,13 +136,14 @@ class ModelBinding:
         try:
             pulled = fill(entries, pull)
         finally:  # what a failed pull has written is no edit either
-            changed = [e for e in entries if e.name in updated or not e.is_unchanged()]
-            for entry in changed:
+            searched = set(changed([entry for entry in entries if entry.name not in updated]))
+            written = [entry for entry in entries if entry.name in updated or entry in searched]
+            for entry in written:
                 entry.outdate_graphs()
                 entry.mark()
         self._version = pulled.version
         self._behind.difference_update(entries)
-        return pulled, changed
+        return pulled, written
 
     def pull_buffers(self) -> None:
         """Right after a sync step, this gives all trainers the same."""
@@ -180,7 +179,7 @@ class ModelBinding:
 
     def _refresh(self, entries: Sequence[Entry]) -> None:
         if entries:
-            self._send(_edited(entries, everything))
+            self._send(edited(entries, everything))
             self.refill(entries)
 
     def flush(self) -> None:
@@ -192,20 +191,20 @@ class ModelBinding:
     # Edits
 
     def send_carried(self, search: Search | None = None) -> None:
-        self._send(_edited(self._carried, search or self._frozen.is_searched))
+        self._send(edited(self._carried, search or self._frozen.is_searched))
 
     def send_edits(self, search: Search | None = None) -> bool:
         """Send the weights that the program has changed. If it may not, the model takes the job's
         weights again and this returns False. By default it searches all that are not frozen."""
-        edited = _edited(self._weights, search or self._frozen.is_searched)
-        if not edited or self.may_overwrite():
-            self._send(edited)
+        found = edited(self._weights, search or self._frozen.is_searched)
+        if not found or self.may_overwrite():
+            self._send(found)
             return True
-        own = [digest(entry.tensor) for entry in edited]
-        for entry in edited:
+        own = [digest(entry.tensor) for entry in found]
+        for entry in found:
             entry.mark()
         self.refill()
-        if own == [digest(entry.tensor) for entry in edited]:
+        if own == [digest(entry.tensor) for entry in found]:
             return True
         self.listeners.after_discard()
         _warn_of_kept("weights")
@@ -235,7 +234,7 @@ class ModelBinding:
     def write(self, entries: Iterable[Entry]) -> None:
         """Send these whole."""
         if entries := list(entries):
-            self.client.set_params({entry.name: entry.values() for entry in entries})
+            self.client.set_params(values_of(entries))
             self._note_sent(entries)
 
     def _note_sent(self, entries: Sequence[Entry]) -> None:
@@ -309,10 +308,6 @@ class ModelBinding:
 
     def may_overwrite(self) -> bool:
         return self._has_pushed or self.client.get_params([]).version == 0
-
-
-def _edited(entries: Iterable[Entry], search: Search) -> list[Entry]:
-    return [entry for entry in entries if entry.has_edit(search=search(entry))]
 
 
 def _is_held(entry: Entry, held: Array) -> bool:

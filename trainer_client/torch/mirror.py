@@ -1,6 +1,6 @@
 """A model's tensors under their names on the server: filled by pulls, and watched for edits."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -10,9 +10,17 @@ from pserver_proto.errors import InvalidArgumentError, StateError
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import Array
 from trainer_client.operations.edits import Edit
-from trainer_client.params import Params
+from trainer_client.params import Params, WatchedOut
 from trainer_client.torch.embeddings import Lookup
-from trainer_client.torch.tensors import are_identical, differences, digest, numpy_type, to_array
+from trainer_client.torch.gpu_copies import Uploads, is_on_gpu, to_arrays
+from trainer_client.torch.tensors import (
+    are_identical,
+    differences,
+    digest,
+    numpy_type,
+    to_array,
+    which_are_identical,
+)
 
 _COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"  # wrappers' only children
 
@@ -60,8 +68,12 @@ class Entry:
         return ParameterSpec(self.name, dtype, tuple(self.tensor.shape), optimizer)
 
     def values(self) -> Array:
+        return to_array(self._readable())
+
+    def _readable(self) -> torch.Tensor:
         """A buffer is copied, since its module could not resize one that NumPy has viewed."""
-        return to_array(self.tensor if self.is_parameter else self.tensor.clone())
+        tensor = self.tensor
+        return tensor if self.is_parameter or not tensor.is_cpu else tensor.clone()
 
     def destination(self) -> Array:
         """The array for a pull to fill: the tensor, or host memory that `receive` copies from."""
@@ -70,9 +82,7 @@ class Entry:
             self._staging = None
             return to_array(tensor)
         if self._staging is None or self._staging.dtype != tensor.dtype:
-            self._staging = torch.empty(
-                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-            )
+            self._staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return to_array(self._staging)
 
     def receive(self) -> None:
@@ -106,27 +116,13 @@ class Entry:
         """Until the next `mark`, a change is no edit."""
         self.is_watched, self._copy = False, None
 
-    def is_unchanged(self) -> bool:
-        """Search for a change since the mark."""
-        if (tensor := self.tensor).shape != self._shape:
+    def _require_shape(self) -> None:
+        if (shape := self.tensor.shape) != self._shape:
             raise StateError(
                 f"{self.name} has changed its shape from {tuple(self._shape or ())} to "
-                f"{tuple(tensor.shape)}, but the model's tensors are fixed when the job starts. "
+                f"{tuple(shape)}, but the model's tensors are fixed when the job starts. "
                 "If a forward pass resizes it, run one before wrapping"
             )
-        if self._copy is None:
-            return self.is_watched and digest(tensor) == self._digest
-        return are_identical(tensor, self._copy)
-
-    def has_edit(self, *, search: bool) -> bool:
-        """Without `search`, it finds only an edit that torch has counted."""
-        if not self.is_watched or (not search and _version_of(self.tensor) == self._version):
-            return False
-        if self.is_unchanged():
-            self._note_version()
-            return False
-        self.was_edited = True
-        return True
 
     def edit(self) -> Edit | None:
         """None if it is not known which values have changed."""
@@ -137,6 +133,9 @@ class Entry:
     def _note_version(self) -> None:
         self._seen = self.tensor
         self._version = _version_of(self._seen)
+
+
+Search = Callable[[Entry], bool]  # which entries to search for edits that torch has not counted
 
 
 def _version_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -182,11 +181,44 @@ class Mirror:
         ]
 
 
+def changed(entries: Sequence[Entry]) -> list[Entry]:
+    """Search for those that differ from their mark, or have none."""
+    for entry in entries:
+        entry._require_shape()
+    copied = {e: (e.tensor, e._copy) for e in entries if e._copy is not None}
+    same = dict(zip(copied, which_are_identical([*copied.values()]), strict=True))
+    same |= {e: e.is_watched and digest(e.tensor) == e._digest for e in entries if e not in same}
+    return [entry for entry in entries if not same[entry]]
+
+
+def edited(entries: Iterable[Entry], search: Search) -> list[Entry]:
+    suspects = [
+        entry
+        for entry in entries
+        if entry.is_watched and (search(entry) or _version_of(entry.tensor) != entry._version)
+    ]
+    found = changed(suspects)
+    for entry in found:
+        entry.was_edited = True
+    for entry in set(suspects).difference(found):
+        entry._note_version()
+    return found
+
+
+def values_of(entries: Iterable[Entry]) -> dict[str, Array]:
+    return to_arrays({entry.name: entry._readable() for entry in entries})
+
+
 def fill(entries: Sequence[Entry], pull: Callable[[dict[str, Array]], Params]) -> Params:
     """`pull` is given the `out` of a Client's call."""
-    params = pull({entry.name: entry.destination() for entry in entries})
+    on_gpu = {e.name: t for e in entries if is_on_gpu(t := e.tensor) and 0 not in t.stride()}
+    uploads = Uploads(on_gpu)
+    out = {e.name: uploads.arrays[e.name] if e.name in on_gpu else e.destination() for e in entries}
+    params = pull(WatchedOut(out, uploads.note_arrival) if on_gpu else out)
+    uploads.finish()
     for entry in entries:
-        entry.receive()
+        if entry.name not in on_gpu:
+            entry.receive()
     return params
 
 

@@ -12,8 +12,9 @@ from trainer_client import adapters
 from trainer_client.client import SettingsByName
 from trainer_client.operations.forecast import Forecast
 from trainer_client.torch.binding import ModelBinding
+from trainer_client.torch.gpu_copies import Downloads
 from trainer_client.torch.mirror import Entry
-from trainer_client.torch.tensors import never_compiled, to_array
+from trainer_client.torch.tensors import never_compiled
 
 
 class Overlap:
@@ -24,10 +25,11 @@ class Overlap:
         self.pauses = 0  # open no_sync blocks
         self._binding, self._read_settings = binding, read_settings
         self._hooks: dict[str, RemovableHandle] = {}
-        self.update_hooks()
+        self.prepare()
 
-    def update_hooks(self) -> None:
-        """Call it after each step, since a frozen parameter can take no hook."""
+    def prepare(self) -> None:
+        """For the next step. Call it after each, since a frozen parameter can take no hook."""
+        self._downloads = Downloads()
         if not self.forecast.is_on:
             self.close()
             return
@@ -52,7 +54,8 @@ class Overlap:
             binding.send_carried(_is_often_edited)
             adapters.begin_early(binding.client, forecast, self._read_settings())
         if forecast.early and not forecast.early.redone:
-            adapters.offer_early(binding.client, forecast.early, name, to_array(gradient))
+            for arrived in self._downloads.add(name, gradient).items():
+                adapters.offer_early(binding.client, forecast.early, *arrived)
 
 
 def _is_often_edited(entry: Entry) -> bool:

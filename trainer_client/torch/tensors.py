@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -96,6 +96,21 @@ def are_identical(tensor: torch.Tensor, other: torch.Tensor) -> bool:
         first, second, size = tensor.contiguous(), other.contiguous(), tensor.nbytes
         return size == other.nbytes and not _memcmp(first.data_ptr(), second.data_ptr(), size)
     return torch.equal(_as_integers(tensor), _as_integers(other).to(tensor.device))
+
+
+def which_are_identical(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    """`are_identical` for pairs of one shape each, with one wait for each device."""
+    verdicts: dict[int, bool] = {}
+    on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for number, (tensor, other) in enumerate(pairs):
+        if tensor.is_cpu or (tensor.device, tensor.dtype) != (other.device, other.dtype):
+            verdicts[number] = are_identical(tensor, other)
+        else:
+            flag = (_as_integers(tensor) == _as_integers(other)).all()
+            on_devices.setdefault(tensor.device, {})[number] = flag
+    for flags in on_devices.values():
+        verdicts.update(zip(flags, torch.stack([*flags.values()]).tolist(), strict=True))
+    return [verdicts[number] for number in range(len(pairs))]
 
 
 def differences(tensor: torch.Tensor, other: torch.Tensor) -> Array:

@@ -13,13 +13,14 @@ from trainer_client import adapters
 from trainer_client.client import SettingsByName
 from trainer_client.torch.binding import ModelBinding
 from trainer_client.torch.embeddings import gather_gradients
+from trainer_client.torch.gpu_copies import to_arrays
 from trainer_client.torch.live_state import LiveState
 from trainer_client.torch.mirror import Mirror
 from trainer_client.torch.overlap import Overlap
 from trainer_client.torch.parts import Part, StateDict
 from trainer_client.torch.rules import Rules, require_flags
 from trainer_client.torch.state import has_trained
-from trainer_client.torch.tensors import require_apart, to_array
+from trainer_client.torch.tensors import require_apart
 
 Closure = Callable[[], Any] | None
 
@@ -75,11 +76,12 @@ class ServerPart(Part):
         grads: dict[str, Any] = gather_gradients(self.table_rules)
         for lookup in self.table_rules:
             lookup.handle._end_step()
+        dense = {}
         for group, (names, _) in zip(self.optimizer.param_groups, self._checked, strict=True):
             for tensor, name in zip(group["params"], names, strict=True):
                 if name in self.rules and (grad := tensor.grad) is not None:
-                    grads[name] = to_array(grad)
-        return grads
+                    dense[name] = grad
+        return grads | to_arrays(dense)
 
     def attach(self, binding: ModelBinding) -> None:
         """Move the state that the optimizer came with to the server."""
@@ -186,7 +188,7 @@ class ServerUpdates:
         for part in parts:
             part.grad_norm = pulled.grad_norm
         if self.overlap:
-            self.overlap.update_hooks()
+            self.overlap.prepare()
         self._binding.listeners.after_push()
         return loss
 

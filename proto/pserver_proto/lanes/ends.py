@@ -55,7 +55,7 @@ class _Body:
         self, start: bytes, missing: int, into: Payload, size: int, scratch: frames.Scratch
     ) -> None:
         self._start, self._rest, self._into = start, bytearray(missing), into
-        self._missing, self._has_waited = missing + size, False
+        self._size, self._missing, self._has_waited = size, missing + size, False
         self._staged: Array | None = None
         direct = into.direct_buffers() if size else []
         if direct is None:
@@ -78,6 +78,8 @@ class _Body:
             wake_for(connection, 1)
         if self._staged is not None:
             self._into.scatter(self._staged)
+        if self._size:
+            self._into.note_filled()
         return self._start + self._rest
 
 
@@ -201,6 +203,7 @@ class SocketLane:
             into.expect(size)
             if in_ring:
                 into.scatter(self._ring[self._answered % frames.RING_SLOTS][:size])
+                into.note_filled()
                 size = 0
         if not size and not missing:
             return message
@@ -260,6 +263,7 @@ class GrpcLane:
         if len(data):
             into.expect(len(data))
             into.scatter(data)
+            into.note_filled()
         self._unanswered -= 1
         return message
 

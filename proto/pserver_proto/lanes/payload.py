@@ -52,6 +52,9 @@ class Payload:
             part[:] = values[start:stop]
             start = stop
 
+    def note_filled(self) -> None:
+        """Called whenever all of its bytes have been written."""
+
     def note(self, reply: Outcome) -> None:
         """Called after the payload, if any, of a reply that has a message."""
 

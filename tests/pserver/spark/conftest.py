@@ -4,6 +4,8 @@ import sys
 import psutil
 import pytest
 
+from tests.support.tools import require
+
 # Spark listens on every interface, and serves a UI, unless it is told otherwise.
 LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "127.0.0.1"}
 SETTINGS = {
@@ -17,6 +19,7 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def spark_environment():
+    require("java")
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (LOOPBACK | {"PYSPARK_PYTHON": sys.executable}).items():
             patch.setenv(name, value)

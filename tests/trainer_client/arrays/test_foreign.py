@@ -16,8 +16,8 @@ import torch
 
 from pserver_optimizers import SGD
 from pserver_proto.model.tensors import BFLOAT16, DTYPES
-from tests.optimizers.gpu import require_gpu
 from tests.support.harness import Cluster, join
+from tests.support.tools import require
 from trainer_client import Client, PServerError
 from trainer_client.arrays import cuda_driver
 from trainer_client.arrays.conversion import as_array
@@ -106,6 +106,7 @@ class OnGpuByDLPack:
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
+    require("g++")
     path = tmp_path_factory.mktemp("driver") / "driver.so"
     subprocess.run(
         ["g++", "-xc", "-", "-shared", "-fPIC", "-o", path], input=DRIVER, text=True, check=True
@@ -277,19 +278,3 @@ def test_gpu_errors_are_named(ps, gpu_memory):
         ps.send_grads({"w": OnGpu(view, gpu_memory, mask=view)})
     with pytest.raises(PServerError, match="cuMemcpyDtoH_v2 failed with CUDA_ERROR_INVALID_VALUE"):
         ps.send_grads({"w": OnGpu(view, gpu_memory, data=((1 << 62) + 4090, False))})
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("library", ["cupy", "torch"])
-def test_arrays_on_a_real_gpu(ps, library):
-    require_gpu()
-    if library == "torch" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
-    make = (
-        pytest.importorskip("cupy").asarray
-        if library == "cupy"
-        else lambda x: torch.tensor(x).cuda()
-    )
-    out = make(np.zeros((3, 2), np.float32)).T
-    ps.step({"w": make(3 * VALUES)}, out={"w": out})
-    assert out.tolist() == (-2 * VALUES).tolist()
