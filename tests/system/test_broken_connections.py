@@ -12,7 +12,7 @@ from pserver_proto.net.addresses import parse_address
 from pserver_proto.net.channels import Channel
 from pserver_proto.net.credentials import Credentials
 from pserver_proto.service_pb2 import OpenLaneRequest
-from tests.support.harness import TRANSPORTS, join
+from tests.support.harness import SHM, join
 from tests.support.relay import Relay
 from tests.support.systems import linux_only
 
@@ -40,7 +40,7 @@ def push_columns(ps, first, mode):
 @pytest.mark.mostly_extended
 @linux_only("127.0.0.2")
 @pytest.mark.parametrize("mode", ["sync", "async"])
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", [SHM, "tcp", "grpc"])  # RDMA would bypass the relay
 def test_a_sum_equals_the_acknowledged_pushes(
     start_cluster, connect, remote, stack, transport, mode
 ):
@@ -71,3 +71,14 @@ def test_a_sum_equals_the_acknowledged_pushes(
     dropped = 2 * PUSHES - len(acknowledged)
     assert dropped <= sum(len(trainer.warnings) for trainer in trainers) <= PUSHES // 4
     assert count.max() == 1 and (count.sum(axis=1) <= len(acknowledged) + dropped).all()
+
+
+def test_a_lane_that_always_breaks_is_named_at_the_timeout(start_cluster, connect, monkeypatch):
+    def reset(*_):
+        raise ConnectionResetError("reset by a firewall")
+
+    cluster = start_cluster(1)
+    join(connect(cluster), {"count": np.zeros(1)}, Sum())
+    monkeypatch.setattr(SocketLane, "receive", reset)
+    with pytest.raises(TimeoutError, match="its lane last broke with: reset by a firewall"):
+        connect(cluster, transport="tcp", timeout=2).get_params()

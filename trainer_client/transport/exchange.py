@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _NO_CALL = Call(b"")
 _IDLE_SECONDS = 0.1
+_NO_REPLY = "is waiting for no trainer, but sent no reply"
 
 
 class ShardExchange:
@@ -29,6 +30,7 @@ class ShardExchange:
     reply: Outcome | None = None
     descriptor = -1  # of its lane
     has_sent = False  # whether the shard may hold something that this exchange sent
+    last_break = ""  # why its lane last broke
     _lane: Lane | None = None
     _sent = _answered = 0
     _opening = b""
@@ -79,6 +81,7 @@ class ShardExchange:
         except (OSError, UnavailableError) as error:
             if isinstance(error, TimeoutError) and error.errno is None:
                 raise  # not the socket's: a signal handler has raised it
+            self.last_break = str(error)
             self.abandon()
             return 0
         return select.POLLIN | select.POLLOUT if lane.unsent else select.POLLIN
@@ -147,7 +150,8 @@ def exchange(parts: Sequence[ShardExchange], deadline: Deadline) -> int:
                 silences = {}
             else:
                 stuck = next(iter(laneless or watched.values()))
-                stuck.link.check_wait(deadline, "is waiting for no trainer, but sent no reply")
+                cause = stuck.last_break and f"; its lane last broke with: {stuck.last_break}"
+                stuck.link.check_wait(deadline, _NO_REPLY + cause)
                 ready = _abandon_broken(watched.values(), silences, deadline)
             for descriptor, events in ready:
                 poller.unregister(descriptor)
