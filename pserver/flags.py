@@ -111,7 +111,10 @@ class Settings:
     )
     lane_port: int = _flag(0, number(int, 0, 65535), "PORT", "where direct lanes listen; 0 is any")
     rdma_device: str = _flag(
-        "", _as_flag_type(_rdma_port), "DEVICE[:PORT[:GID]]", "for RDMA lanes (default: the first)"
+        "",
+        _as_flag_type(_rdma_port),
+        "DEVICE[:PORT[:GID]]",
+        "for RDMA lanes (default: the first active port)",
     )
     index: int | None = _flag(None, number(int, 0), "I", "which shard this is (default: 0)")
     shards: int | None = _flag(
@@ -176,7 +179,10 @@ class Settings:
     def __post_init__(self) -> None:
         for setting, needed in _NEEDS:
             if getattr(self, setting) and not getattr(self, needed):
-                raise InvalidArgumentError(f"{flag_name(setting)} needs {flag_name(needed)}")
+                raise InvalidArgumentError(
+                    f"{flag_name(setting)} needs {flag_name(needed)} "
+                    f"(it is also read from PSERVER_{setting.upper()})"
+                )
         if problem := self._problem():
             raise InvalidArgumentError(problem)
 
@@ -210,6 +216,12 @@ class Settings:
         folder = self.checkpoint_dir
         return self.records or (folder / ".records" if isinstance(folder, Path) else None)
 
+    @property
+    def device_to_open(self) -> str:
+        """A backup repeats its primary's updates, so a timing must not give them two devices."""
+        name = self.device.strip().lower()
+        return "cpu" if self.backups and name == "auto" else name
+
     def shared_flags(self, shards: int) -> dict[str, str]:
         """Those on which the copies of a shard must agree, as a user would read them."""
         own = {
@@ -218,7 +230,7 @@ class Settings:
         own |= {
             "shards": shards,
             "cluster": self.label,
-            "device": self.device.lower().partition(":")[0],
+            "device": self.device_to_open.partition(":")[0],
         }
         own["checkpoint_dir"] = self.checkpoint_dir and "set"  # machines may mount it anywhere
         return {name: str(value or "unset") for name, value in own.items()}
@@ -241,6 +253,10 @@ class Settings:
         tls = TLS(ca=self.tls_ca or self.tls_client_ca, cert=self.tls_cert, key=self.tls_key)
         token = read_secret("PSERVER_TOKEN", self.token_file)
         return Credentials(token, tls if self.tls_cert else None)
+
+    @property
+    def served_tls(self) -> TLS:
+        return TLS(ca=self.tls_client_ca, cert=self.tls_cert, key=self.tls_key)
 
     @property
     def etcd_tls(self) -> TLS | None:

@@ -18,7 +18,7 @@ from pserver_optimizers.device import Addends, Device
 from pserver_optimizers.dtypes import Array, DType
 from pserver_optimizers.symbols import Program
 
-CHUNK_BYTES = 2 << 20  # a shard's slab, which so crosses the bus in one copy
+CHUNK_BYTES = 2 << 20  # so that a shard's slab crosses the bus in one copy
 STAGING_BYTES = CHUNK_BYTES + 8  # and one more value: the flag by which a kernel tells of overflow
 _QUEUES_IN_A_PIPE = 2
 _PIPES = 4

@@ -63,8 +63,8 @@ def _best() -> Device:
         try:
             gpu = _proven(opener)
             there, here = _step_seconds(gpu), _step_seconds(HOST)
-        except (_UnusableError, MemoryError) as error:
-            reasons.append(f"no {kind}: {str(error) or 'its memory is full'}")
+        except Exception as error:  # drivers have error classes of their own
+            reasons.append(f"no {kind}: {str(error) or repr(error)}")
             continue
         times = f"{1000 * there:.1f} ms on {gpu.name}, and {1000 * here:.1f} ms on the CPU"
         reasons.append(f"a step takes {times}")
@@ -103,16 +103,21 @@ def _proven(opener: Callable[[], Device]) -> Device:
 
 
 def _first_cuda() -> Device:
-    try:  # CuPy takes long to import, so look for the driver first
+    _require_driver()  # first, since CuPy takes long to import
+    return _cuda(0)
+
+
+def _require_driver() -> None:
+    try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         raise _UnusableError("there is no NVIDIA driver") from None
-    return _cuda(0)
 
 
 def _cuda(index: int) -> Device:
     from pserver_optimizers.cuda import Cuda
 
+    _require_driver()  # or CUDA would say that it is too old
     return Cuda(index)
 
 

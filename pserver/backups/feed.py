@@ -1,6 +1,7 @@
 """A primary's lane to one backup, with the entries that wait for it."""
 
 import collections
+import logging
 import select
 import socket
 import threading
@@ -22,6 +23,8 @@ from pserver_proto.net.deadline import Deadline, persist
 from pserver_proto.service_pb2 import OpenLaneRequest
 from pserver_proto.wire.frames import SLOT_BYTES
 from pserver_proto.wire.messages import decode_reply
+
+log = logging.getLogger(__name__)
 
 _OPEN_SECONDS = 5.0
 _RETRY_SECONDS = 0.02
@@ -197,6 +200,9 @@ class Feed:
 def _open(channel: Channel) -> Lane:
     for transport in candidates("auto"):
         request = OpenLaneRequest(direct=transport != "grpc")
-        with suppress(OSError):
+        try:
             return dial(transport, channel, channel.call("OpenLane", request, 1.0), _OPEN_SECONDS)
+        except OSError as error:
+            if transport == "tcp":
+                log.warning("no direct lane to %s (%s), so gRPC is used", channel.address, error)
     raise UnavailableError(f"no lane to {channel.address} could be opened")

@@ -135,7 +135,9 @@ class LaneServer:
             if connection.family != socket.AF_UNIX:
                 _tune(connection)
                 if self._tls:
-                    wrap = partial(self._tls.wrap_socket, server_side=True)
+                    from pserver_proto.lanes.tls import secure  # ssl is slow to import
+
+                    wrap = partial(secure, context=self._tls, host=None)
                     connection = self._wrapped(connection, wrap)
             ticket = _receive(connection, frames.TICKET_BYTES)
             with self._lock:

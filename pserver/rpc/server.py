@@ -83,9 +83,10 @@ class RpcServer(grpc.ServerInterceptor):
             secrets = grpc.ssl_server_credentials([pair], authority, bool(authority))
             return Address(listen.host, self._server.add_secure_port(target, secrets))
         except RuntimeError:
-            key, cert = settings.tls_key, settings.tls_cert
-            hint = f": is {key} the key of {cert}?" if cert else ""
-            raise PServerError(f"cannot listen on {listen}{hint}") from None
+            from pserver_proto.net.tls_contexts import CallerContext  # ssl is slow to import
+
+            problem = CallerContext(settings.served_tls).problem
+            raise PServerError(f"cannot listen on {listen}{problem and ': '}{problem}") from None
 
     def start(self) -> None:
         if not self._started:

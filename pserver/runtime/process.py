@@ -24,11 +24,8 @@ from pserver_optimizers.devices import open_device
 from pserver_proto.errors import InvalidArgumentError, UnavailableError
 from pserver_proto.files.stores import StoreError
 from pserver_proto.net.addresses import Address, listen_tcp
-from pserver_proto.net.credentials import TLS
 
 if TYPE_CHECKING:
-    from ssl import SSLContext
-
     from pserver.monitoring.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -47,8 +44,7 @@ class Process:
         self.server = RpcServer(settings)
         cleanup.callback(self.server.stop)
         host = self.server.address.host
-        tcp = listen_tcp(Address(host, settings.lane_port))
-        self.lanes = LaneServer(tcp, _lane_tls(settings), settings.rdma_device)
+        self.lanes = _lane_server(settings, host)
         cleanup.callback(self.lanes.close)
         self.metrics: Metrics | None = None
         if settings.metrics_port is not None:
@@ -58,7 +54,7 @@ class Process:
             self.metrics = metrics.Metrics(address, lambda: self.server.denied)
             log.info("metrics are at http://%s/metrics", self.metrics.address)
         try:
-            self._device = open_device(settings.device)
+            self._device = open_device(settings.device_to_open)
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from None
         self.directory: CheckpointDir | None = None
@@ -139,12 +135,17 @@ class Process:
             time.sleep(seconds)
 
 
-def _lane_tls(settings: Settings) -> "SSLContext | None":
-    if not settings.tls_cert:
-        return None
-    from pserver_proto.lanes.tls import for_daemon  # ssl is slow to import
+def _lane_server(settings: Settings, host: str) -> LaneServer:
+    tls = None
+    if settings.tls_cert:
+        from pserver_proto.net.tls_contexts import for_daemon  # ssl is slow to import
 
-    return for_daemon(TLS(ca=settings.tls_client_ca, cert=settings.tls_cert, key=settings.tls_key))
+        try:
+            tls = for_daemon(settings.served_tls)
+        except OSError as error:  # gRPC has taken the files, and serves with them
+            log.warning("other hosts get no direct lane, and must use gRPC: %s", error)
+            return LaneServer(None)
+    return LaneServer(listen_tcp(Address(host, settings.lane_port)), tls, settings.rdma_device)
 
 
 def in_background(function: Callable[..., None], *arguments: object) -> None:

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 
+from pserver.flags import Settings
 from pserver_optimizers import Adam, Sum, c_source, devices
 from pserver_optimizers.accelerator import CHUNK_BYTES
 from pserver_optimizers.cpu import HOST
@@ -188,6 +189,23 @@ def test_auto_takes_a_gpu_only_if_it_is_faster(monkeypatch, caplog, open_once, r
     with caplog.at_level(logging.INFO):
         assert open_device("auto").name == chosen
     assert f"chose {chosen} (a step takes {10 * ratio:.1f} ms on cuda:1" in caplog.text
+
+
+def test_auto_takes_the_cpu_if_the_timing_fails(monkeypatch, open_once):
+    monkeypatch.setattr(devices, "_first_cuda", lambda: open_once("fake-cuda"))
+    monkeypatch.setattr(devices, "_step_seconds", lambda device: 1 / 0)
+    assert open_device("auto") is HOST
+
+
+def test_copies_of_a_shard_never_choose_by_timing(tmp_path):
+    def opened(**flags):
+        return Settings(checkpoint_dir=tmp_path, **flags).device_to_open
+
+    assert [opened(), opened(backups=1), opened(backups=1, device="cuda")] == [
+        "auto",
+        "cpu",
+        "cuda",
+    ]
 
 
 def test_auto_passes_over_a_broken_gpu_and_over_pocl(monkeypatch, caplog, cuda_on_fake):

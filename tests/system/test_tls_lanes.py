@@ -15,12 +15,15 @@ from pserver.lanes.direct import LaneServer
 from pserver.lanes.session import Sessions
 from pserver.monitoring.traffic import Traffic
 from pserver_optimizers import Sum
+from pserver_proto.errors import DeniedError, StateError
+from pserver_proto.lanes.dialling import is_refusal
 from pserver_proto.lanes.ends import SocketLane
-from pserver_proto.lanes.tls import for_daemon
 from pserver_proto.net.addresses import Address, listen_tcp
+from pserver_proto.net.tls_contexts import CallerContext, for_daemon
 from pserver_proto.service_pb2 import OpenLaneRequest
 from tests.support.certificates import Authority
 from tests.support.copies import protected, strike
+from tests.support.daemons import ONES, command, counts, join_counting
 from tests.support.harness import in_threads, join
 from tests.support.in_process import empty_shard
 from trainer_client import TLS
@@ -44,7 +47,8 @@ def offer_of(stack):
 
 
 def dial(offer, tls, host="127.0.0.1"):
-    SocketLane.over_tcp(Address(host, offer.tls_port), offer.ticket, 10, tls).close()
+    context = tls and CallerContext(tls).get()
+    return closing(SocketLane.over_tcp(Address(host, offer.tls_port), offer.ticket, 10, context))
 
 
 def test_a_wrong_name_authority_or_date_is_refused(ours, offer_of, tmp_path):
@@ -64,16 +68,16 @@ def test_a_wrong_name_authority_or_date_is_refused(ours, offer_of, tmp_path):
     offer = offer_of(shard)
     assert not offer.tcp_port
     for client in None, TLS(ca=ours.cert), replace(stranger, ca=ours.cert), ours.expired("late"):
-        with pytest.raises(OSError):
+        with pytest.raises(OSError) as error:
             dial(offer, client)
-    dial(offer, trainer)  # none of them has used the ticket up
+        assert is_refusal(error.value) or not client
+    with dial(offer, replace(trainer, ca=shard.cert)):  # none of them has used the ticket up
+        pass  # and, as with gRPC, `ca` need not be a root
 
 
 def test_a_lane_that_another_thread_has_ended_sends_no_plain_text(ours, offer_of):
     offer = offer_of(tls := ours.issue("any"))
-    with closing(
-        SocketLane.over_tcp(Address("127.0.0.1", offer.tls_port), offer.ticket, 10, tls)
-    ) as lane:
+    with dial(offer, tls) as lane:
         lane.socket.shutdown(socket.SHUT_RD)
         assert lane.socket.cipher()
 
@@ -121,7 +125,44 @@ def test_files_as_windows_saves_them(ours, offer_of):
     tls = ours.issue("any")
     for path in vars(tls).values():
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    offer = offer_of(tls)
-    address = Address("127.0.0.1", offer.tls_port)
-    with closing(SocketLane.over_tcp(address, offer.ticket, 10, tls)) as lane:
+    with dial(offer_of(tls), tls) as lane:
         assert lane.socket.getpeercert()
+
+
+def test_files_may_vanish_and_certificates_expire_during_a_job(start_cluster, connect, ours):
+    cluster = start_secure(start_cluster, ours.issue("shard"), 1)
+    trainer, late = ours.issue("trainer"), ours.expired("late")
+    ps = connect(cluster, tls=trainer, transport="tcp")
+    os.remove(trainer.cert)
+    assert counts(join_counting(ps).step(ONES)) == [1, 1]
+    (link,) = ps._shards.links
+    link.channel.tls = CallerContext(late)  # gRPC's open connection is not checked again
+    link.close_lane()
+    with pytest.raises(StateError, match="certificate expired"):
+        ps.get_params()
+
+
+def test_a_key_that_only_grpc_takes_gets_no_lane_over_tcp(start_cluster, connect, ours):
+    weak = ours.issue("shard", key_type="rsa:1024")
+    cluster = start_cluster(1, tls_cert=weak.cert, tls_key=weak.key)
+    ps = join_counting(connect(cluster, tls=TLS(ca=ours.cert)))
+    assert counts(ps.step(ONES)) == [1, 1]
+    with pytest.raises(StateError, match="offers no direct lane under TLS"):
+        connect(cluster, tls=TLS(ca=ours.cert), transport="tcp").get_params()
+
+
+def test_the_usual_mistakes_are_named(start_cluster, connect, ours, tmp_path):
+    tls, other = ours.issue("any"), Authority(tmp_path, "other").issue("any")
+    address = start_secure(start_cluster, tls, 1).address
+    for where, given, cause in [
+        (start_cluster(1), tls, "does not use TLS"),
+        (start_secure(start_cluster, ours.expired("old"), 1), tls, "authority's, has expired"),
+        (address.replace("127.0.0.1", "localhost"), tls, "does not name localhost"),
+        (address, replace(tls, ca=other.ca), "other.crt has not signed .* --tls-ca"),
+        (address, replace(tls, ca=tls.key), "any.key should hold an authority's certificate"),
+        (address, replace(tls, key=other.key), "other-any.key .KEY_VALUES_MISMATCH"),
+    ]:
+        with pytest.raises(DeniedError, match=cause):
+            connect(where, tls=given)
+    flags = f"--tls-cert={tls.cert}", f"--tls-key={tls.key}", f"--tls-client-ca={other.key}"
+    assert "other-any.key should hold" in command("serve", "--listen=127.0.0.1:0", *flags).stderr

@@ -61,6 +61,9 @@ class _Bucket:
 
     def upload(self) -> None:
         """Start it on the current stream, whose later kernels then see the new values."""
+        if len(self.tensors) == 1:  # it may be too large for a second copy on the GPU
+            self.tensors[0].copy_(self.host.view(self.tensors[0].shape), non_blocking=True)
+            return
         flat = self.host.to(self.tensors[0].device, non_blocking=True)
         parts = torch.split(flat, [tensor.numel() for tensor in self.tensors])
         for tensor, part in zip(self.tensors, parts, strict=True):
@@ -77,11 +80,13 @@ class _Packer:
         self.open: dict[tuple[torch.device, torch.dtype], _Bucket] = {}
 
     def add(self, name: str, tensor: torch.Tensor) -> list[_Bucket]:
-        """Returns the bucket that had no room for it, if any."""
+        """Returns the buckets that are now full."""
         kind, full = (tensor.device, tensor.dtype), []
         if kind in self.open and not self.open[kind].has_room(tensor):
             full.append(self.open.pop(kind))
         self.open.setdefault(kind, _Bucket()).add(name, tensor)
+        if tensor.nbytes >= SLAB_BYTES:
+            full.append(self.open.pop(kind))
         return full
 
 
@@ -108,16 +113,17 @@ class Downloads:
         self._started: deque[tuple[_Bucket, Any]] = deque()
 
     def add(self, name: str, tensor: torch.Tensor) -> dict[str, Array]:
-        """Returns those that have reached the host. From a GPU, the last two buckets never do: it
-        waits only for a bucket that another follows, so that the GPU always has work."""
+        """Returns those that have reached the host. It waits only for a bucket that a full one
+        follows, so that the GPU always has work; the last ones are never returned."""
         if not is_on_gpu(tensor):
             return {name: to_array(tensor)}
         self._started += [(full, full.download()) for full in self._packer.add(name, tensor)]
-        if len(self._started) < 2:
-            return {}
-        bucket, event = self._started.popleft()
-        event.synchronize()
-        return bucket.arrays()
+        arrived = {}
+        while len(self._started) > 1:
+            bucket, event = self._started.popleft()
+            event.synchronize()
+            arrived |= bucket.arrays()
+        return arrived
 
 
 class Uploads:

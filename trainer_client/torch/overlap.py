@@ -25,11 +25,11 @@ class Overlap:
         self.pauses = 0  # open no_sync blocks
         self._binding, self._read_settings = binding, read_settings
         self._hooks: dict[str, RemovableHandle] = {}
-        self.prepare()
+        self._downloads = Downloads()  # of the early push under way
+        self.update_hooks()
 
-    def prepare(self) -> None:
-        """For the next step. Call it after each, since a frozen parameter can take no hook."""
-        self._downloads = Downloads()
+    def update_hooks(self) -> None:
+        """Call it after each step, since a frozen parameter can take no hook."""
         if not self.forecast.is_on:
             self.close()
             return
@@ -52,6 +52,7 @@ class Overlap:
         if is_first and forecast.last and not (forecast.early or binding.is_behind):
             binding.send_edits(_is_often_edited)  # the push takes the lanes from here on
             binding.send_carried(_is_often_edited)
+            self._downloads = Downloads()
             adapters.begin_early(binding.client, forecast, self._read_settings())
         if forecast.early and not forecast.early.redone:
             for arrived in self._downloads.add(name, gradient).items():

@@ -188,7 +188,7 @@ class ServerUpdates:
         for part in parts:
             part.grad_norm = pulled.grad_norm
         if self.overlap:
-            self.overlap.prepare()
+            self.overlap.update_hooks()
         self._binding.listeners.after_push()
         return loss
 

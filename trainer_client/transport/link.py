@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from pserver_proto import service_pb2 as pb
 from pserver_proto.errors import PServerError, StateError, UnavailableError
 from pserver_proto.etcd.revisions import revision_of, state_id_of
-from pserver_proto.lanes.dialling import candidates, dial
+from pserver_proto.lanes.dialling import candidates, dial, is_refusal
 from pserver_proto.lanes.ends import Lane, SocketLane
 from pserver_proto.model.specs import require_same_job
 from pserver_proto.net.addresses import Address
@@ -150,8 +150,12 @@ class Link:
                 lane = dial(transport, channel, offer, timeout)
             except OSError as error:
                 # Only a shard that is still there shows that the transport cannot be had.
+                has_worked = (transport, offer.shard.boot) == (
+                    self.transport_in_use,
+                    self.lane_boot_id,
+                )
                 if self._offer(timeout, direct=False).shard.boot != offer.shard.boot or (
-                    transport == self.transport_in_use and offer.shard.boot == self.lane_boot_id
+                    has_worked and not is_refusal(error)
                 ):
                     raise UnavailableError(f"the lane to {self} broke ({error})") from None
                 failures.append(f"{transport}: {error}")

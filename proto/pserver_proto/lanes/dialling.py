@@ -23,7 +23,7 @@ def dial(transport: str, channel: Channel, offer: LaneOffer, timeout: float) -> 
         if not offer.unix_name:
             raise OSError("the shard offers no shared memory")
         return SocketLane.over_shared_memory(offer.unix_name, offer.ticket, timeout)
-    host, tls = channel.address.host, channel.credentials.tls
+    host, tls = channel.address.host, channel.tls
     if transport == "rdma":
         if tls or offer.tls_port:
             raise OSError('RDMA is not encrypted, so it cannot be used with TLS; use "tcp"')
@@ -32,4 +32,10 @@ def dial(transport: str, channel: Channel, offer: LaneOffer, timeout: float) -> 
         return SocketLane.over_rdma(Address(host, offer.tcp_port), offer.ticket, timeout)
     if not (port := offer.tls_port if tls else offer.tcp_port):
         raise OSError(f"the shard offers no direct lane {'under' if tls else 'without'} TLS")
-    return SocketLane.over_tcp(Address(host, port), offer.ticket, timeout, tls)
+    return SocketLane.over_tcp(Address(host, port), offer.ticket, timeout, tls and tls.get())
+
+
+def is_refusal(error: OSError) -> bool:
+    """Whether `dial` failed since one end rejects the other's certificate, which no retry mends."""
+    reason = getattr(error, "reason", None) or ""  # an SSLError's
+    return reason == "CERTIFICATE_VERIFY_FAILED" or "ALERT" in reason

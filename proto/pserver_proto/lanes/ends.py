@@ -7,7 +7,7 @@ import queue
 import socket
 import threading
 import time
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import grpc
 
@@ -17,9 +17,11 @@ from pserver_proto.model.placement import SLAB_BYTES
 from pserver_proto.model.tensors import Array
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.channels import Channel
-from pserver_proto.net.credentials import TLS
 from pserver_proto.wire import frames
 from pserver_proto.wire.waiting import wake_for
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 _GRPC_WINDOW = 8  # requests without a reply
 _BYTES_A_SECOND = 3e9  # about the most that one lane moves
@@ -108,7 +110,9 @@ class SocketLane:
         self._body: _Body | None = None
 
     @classmethod
-    def over_tcp(cls, address: Address, ticket: bytes, timeout: float, tls: TLS | None) -> Self:
+    def over_tcp(
+        cls, address: Address, ticket: bytes, timeout: float, tls: "SSLContext | None"
+    ) -> Self:
         with contextlib.ExitStack() as on_failure:
             connection = on_failure.enter_context(_connect(address, timeout))
             if tls:
@@ -116,7 +120,8 @@ class SocketLane:
 
                 connection = on_failure.enter_context(secure(connection, tls, address.host))
             started = time.perf_counter()
-            connection.sendall(ticket)
+            with contextlib.suppress(OSError):  # the read then tells why, such as by a TLS alert
+                connection.sendall(ticket)
             if connection.recv(1) != b"\1":
                 raise ConnectionResetError("the ticket was refused")
             on_failure.pop_all()

@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import struct
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, Self
@@ -26,13 +27,15 @@ class RdmaSocket(socket.socket):
 
     def __init__(self, tcp: socket.socket, connection: Connection) -> None:
         super().__init__(fileno=tcp.detach())
-        self._rdma, self._pid = connection, os.getpid()
+        self._rdma = connection
         self._sent = self._credited = self._arrived = self._read = self._reported = 0  # bytes
         self._writes, self._is_signalled = 0, False  # writes that have not completed
         self._unread = os.eventfd(0, os.EFD_CLOEXEC)
         self._events = select.epoll()
         for descriptor in (super().fileno(), connection.descriptor, self._unread):
             self._events.register(descriptor, select.EPOLLIN)
+        self._free = weakref.finalize(self, _free, connection, self._unread, os.getpid())
+        self._free.atexit = False  # a client's own exit handler may still need its lanes
         self.setblocking(True)
 
     @classmethod
@@ -154,12 +157,15 @@ class RdmaSocket(socket.socket):
         return bytes(buffer[: self.recv_into(buffer)])
 
     def close(self) -> None:
-        if not self._events.closed:
-            self._events.close()
-            os.close(self._unread)
-            if os.getpid() == self._pid:  # a forked child would end its parent's connection
-                self._rdma.close()
+        self._events.close()
+        self._free()
         super().close()
+
+
+def _free(connection: Connection, descriptor: int, owner: int) -> None:
+    os.close(descriptor)
+    if os.getpid() == owner:  # a forked child would end its parent's connection
+        connection.close()
 
 
 def _endpoint(read: Callable[[int], bytes]) -> Endpoint:

@@ -1,12 +1,9 @@
-"""A direct lane's socket under TLS, with the certificates and checks of the gRPC channel."""
+"""A direct lane's socket under TLS."""
 
 import socket
 import ssl
 from collections.abc import Iterable
 from typing import Any
-
-from pserver_proto.net.credentials import TLS, read_pem
-from pserver_proto.parsing import parse_path
 
 _RECORD_BYTES = 16 << 10
 
@@ -59,27 +56,7 @@ class TlsSocket(ssl.SSLSocket):
         socket.socket.shutdown(self, how)  # SSLSocket's own would go on in plain text
 
 
-def _context(protocol: Any, tls: TLS) -> ssl.SSLContext:
-    context = ssl.SSLContext(protocol)
-    context.sslsocket_class, context.minimum_version = TlsSocket, ssl.TLSVersion.TLSv1_2
-    if authority := read_pem(tls.ca):
-        context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
-    if tls.cert and tls.key:
-        context.load_cert_chain(parse_path(tls.cert), parse_path(tls.key), password="")
-    return context
-
-
-def for_daemon(tls: TLS) -> ssl.SSLContext:
-    """With `tls.ca`, it admits only callers whose certificate that authority has signed."""
-    context = _context(ssl.PROTOCOL_TLS_SERVER, tls)
-    context.verify_mode = ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE
-    context.num_tickets = 0  # no session is ever resumed
-    return context
-
-
-def secure(connection: socket.socket, tls: TLS, host: str) -> socket.socket:
-    """Raises OSError unless the daemon's certificate is trusted, is valid, and names `host`."""
-    context = _context(ssl.PROTOCOL_TLS_CLIENT, tls)
-    if not tls.ca:
-        context.load_default_certs()
-    return context.wrap_socket(connection, server_hostname=host)
+def secure(connection: socket.socket, context: ssl.SSLContext, host: str | None) -> socket.socket:
+    """Shake hands with the daemon whose certificate must name `host`, or with None as a daemon."""
+    context.sslsocket_class = TlsSocket
+    return context.wrap_socket(connection, server_side=host is None, server_hostname=host)

@@ -203,9 +203,8 @@ class Connection:
                 return made
 
             def register(flags: int) -> tuple[memoryview, Any]:
-                memory = mmap.mmap(
-                    -1, size
-                )  # shared, or a fork would take its pages from the device
+                # The mapping is shared, or a fork would take its pages from the device.
+                memory = mmap.mmap(-1, size)
                 where = byref(c_uint8.from_buffer(memory)), ctypes.c_size_t(size)
                 made = make(
                     "register its ring", "ibv_reg_mr", library.ibv_dereg_mr, domain, *where, flags

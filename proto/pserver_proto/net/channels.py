@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 from google.protobuf.message import Message
@@ -12,6 +12,9 @@ from pserver_proto.errors import DeniedError, PServerError, UnavailableError, fr
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.net.addresses import Address
 from pserver_proto.net.credentials import Credentials, read_pem
+
+if TYPE_CHECKING:
+    from pserver_proto.net.tls_contexts import CallerContext
 
 SERVICE = "pserver.v1.ParameterServer"
 TOKEN_KEY = "authorization"
@@ -54,8 +57,12 @@ class Channel:
     ) -> None:
         self.address, self.boot_id, self.credentials = address, boot_id, credentials
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
+        self.tls: CallerContext | None = None  # for direct lanes
         if tls := credentials.tls:
+            from pserver_proto.net import tls_contexts  # ssl is slow to import
+
             secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
+            self.tls = tls_contexts.CallerContext(tls)
             self._channel = grpc.secure_channel(target, secrets, _CHANNEL_OPTIONS)
         else:
             self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
@@ -109,7 +116,9 @@ class Channel:
             return UnavailableError(f"the channel to {self.address} is closed")
         code, details = error.code(), error.details() or ""
         if code == grpc.StatusCode.UNAVAILABLE and _TLS_REFUSAL.search(details):
-            return DeniedError(f"TLS with {self.address} failed ({details})")
+            return DeniedError(
+                f"TLS with {self.address} failed: {self._cause(details)} ({details})"
+            )
         if code == grpc.StatusCode.UNAVAILABLE and _HUNG_UP.search(details):
             from pserver_proto.net.tls_refusals import refusal  # ssl is slow to import
 
@@ -120,6 +129,23 @@ class Channel:
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return PServerError(f"{self.address} is not a pserver shard ({details})")
         return from_wire(code.value[0], details)
+
+    def _cause(self, details: str) -> str:
+        """Of a TLS refusal that gRPC has described so."""
+        authority = self.credentials.tls and self.credentials.tls.ca
+        if "WRONG_VERSION_NUMBER" in details:
+            return "it does not use TLS; pass tls=False, or start it with --tls-cert"
+        if re.search("Hostname Verification|not in peer certificate", details):
+            return f"its certificate does not name {self.address.host}; dial a name that it has"
+        if "certificate has expired" in details:
+            return "its certificate, or its authority's, has expired"
+        if re.search("issuer certificate|self.signed", details):
+            return (
+                f"{authority or 'no authority of this system'} {'has not' if authority else 'has'} "
+                "signed its certificate; give the right authority, to a client as TLS(ca=...) "
+                "and to a shard that calls another as --tls-ca"
+            )
+        return (self.tls and self.tls.problem) or "a certificate was refused"
 
     def close(self) -> None:
         self._channel.close()

@@ -30,7 +30,8 @@ def refusal(address: Address, tls: TLS | None) -> str | None:
         )
     return (
         f"it refuses the client certificate {tls.cert}; "
-        "use one that its --tls-client-ca has signed, and that has not expired"
+        "use one that its --tls-client-ca has signed, that has not expired, "
+        "and whose extendedKeyUsage, if it has one, includes clientAuth"
     )
 
 

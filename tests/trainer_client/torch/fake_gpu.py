@@ -6,6 +6,7 @@ than a GPU does: a download leaves NaN until it is waited for, and its stream mu
 
 import ctypes
 import threading
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 
@@ -24,6 +25,7 @@ counts = Counter()
 aten = torch.ops.aten
 _AS_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _kept = []  # torch owns neither the device's memory nor its kernels
+_pinned = weakref.WeakValueDictionary()  # by address
 
 
 class Event:
@@ -136,7 +138,7 @@ def _copy(source, target, non_blocking=False):
     if _is_fake(source) != _is_fake(target):
         counts["downloads" if _is_fake(source) else "uploads"] += 1
         host = target if _is_fake(source) else source
-        if not (non_blocking and getattr(host, "is_fake_pinned", False)):
+        if not (non_blocking and host.untyped_storage().data_ptr() in _pinned):
             counts["waits"] += 1
         elif host is target:
             _current.stream.copies.append([place, values.clone()])
@@ -148,12 +150,13 @@ def _copy(source, target, non_blocking=False):
 
 def _empty(*arguments, pin_memory=False, plain=torch.empty, **named):
     tensor = plain(*arguments, **named)
-    tensor.is_fake_pinned = pin_memory
+    if pin_memory:
+        _pinned[tensor.data_ptr()] = tensor
     return tensor
 
 
 def install():
-    """Returns the device, which the adapter from now on takes for CUDA."""
+    """The adapter then takes the device for CUDA."""
     _setup_privateuseone_for_python_backend(NAME, Backend())
     _kept.extend([own := torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")])
     _kept[-1].fallback(_kernel, "PrivateUse1")
@@ -161,4 +164,3 @@ def install():
     for view in aten.as_strided.default, aten.view.default, aten._reshape_alias.default:
         own.impl(view, lambda *rest, view=view: view.redispatch(_AS_ON_CPU, *rest), "PrivateUse1")
     torch.empty, gpu_copies.GPU = _empty, NAME
-    return torch.device(NAME, 0)

@@ -8,9 +8,8 @@ import torch
 from torch import nn, optim
 
 from benchmarks.steps.workloads import WORKLOADS
-from tests.trainer_client.torch import fake_gpu
 from tests.trainer_client.torch.loops import assert_same, batch, unwrapped, wide
-from trainer_client import Client
+from trainer_client import Client, adapters
 from trainer_client.torch import DistributedOptimizer, gpu_copies, pull
 
 
@@ -72,6 +71,8 @@ class ResNetShapes(nn.Module):
 
 def copies_and_waits(device, **options):
     """Of the third step, with its backward pass."""
+    from tests.trainer_client.torch import fake_gpu
+
     model = ResNetShapes().to(device)
     sgd, client = optim.SGD(model.parameters(), lr=1), Client()
     optimizer = DistributedOptimizer(model, sgd, client=client, **options)
@@ -82,17 +83,26 @@ def copies_and_waits(device, **options):
         finish(uploads)
         late.append(fake_gpu.counts["uploads"] - before)
 
-    gpu_copies.Uploads.finish = count_late_uploads
+    def note_offer(client, early, name, gradient, offer=adapters.offer_early):
+        offer(client, early, name, gradient)
+        offers.append((early, gradient.size))
+
+    offers = []
+    gpu_copies.Uploads.finish, adapters.offer_early = count_late_uploads, note_offer
     for _ in range(3):
         optimizer.zero_grad(set_to_none=False)
         loss = model()
         fake_gpu.counts.clear()
+        offers.clear()
         loss.backward()
         optimizer.step()
     counts = fake_gpu.counts.copy()
     print(f"{len(model.state_dict())} tensors: {dict(counts)}")
     assert all((weight.cpu() == -3).all() for weight in model.parameters())
     assert not any(late), "uploads wait for the end of the pull"
+    if options:
+        assert sum(size for _, size in offers) > 0.9 * WORKLOADS["resnet50"].size
+        assert not any(early.redone for early, _ in offers)
     slabs = math.ceil(4 * WORKLOADS["resnet50"].size / gpu_copies.SLAB_BYTES)
     passes = 2 if options else 1  # the step downloads again what backward has sent
     assert 0 < counts["uploads"] <= slabs and 0 < counts["downloads"] <= passes * slabs
@@ -113,4 +123,8 @@ if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
     torch.set_num_threads(1)
     name, check = sys.argv[1:]
-    CHECKS[check](fake_gpu.install() if name == fake_gpu.NAME else torch.device(name))
+    if name == "fake":  # older releases of PyTorch cannot import it
+        from tests.trainer_client.torch.fake_gpu import install
+
+        install()
+    CHECKS[check](torch.device(name, 0))
