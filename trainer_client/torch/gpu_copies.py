@@ -118,7 +118,7 @@ class Downloads:
         if not is_on_gpu(tensor):
             return {name: to_array(tensor)}
         self._started += [(full, full.download()) for full in self._packer.add(name, tensor)]
-        arrived = {}
+        arrived: dict[str, Array] = {}
         while len(self._started) > 1:
             bucket, event = self._started.popleft()
             event.synchronize()

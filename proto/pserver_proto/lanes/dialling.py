@@ -32,7 +32,8 @@ def dial(transport: str, channel: Channel, offer: LaneOffer, timeout: float) -> 
         return SocketLane.over_rdma(Address(host, offer.tcp_port), offer.ticket, timeout)
     if not (port := offer.tls_port if tls else offer.tcp_port):
         raise OSError(f"the shard offers no direct lane {'under' if tls else 'without'} TLS")
-    return SocketLane.over_tcp(Address(host, port), offer.ticket, timeout, tls and tls.get())
+    context = tls.get() if tls else None
+    return SocketLane.over_tcp(Address(host, port), offer.ticket, timeout, context)
 
 
 def is_refusal(error: OSError) -> bool:
