@@ -12,7 +12,7 @@ from trainer_client.torch import DistributedOptimizer
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
-SIZE = 140_003  # more than a block, and than a device's chunk
+SIZE = 140_003  # more than a block
 SCALES = 1, 1, 16, 1, 1, 1  # of each step's gradients
 LIMIT = 1000.0  # which only the large step exceeds
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}  # Adam would hide a wrong scale
@@ -105,7 +105,7 @@ def test_steps_match_torch_and_overlap_changes_no_bit(shard_on_device, connect, 
     # A run's int8 step is 1/127 of its largest value, and the next push brings what was dropped.
     error = SETTINGS["lr"] * max(SCALES) / 127 if compression else 1e-6
     for (weights, norm), (exact, exact_norm) in zip(history, expected, strict=True):
-        assert norm == pytest.approx(exact_norm, rel=0.01 if compression else 1e-6)
+        assert norm == (limit and pytest.approx(exact_norm, rel=0.01 if compression else 1e-6))
         for dtype, got, wanted in zip(TYPES, weights, exact, strict=True):
             torch.testing.assert_close(got, wanted, rtol=torch.finfo(dtype).eps / 2, atol=error)
     (weights, _), (exact, _) = history[1], expected[1]  # the norm's rounding has not yet come in
