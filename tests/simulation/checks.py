@@ -99,11 +99,12 @@ def check_versions(job):
 
 
 def check_promises(job, saved):
-    for folder, asked, made in job.promises:
+    for folder, asked, made, by in job.promises:
         model, _ = saved[folder]
         for shard, push in itertools.product(job.shards, _acknowledged(job)):
             is_lost = _ended(shard, push.began, made) or _was_passed_over(job, shard, push)
-            if push.ended <= asked and not is_lost:
+            is_unknown = by and _ended(by, push.began, made)
+            if push.ended <= asked and not (is_lost or is_unknown):
                 assert _holds(model, shard, push), (folder.name, shard, push)
 
 
@@ -180,9 +181,11 @@ def check_pulls_hold_one_round(job):
 
 
 def check_checkpoints_hold_one_round(job, saved):
-    for folder, (model, versions) in saved.items():
-        assert len(set(versions)) == 1, (folder.name, versions)
-        _check_holds_rounds_before(job, model, versions[0], folder.name)
+    """After all have gone back, a shard's version counts the lost rounds once a trainer returns."""
+    for folder, (model, counts) in saved.items():
+        versions, held = {version for version, _ in counts}, {v - lost for v, lost in counts}
+        assert len(versions) == 1 or len(held) == 1, (folder.name, counts)
+        _check_holds_rounds_before(job, model, min(versions), folder.name)
 
 
 def _check_holds_rounds_before(job, model, round, what, rounding=0):
@@ -212,11 +215,11 @@ def check_staleness(job):
 
 
 def _read(folder):
-    """A checkpoint's weights, and each shard's version."""
+    """A checkpoint's weights, and each shard's version and lost updates."""
     target = folder.parent / "exported.safetensors"
     manifest = export(folder, target).manifest
     dense = {name: values for name, values in load_file(target).items() if "/" not in name}
-    return dense, [entry.version for entry in manifest.shards]
+    return dense, [(entry.version, entry.lost) for entry in manifest.shards]
 
 
 def _acknowledged(job):

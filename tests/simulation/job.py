@@ -64,6 +64,7 @@ class Promise(NamedTuple):
     folder: Path
     asked: float
     made: float
+    by: "Shard | None" = None  # that exits, and answers only for the pushes of its present boot
 
 
 class Options(NamedTuple):
@@ -108,7 +109,7 @@ class Shard:
     def _note_clean_exit(self):
         job = self.job
         job.fired["clean exit"] += 1
-        job.promises.append(Promise(job.checkpoints()[-1], job.world.now, job.world.now))
+        job.promises.append(Promise(job.checkpoints()[-1], job.world.now, job.world.now, self))
 
     def is_serving(self):
         return self.address.port in self.job.world.network.listeners and not self.is_stopping

@@ -89,7 +89,7 @@ def _without_the_epoch(patch):
     swap, note = FileRecords.swap, Standing._note
 
     def overwrite(records, index, record):
-        version = records._latest(index) if record.changes else record.version
+        version = records._fetch([index])[index].version if record.changes else record.version
         swap(records, index, record._replace(version=version))
         records.known.clear()
 
