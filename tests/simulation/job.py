@@ -186,6 +186,8 @@ class Trainer:
 
     def _first_round(self, client):
         version = client.get_params().version
+        if self.job.mode == "sync" and any(shard.ends for shard in self.job.shards):
+            return client._trainer.round  # trainers that return later may have raised the version
         if self.job.mode != "ssp":
             return version
         rounds = [t["round"] for t in self.job.status(client)["trainers"] if t["name"] == self.name]
