@@ -115,7 +115,8 @@ def test_training_goes_on_while_the_store_fails(
             failed.append(True)
 
     def train():
-        while not failed:
+        params = ps.step(ONES)
+        while not failed or params.version <= 2:  # a store that is down can fail within a step
             assert not any(shard["error"] for shard in ps.status()["shards"])
             params = ps.step(ONES)
         return params
