@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from pserver_proto.lanes.payload import NOTHING, Payload
+from pserver_proto.machine.copying import copy_past_cache
 from pserver_proto.model.specs import ParameterSpec
 from pserver_proto.model.tensors import Array
 from trainer_client.arrays.aliasing import Footprint
 from trainer_client.arrays.conversion import as_destination
 from trainer_client.plans import Fetch, PayloadLayout, Piece, Plan, slices_of
+
+_CACHED_BYTES = 16 << 20  # a larger pull has left the CPU's cache before it is read
 
 
 class Params(dict[str, Any]):
@@ -47,6 +50,13 @@ class _WatchedPayload(Payload):
         self._on_arrival(self._pieces)
 
 
+class _UncachedPayload(Payload):
+    def scatter(self, data: Array) -> None:
+        values, start = data.view(self.dtype), 0
+        for part in self.parts:
+            copy_past_cache(part, values[start : (start := start + len(part))])
+
+
 class Destinations:
     """The arrays that a pull fills: the caller's arrays in `out`, and new ones for other names.
 
@@ -71,6 +81,8 @@ class Destinations:
                 self.flats[name] = array.reshape(-1)
         self.names = tuple(self.flats)
         self.footprint = Footprint(given)
+        # Only `out` counts, since the system clears a new array's pages through the cache.
+        self._is_large = sum([array.nbytes for array in given.values()]) > _CACHED_BYTES
         self._on_arrival = None
         if isinstance(out, WatchedOut) and not self._copies:  # those are made only at the end
             self._on_arrival = out.on_arrival
@@ -95,9 +107,11 @@ class Destinations:
         return self._loaded[1]
 
     def _payload(self, layout: PayloadLayout | None, fetch: Fetch) -> Payload:
-        if layout and self._on_arrival:
+        if layout is None:
+            return NOTHING
+        if self._on_arrival:
             return _WatchedPayload(layout, fetch, self._on_arrival)
-        return layout.load(fetch) if layout else NOTHING
+        return layout.load(fetch, _UncachedPayload if self._is_large else Payload)
 
     def finish(
         self, version: int, out: object, *, applied: bool = True, grad_norm: float | None = None

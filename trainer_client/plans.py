@@ -41,8 +41,8 @@ class PayloadLayout(NamedTuple):
     size: int
     is_int8: bool = False  # if so, `dtype` and `size` are those of the values that it stands for
 
-    def load(self, fetch: Fetch) -> Payload:
-        return Payload(list(itertools.starmap(fetch, self.pieces)), self.dtype, self.size)
+    def load(self, fetch: Fetch, kind: type[Payload] = Payload) -> Payload:
+        return kind(list(itertools.starmap(fetch, self.pieces)), self.dtype, self.size)
 
 
 class SlabRequest(NamedTuple):

@@ -63,6 +63,17 @@ def test_every_type_and_shape_comes_back_bit_for_bit(cluster, connect, transport
     assert_same_bits(connect(cluster, transport=transport).get_params(TYPED), TYPED)
 
 
+def test_a_pull_that_outgrows_the_cache_fills_out_bit_for_bit(connect):
+    sizes = {"f4": 4_200_001, "u1": 100_003, "f2": 70_001, "i8": 5}
+    values = {name: random_bits(np.dtype(name), (size,)) for name, size in sizes.items()}
+    with Cluster(2, device="cpu") as cluster:
+        join(connect(cluster), values, {})
+        for transport in TRANSPORTS:
+            out = {name: np.zeros(size + 1, name)[1:] for name, size in sizes.items()}
+            connect(cluster, transport=transport).get_params(out=out)
+            assert_same_bits(out, values)
+
+
 def test_results_are_in_the_order_asked_or_initialised(ps):
     assert list(ps.get_params()) == [*TYPED, *TRAINED, *COUNTS, "adam"]
     assert_same_bits(ps.get_params(NAMES[::-1]), {name: TRAINED[name] for name in NAMES[::-1]})
