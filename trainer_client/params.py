@@ -81,7 +81,7 @@ class Destinations:
                 self.flats[name] = array.reshape(-1)
         self.names = tuple(self.flats)
         self.footprint = Footprint(given)
-        # Only `out` counts, since the system clears a new array's pages through the cache.
+        # A pull without `out` gains nothing: the system clears new pages through the cache.
         self._is_large = sum([array.nbytes for array in given.values()]) > _CACHED_BYTES
         self._on_arrival = None
         if isinstance(out, WatchedOut) and not self._copies:  # those are made only at the end

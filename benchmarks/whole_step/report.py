@@ -85,7 +85,8 @@ def plot(results, path):
                 bars[name] = axes.bar(
                     middle, _speed(rows, name, "ddp"), width, color=_PLOTTED[name]
                 )
-                axes.bar_label(bars[name], fmt="%.2f", fontsize=7)
+                axes.bar_label(bars[name], fmt="%.2f", fontsize=7, rotation=90, padding=2)
+        axes.margins(y=0.1)
         axes.axhline(1, color="black", linewidth=0.6, zorder=0)
         axes.set(title=model, xticks=range(len(links)), xticklabels=[LINKS[k] for k in links])
         axes.spines[["top", "right"]].set_visible(False)

@@ -27,7 +27,11 @@ _engines: list[object] = []  # kept for ever, since they own the machine code
 
 
 def compile_function(source: str, name: str, arrays: int) -> list[Callable[..., int]]:
-    """Two ways to call the function: one that keeps the GIL, and one that releases it."""
+    """Two ways to call the function: one that keeps the GIL, and one that releases it.
+
+    Raises OSError if the system forbids this process to generate code.
+    """
+    llvm.check_jit_execution()
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple = llvm.get_process_triple()
     module.verify()

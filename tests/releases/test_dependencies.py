@@ -30,6 +30,7 @@ TESTS = (
     "optimizers/test_devices.py::test_the_real_cupy_has_what_the_fake_has",
     "optimizers/test_rows.py::test_rows_match_torch_with_sparse_gradients",
     "optimizers/test_weights.py::test_half_types_convert_as_numpy_does",
+    "proto/machine/test_copying.py",
     "proto/test_parsing.py::test_secrets_and_certificates_as_windows_saves_them",
     "proto/wire/test_messages.py",
     "pserver/launch/test_run.py::test_the_demo_reaches_its_accuracy",

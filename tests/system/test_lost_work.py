@@ -24,6 +24,7 @@ from pserver_proto.service_pb2 import SendGradRequest
 from tests.support.daemons import ONES, command, counts, join_counting
 from tests.support.harness import freeze, in_threads, join, shard_status, wait_for
 from tests.support.systems import linux_only
+from tests.support.tools import require
 from trainer_client import Client, PServerError, PServerWarning, Rows
 from trainer_client.operations import model_files
 from trainer_client.torch import DistributedOptimizer
@@ -320,6 +321,7 @@ def test_a_shard_that_cannot_name_the_others_says_that_it_cannot_save(
 
 
 def mount_small_disk(stack, folder, checkpoints):
+    require("mount", "umount")
     mount = ["mount", "-t", "tmpfs", "-o", f"size={checkpoints * 1100 + 100}k", "tmpfs", folder]
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("mounting a small disk needs root")

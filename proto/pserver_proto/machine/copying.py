@@ -59,7 +59,7 @@ def _kernel() -> Callable[[Array, Array, bytes], int] | None:
 
 
 def copy_past_cache(target: Array, source: Array) -> None:
-    """`target[:] = source`, for flat arrays that do not overlap. The first large one loads LLVM."""
+    """`target[:] = source`, for flat arrays of numbers that do not overlap. It may load LLVM."""
     if (
         target.nbytes >= _LEAST_BYTES
         and (target.dtype, target.shape) == (source.dtype, source.shape)

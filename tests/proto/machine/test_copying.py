@@ -1,7 +1,9 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
-from pserver_optimizers import jit
 from pserver_proto.machine import copying
 from pserver_proto.machine.copying import copy_past_cache
 
@@ -37,11 +39,21 @@ def test_a_short_source_or_a_read_only_target_is_refused():
         copy_past_cache(np.frombuffer(bytes(SIZE), "u1"), NOISE[:SIZE])
 
 
-def test_a_process_that_may_not_generate_code_still_copies(monkeypatch):
-    def forbid(*_):
-        raise PermissionError("cannot allocate executable memory")
+FORBIDDEN_TO_GENERATE_CODE = """
+import ctypes, sys
+import numpy as np
+from pserver_proto.machine.copying import copy_past_cache
 
-    monkeypatch.setattr(jit, "compile_function", forbid)
-    monkeypatch.setattr(copying, "_kernel", copying._kernel.__wrapped__)
-    copy_past_cache(target := np.zeros_like(NOISE), NOISE)
-    assert np.array_equal(target, NOISE)
+PR_SET_MDWE = 65  # as systemd's MemoryDenyWriteExecute
+if sys.platform != "linux" or ctypes.CDLL(None).prctl(PR_SET_MDWE, 1, 0, 0, 0):
+    sys.exit(77)
+copy_past_cache(target := np.zeros(100_000), np.ones(100_000))
+assert target.all()
+"""
+
+
+def test_a_process_that_may_not_generate_code_still_copies():
+    status = subprocess.run([sys.executable, "-c", FORBIDDEN_TO_GENERATE_CODE]).returncode
+    if status == 77:
+        pytest.skip("forbidding generated code needs Linux 6.3")
+    assert status == 0

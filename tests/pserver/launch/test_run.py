@@ -12,6 +12,7 @@ import pytest
 from pserver import LocalCluster
 from tests.support.harness import ROOT
 from tests.support.systems import linux_only
+from tests.support.tools import require
 from trainer_client import PServerError
 
 RUN = [sys.executable, "-m", "pserver", "run"]
@@ -123,6 +124,7 @@ def test_the_job_goes_on_if_a_trainer_dies_after_joining_while_another_starts(tm
 
 @linux_only("affinity")
 def test_trainers_share_the_cores_that_they_may_use(monkeypatch):
+    require("taskset")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     core = min(os.sched_getaffinity(0))
     command = ["taskset", "-c", str(core), *RUN, "printenv", "OMP_NUM_THREADS"]
