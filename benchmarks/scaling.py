@@ -43,7 +43,7 @@ def _push(address, trainers, barrier):
 @contextmanager
 def shard_process(*, polls):
     """Yields its address and the process. Polling takes CPU time mostly when trainers are few."""
-    code = "from pserver import cli; from pserver_proto import waiting; "
+    code = "from pserver import cli; from pserver_proto.wire import waiting; "
     code += f"waiting._SPIN_SECONDS *= {polls}; cli.main()"
     command = [sys.executable, "-c", code, "serve", "--listen=127.0.0.1:0", "--device=cpu"]
     with running(command, stderr=subprocess.DEVNULL) as process:
