@@ -102,8 +102,10 @@ def test_steps_match_torch_and_overlap_changes_no_bit(shard_on_device, connect, 
 
     expected = reference(limit)
     assert not limit or [norm > limit for _, norm in expected] == [s > 1 for s in SCALES]
-    # A run's int8 step is 1/127 of its largest value, and the next push brings what was dropped.
-    error = SETTINGS["lr"] * max(SCALES) / 127 if compression else 1e-6
+    # The push and the pull each round by half of 1/127 of their largest value. The pull is of the
+    # weights' move, which momentum makes larger than lr times the gradient.
+    move = torch.stack([weights for weights, _ in expected]).diff(dim=0).abs().max().item()
+    error = (SETTINGS["lr"] * max(SCALES) + move) / 254 if compression else 1e-6
     for (weights, norm), (exact, exact_norm) in zip(history, expected, strict=True):
         assert norm == (limit and pytest.approx(exact_norm, rel=0.01 if compression else 1e-6))
         for dtype, got, wanted in zip(TYPES, weights, exact, strict=True):
