@@ -14,7 +14,8 @@ from pserver_proto.errors import InvalidArgumentError
 from pserver_proto.files.locations import Location, parse_location
 from pserver_proto.limits import MAX_BACKUPS, MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address, parse_etcd_url
-from pserver_proto.net.credentials import TLS, Credentials, read_secret
+from pserver_proto.net.credentials import Credentials, read_secret
+from pserver_proto.net.tls_files import TLS
 from pserver_proto.parsing import parse_path, parse_seconds
 
 

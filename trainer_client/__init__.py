@@ -13,7 +13,7 @@ from pserver_proto.errors import (
     UnknownNameError,
 )
 from pserver_proto.files.targets import FileError
-from pserver_proto.net.credentials import TLS
+from pserver_proto.net.tls_files import TLS
 from trainer_client.client import Client
 from trainer_client.cluster.losses import PServerWarning
 from trainer_client.operations.initialiser import RestartedError

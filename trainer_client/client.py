@@ -22,7 +22,8 @@ from pserver_proto.model.placement import fnv1a
 from pserver_proto.model.specs import WEIGHTS, Policy, check_name, require_one_kind
 from pserver_proto.model.table_specs import TableSpec
 from pserver_proto.model.tensors import Array
-from pserver_proto.net.credentials import TLS, Credentials
+from pserver_proto.net.credentials import Credentials
+from pserver_proto.net.tls_files import TLS
 from pserver_proto.parsing import parse_choice
 from pserver_proto.progress import showing
 from trainer_client.arrays import arguments

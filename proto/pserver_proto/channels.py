@@ -1,5 +1,5 @@
 """Pickles of the first release name TLS by this module."""
 
-from pserver_proto.net.credentials import TLS
+from pserver_proto.net.tls_files import TLS
 
 __all__ = ["TLS"]

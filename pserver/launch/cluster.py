@@ -20,8 +20,9 @@ from pserver.launch.supervisor import Supervisor
 from pserver_proto.errors import DeadlineError, InvalidArgumentError, PServerError
 from pserver_proto.files.locations import parse_location
 from pserver_proto.limits import MAX_BACKUPS, MAX_SHARDS
-from pserver_proto.net.credentials import TLS, Credentials, read_secret
+from pserver_proto.net.credentials import Credentials, read_secret
 from pserver_proto.net.deadline import logging_long_wait
+from pserver_proto.net.tls_files import TLS
 from pserver_proto.parsing import parse_path
 
 log = logging.getLogger("pserver.cluster")

@@ -23,7 +23,7 @@ from pserver_proto.limits import MAX_LANES, MAX_TRAINERS
 from pserver_proto.model.placement import Place
 from pserver_proto.net.addresses import Address, listen_tcp
 from pserver_proto.net.channels import BOOT_KEY, COMMON_OPTIONS, SERVICE, TOKEN_KEY
-from pserver_proto.net.credentials import read_pem
+from pserver_proto.net.tls_files import read_pem
 
 log = logging.getLogger(__name__)
 

@@ -43,6 +43,9 @@ class Process:
         self.shards = weakref.WeakSet[Shard]()  # those that still take memory
         self.server = RpcServer(settings)
         cleanup.callback(self.server.stop)
+        if settings.credentials.loaded_tls:  # also so that its files are read now
+            asked = "a certificate" if settings.tls_client_ca else "no certificate"
+            log.info("TLS is on, and callers need %s (--tls-client-ca)", asked)
         host = self.server.address.host
         self.lanes = _lane_server(settings, host)
         cleanup.callback(self.lanes.close)

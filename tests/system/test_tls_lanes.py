@@ -1,8 +1,10 @@
 """The direct lane under TLS makes its own checks, and never falls back to plain text."""
 
 import os
+import select
 import socket
 import ssl
+import struct
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -18,6 +20,7 @@ from pserver_optimizers import Sum
 from pserver_proto.errors import DeniedError, StateError
 from pserver_proto.lanes.dialling import is_refusal
 from pserver_proto.lanes.ends import SocketLane
+from pserver_proto.lanes.tls import secure
 from pserver_proto.net.addresses import Address, listen_tcp
 from pserver_proto.net.tls_contexts import CallerContext, for_daemon
 from pserver_proto.service_pb2 import OpenLaneRequest
@@ -82,6 +85,25 @@ def test_a_lane_that_another_thread_has_ended_sends_no_plain_text(ours, offer_of
         assert lane.socket.cipher()
 
 
+def test_a_reset_before_the_handshake_may_be_retried(ours):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connection = socket.create_connection(listener.getsockname())
+        with listener.accept()[0] as accepted:
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    assert select.select([connection], [], [], 10)[0]
+    with connection, pytest.raises(ConnectionResetError) as error:
+        secure(connection, CallerContext(TLS(ca=ours.cert)).get(), "127.0.0.1")
+    assert not is_refusal(error.value)
+
+
+def test_an_alert_about_no_certificate_may_be_retried(ours):
+    near, far = socket.socketpair()
+    far.sendall(bytes([21, 3, 3, 0, 2, 2, 50]))  # a fatal decode_error, as for half of a hello
+    with near, far, pytest.raises(ssl.SSLError, match="ALERT_DECODE_ERROR") as error:
+        secure(near, CallerContext(TLS(ca=ours.cert)).get(), "127.0.0.1")
+    assert not is_refusal(error.value)
+
+
 def start_secure(start_cluster, tls, shards, **flags):
     return start_cluster(shards, tls_cert=tls.cert, tls_key=tls.key, tls_client_ca=tls.ca, **flags)
 
@@ -142,6 +164,16 @@ def test_files_may_vanish_and_certificates_expire_during_a_job(start_cluster, co
         ps.get_params()
 
 
+def test_a_takeover_needs_no_file(start_cluster, connect, ours):
+    cluster = start_secure(start_cluster, tls := ours.issue("any"), 1, backups=1)
+    ps = join_counting(connect(cluster, tls=tls, transport="tcp"))
+    protected(ps)
+    for path in vars(tls).values():
+        path.unlink()
+    strike(ps, 0)
+    assert counts(ps.step(ONES)) == [1, 1]
+
+
 def test_a_key_that_only_grpc_takes_gets_no_lane_over_tcp(start_cluster, connect, ours):
     weak = ours.issue("shard", key_type="rsa:1024")
     cluster = start_cluster(1, tls_cert=weak.cert, tls_key=weak.key)
@@ -166,3 +198,5 @@ def test_the_usual_mistakes_are_named(start_cluster, connect, ours, tmp_path):
             connect(where, tls=given)
     flags = f"--tls-cert={tls.cert}", f"--tls-key={tls.key}", f"--tls-client-ca={other.key}"
     assert "other-any.key should hold" in command("serve", "--listen=127.0.0.1:0", *flags).stderr
+    absent = command("serve", "--listen=127.0.0.1:0", *flags[:2], f"--tls-ca={tmp_path}/absent")
+    assert absent.returncode == 2 and f"{tmp_path}/absent" in absent.stderr

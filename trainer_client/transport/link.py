@@ -169,6 +169,7 @@ class Link:
                 self.lane, self.lane_shard, self.lane_boot_id = lane, offer.shard, offer.shard.boot
                 self.lane_state_id, self.ticket = state_id_of(offer.shard.boot), offer.ticket
                 self.transport_in_use = transport
+            log.debug("the lane to %s is over %s", self, transport)
             return lane
         raise StateError(f"{self} cannot be reached by transport {failures[0]}")
 

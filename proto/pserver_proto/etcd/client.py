@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from pserver_proto.errors import DeniedError, InvalidArgumentError, UnavailableError
 from pserver_proto.net.addresses import Address
-from pserver_proto.net.credentials import TLS, read_secret, tls_from_variables
+from pserver_proto.net.credentials import read_secret
+from pserver_proto.net.tls_files import TLS, tls_from_variables
 from pserver_proto.parsing import parse_path
 
 _CALL_SECONDS = 2.0

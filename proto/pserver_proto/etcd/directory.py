@@ -21,7 +21,7 @@ from pserver_proto.etcd.client import Access, Entry, Etcd
 from pserver_proto.etcd.revisions import revision_of
 from pserver_proto.limits import MAX_SHARDS
 from pserver_proto.net.addresses import Address, EtcdUrl, parse_address
-from pserver_proto.net.credentials import TLS
+from pserver_proto.net.tls_files import TLS
 
 _KEY = re.compile(
     r"ps_desired|ps_layout|ps(_claim|_record)?/(0|[1-9][0-9]{0,5})|ps_(spare|copy)/[0-9a-f]+"

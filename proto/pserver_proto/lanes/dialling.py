@@ -39,4 +39,4 @@ def dial(transport: str, channel: Channel, offer: LaneOffer, timeout: float) -> 
 def is_refusal(error: OSError) -> bool:
     """Whether `dial` failed since one end rejects the other's certificate, which no retry mends."""
     reason = getattr(error, "reason", None) or ""  # an SSLError's
-    return reason == "CERTIFICATE_VERIFY_FAILED" or "ALERT" in reason
+    return "CERTIFICATE" in reason or "UNKNOWN_CA" in reason

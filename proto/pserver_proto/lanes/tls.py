@@ -47,6 +47,9 @@ class TlsSocket(ssl.SSLSocket):
         return self.recvmsg_into([buffer])[0]
 
     def recv(self, size: int = 1024, flags: int = 0) -> bytes:
+        # wrap_socket reads from a connection that is reset already, without TLS.
+        if self._sslobj is None:  # type: ignore[attr-defined]
+            raise ConnectionResetError("the connection ended before its TLS handshake")
         try:
             return self.read(size)
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -11,10 +11,7 @@ from pserver_proto import service_pb2_grpc
 from pserver_proto.errors import DeniedError, PServerError, UnavailableError, from_wire
 from pserver_proto.limits import MAX_MESSAGE_BYTES
 from pserver_proto.net.addresses import Address
-from pserver_proto.net.credentials import Credentials, read_pem
-
-if TYPE_CHECKING:
-    from pserver_proto.net.tls_contexts import CallerContext
+from pserver_proto.net.credentials import Credentials
 
 SERVICE = "pserver.v1.ParameterServer"
 TOKEN_KEY = "authorization"
@@ -57,12 +54,9 @@ class Channel:
     ) -> None:
         self.address, self.boot_id, self.credentials = address, boot_id, credentials
         target = f"dns:///{address}"  # or a host named "unix" would be taken for a scheme
-        self.tls: CallerContext | None = None  # for direct lanes
-        if tls := credentials.tls:
-            from pserver_proto.net import tls_contexts  # ssl is slow to import
-
-            secrets = grpc.ssl_channel_credentials(*map(read_pem, (tls.ca, tls.key, tls.cert)))
-            self.tls = tls_contexts.CallerContext(tls)
+        self.tls = credentials.loaded_tls
+        if self.tls:
+            secrets = grpc.ssl_channel_credentials(*self.tls.pems)
             self._channel = grpc.secure_channel(target, secrets, _CHANNEL_OPTIONS)
         else:
             self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)

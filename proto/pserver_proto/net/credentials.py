@@ -1,38 +1,19 @@
-"""Tokens and TLS files, from arguments or from environment variables."""
+"""What a caller shows to a daemon: a token and TLS, from arguments or environment variables."""
 
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from pserver_proto.errors import InvalidArgumentError
+from pserver_proto.net.tls_files import TLS, tls_from_variables
 from pserver_proto.parsing import parse_path
 
+if TYPE_CHECKING:
+    from pserver_proto.net.tls_contexts import CallerContext
+
 _MAX_TOKEN_BYTES = 4096  # gRPC limits metadata to 8 KB
-
-
-@dataclass(frozen=True, kw_only=True)
-class TLS:
-    """PEM files. `ca` vouches for the other side; without it, the system's authorities do.
-
-    `cert` and `key` identify this side, for mutual TLS.
-    """
-
-    ca: str | os.PathLike[str] | None = None
-    cert: str | os.PathLike[str] | None = None
-    key: str | os.PathLike[str] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.cert is None) != (self.key is None):
-            raise InvalidArgumentError("a TLS certificate and its key must be given together")
-
-
-def tls_from_variables(prefix: str) -> TLS | None:
-    """From PREFIX_CA, PREFIX_CERT and PREFIX_KEY, if any is set."""
-    files = {
-        name: os.environ.get(f"{prefix}_{name.upper()}", "").strip() or None
-        for name in ("ca", "cert", "key")
-    }
-    return TLS(**files) if any(files.values()) else None
 
 
 @dataclass(frozen=True)
@@ -49,6 +30,15 @@ class Credentials:
                 f"a token must be at most {_MAX_TOKEN_BYTES} printable ASCII characters, "
                 "on one line"
             )
+
+    @cached_property
+    def loaded_tls(self) -> "CallerContext | None":
+        """The files are read once, since a takeover or a resize may come when they are gone."""
+        if not self.tls:
+            return None
+        from pserver_proto.net.tls_contexts import CallerContext  # ssl is slow to import
+
+        return CallerContext(self.tls)
 
     @classmethod
     def for_client(cls, token: str | None, tls: TLS | bool | None) -> "Credentials":
@@ -75,15 +65,3 @@ def read_secret(variable: str, path: str | os.PathLike[str] | None = None) -> st
     if not secret:
         raise InvalidArgumentError(f"{path} is empty, but should hold a secret")
     return secret
-
-
-def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
-    if path is None:
-        return None
-    try:
-        content = parse_path(path).read_text("utf-8", errors="replace")
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read the TLS file {path}: {error.strerror}") from None
-    if "-----BEGIN " not in content:
-        raise InvalidArgumentError(f"the TLS file {path} is not in PEM format, as UTF-8 text")
-    return content.replace("\ufeff", "").encode()  # each file of a chain may have brought its mark

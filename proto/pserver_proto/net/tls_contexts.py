@@ -3,7 +3,7 @@
 import ssl
 from typing import Any
 
-from pserver_proto.net.credentials import TLS, read_pem
+from pserver_proto.net.tls_files import TLS, read_pem
 from pserver_proto.parsing import parse_path
 
 
@@ -38,12 +38,13 @@ def for_daemon(tls: TLS) -> ssl.SSLContext:
 
 
 class CallerContext:
-    """It reads the files at once, as gRPC does, since they may be gone when a lane opens.
+    """A caller's files, loaded: as `pems` for gRPC, and as a context for direct lanes.
 
     gRPC takes some that OpenSSL refuses, so a `problem` with them is raised only by `get`.
     """
 
     def __init__(self, tls: TLS) -> None:
+        self.pems = read_pem(tls.ca), read_pem(tls.key), read_pem(tls.cert)
         self.problem, self._lacks_authorities = "", not tls.ca
         try:
             self._context = _context(ssl.PROTOCOL_TLS_CLIENT, tls)

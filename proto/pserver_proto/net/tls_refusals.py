@@ -5,7 +5,7 @@ import socket
 import ssl
 
 from pserver_proto.net.addresses import Address
-from pserver_proto.net.credentials import TLS
+from pserver_proto.net.tls_files import TLS
 from pserver_proto.parsing import parse_path
 
 _PROBE_SECONDS = 2.0
