@@ -26,10 +26,11 @@ class Overlap:
         self._binding, self._read_settings = binding, read_settings
         self._hooks: dict[str, RemovableHandle] = {}
         self._downloads = Downloads()  # of the early push under way
-        self.update_hooks()
+        self.prepare()
 
-    def update_hooks(self) -> None:
-        """Call it after each step, since a frozen parameter can take no hook."""
+    def prepare(self) -> None:
+        """For the next backward pass. A parameter that was frozen could take no hook till now."""
+        self._downloads = Downloads()  # the last one would keep its gradients on the GPU
         if not self.forecast.is_on:
             self.close()
             return
@@ -40,7 +41,7 @@ class Overlap:
                 self._hooks[entry.name] = tensor.register_post_accumulate_grad_hook(hook)
 
     def close(self) -> None:
-        self.forecast.is_on = False
+        self.forecast.is_on, self._downloads = False, Downloads()
         while self._hooks:
             self._hooks.popitem()[1].remove()
 

@@ -188,7 +188,7 @@ class ServerUpdates:
         for part in parts:
             part.grad_norm = pulled.grad_norm
         if self.overlap:
-            self.overlap.update_hooks()
+            self.overlap.prepare()
         self._binding.listeners.after_push()
         return loss
 

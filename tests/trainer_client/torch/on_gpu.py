@@ -1,5 +1,6 @@
 """One trainer whose model is on a GPU: on_gpu.py DEVICE CHECK. It fails unless the check holds."""
 
+import gc
 import math
 import sys
 import warnings
@@ -101,6 +102,10 @@ def copies_and_waits(device, **options):
     assert all((weight.cpu() == -3).all() for weight in model.parameters())
     assert not any(late), "uploads wait for the end of the pull"
     if options:
+        gc.collect()
+        kept = [each for each in gc.get_objects() if type(each) is gpu_copies._Bucket]
+        gradients = {weight.grad.data_ptr() for weight in model.parameters()}
+        assert not any(t.data_ptr() in gradients for bucket in kept for t in bucket.tensors)
         assert sum(size for _, size in offers) > 0.9 * WORKLOADS["resnet50"].size
         assert not any(early.redone for early, _ in offers)
     slabs = math.ceil(4 * WORKLOADS["resnet50"].size / gpu_copies.SLAB_BYTES)
